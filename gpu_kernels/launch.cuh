@@ -1,0 +1,61 @@
+// Dependent launch: a kernel may start while the one before it on the stream is finishing.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <string>
+
+#include "status.h"
+
+namespace qgemm {
+
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int device, value;
+  check(cudaGetDevice(&device), "finding the current GPU");
+  check(cudaDeviceGetAttribute(&value, attribute, device), "querying the GPU");
+  return value;
+}
+
+inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+
+inline void require_hopper() {
+  const int major = device_attribute(cudaDevAttrComputeCapabilityMajor);
+  if (major == 9) return;
+  throw std::runtime_error(
+      "this GPU has compute capability " + std::to_string(major) + "." +
+      std::to_string(device_attribute(cudaDevAttrComputeCapabilityMinor)) +
+      ", but the kernels need 9.0: use a Hopper GPU (H100, H200, H800, H20), or CPU tensors");
+}
+
+struct LaunchShape {
+  dim3 grid, block;
+  int shared_bytes = 0;
+  unsigned cluster = 1;
+};
+
+// `kernel` must call await_previous_kernel before it reads or writes global memory.
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), const LaunchShape& shape, void* stream,
+            const Arguments&... arguments) {
+  require_hopper();
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {shape.cluster, 1, 1};
+  const cudaLaunchConfig_t config = {shape.grid,
+                                     shape.block,
+                                     static_cast<size_t>(shape.shared_bytes),
+                                     static_cast<cudaStream_t>(stream),
+                                     attributes,
+                                     shape.cluster > 1 ? 2u : 1u};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+// Waits for the previous kernel's results, then lets the next kernel begin its own set-up.
+__device__ inline void await_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
+}  // namespace qgemm

@@ -1,0 +1,98 @@
+// The GEMM's C interface: pointers, sizes and a stream. docs/layouts.md has the byte layouts.
+//
+// A call enqueues work on `stream` (a cudaStream_t of the current device) and returns. It never
+// synchronizes, allocates or keeps state, so it is safe in a CUDA graph and from any thread. It
+// returns NULL, or a message that lasts until the thread's next call.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+  QGEMM_MAX_EXPERTS = 1 << 16,
+  QGEMM_MAX_CHANNELS = 1 << 20,  // N and K
+  QGEMM_MAX_ROWS = 1 << 26,
+  QGEMM_ALIGNMENT = 16,  // bytes; of activations, weights, metadata, int4 scales and row pitches
+};
+
+typedef enum { QGEMM_BF16, QGEMM_FP16, QGEMM_FP32 } qgemm_dtype;
+
+// T(x) is ceil(x / 128).
+typedef enum {
+  // w [E, T(N), T(K), 128, 64], w_meta [E, T(N), T(K), 512], w_scale [E, 128 T(N)] interleaved.
+  QGEMM_SPARSE_FP8,
+  // w [E, N, w_pitch]; w_scale by expert and channel.
+  QGEMM_FP8,
+  // w [E, N, w_pitch]; w_scale by expert, block of 128 channels and block of 128 along K.
+  QGEMM_BLOCK_FP8,
+  // w [E, T(N), T(K), 8192] in fragment order, w_scale [E, T(N), T(K), 128] in bf16 or fp32.
+  QGEMM_W4A8,
+  // w [E, N, K / 2], w_scale bf16 [E, K / 128 / p, N p], p = K % 512 ? 1 : 4. 8 | N and 128 | K.
+  QGEMM_W4A8_SGLANG,
+} qgemm_format;
+
+// Which rows expert e multiplies. `groups` is read on the device and clamped to the buffers.
+typedef enum {
+  QGEMM_DENSE,      // all of them; one expert
+  QGEMM_OFFSETS,    // groups[e] to groups[e + 1]
+  QGEMM_MASKED,     // groups[e] rows from e * capacity, where capacity is rows / experts
+  QGEMM_SPANS,      // span_sizes[3 e + 1] rows from groups[e]
+  QGEMM_ROW_INDEX,  // each row r with groups[r] == e; any other value marks padding
+} qgemm_grouping;
+
+// Element (expert, row, K block) of an array of scales. A stride counts elements; 0 broadcasts.
+typedef struct {
+  const void* data;
+  int64_t expert_stride, row_stride, block_stride;
+} qgemm_scales;
+
+typedef struct {
+  qgemm_format format;
+  qgemm_grouping grouping;
+  int32_t experts, rows, n, k;
+  int32_t expected_rows;  // a hint: the rows that one expert really has, or 0
+
+  const void* a;  // FP8 [rows, a_pitch]; bytes past K are not read
+  int64_t a_pitch;
+  // Float32, or NULL for ones. QGEMM_MASKED counts rows from the expert's first one; the other
+  // groupings count from row 0 and ignore expert_stride. Only QGEMM_BLOCK_FP8 has K blocks.
+  qgemm_scales a_scale;
+  int32_t a_scale_rows;  // rows that share a scale: 1, or 128 with QGEMM_BLOCK_FP8
+
+  const void* w;
+  int64_t w_pitch;
+  const void* w_meta;
+  qgemm_scales w_scale;  // the strides matter to QGEMM_FP8 and QGEMM_BLOCK_FP8
+  qgemm_dtype w_scale_dtype;
+
+  const int32_t* groups;
+  const int32_t* span_sizes;
+  int32_t* workspace;  // QGEMM_ROW_INDEX: rows + 2 values of scratch
+
+  const void* bias;  // NULL, or element (e, n) at e * bias_expert_stride + n
+  int64_t bias_expert_stride;
+  qgemm_dtype bias_dtype;
+
+  void* out;  // [rows, n], bf16 or fp16; rows of no expert are left as they are
+  qgemm_dtype out_dtype;
+
+  int32_t promote;          // QGEMM_FP8: move the sum to FP32 every 128 of K
+  int32_t batch_invariant;  // a row's result must not depend on the other rows
+} qgemm_matmul_args;
+
+const char* qgemm_matmul(const qgemm_matmul_args* args, void* stream);
+
+// The compiled kernels, by index: a name, or NULL past the last.
+const char* qgemm_variant_name(int32_t variant);
+
+// The kernel that qgemm_matmul picks for these sizes on `multiprocessors` SMs, and the number of
+// ways it splits K. Follows no pointer and needs no GPU.
+int32_t qgemm_choose_variant(const qgemm_matmul_args* args, int32_t multiprocessors,
+                             int32_t* splits);
+
+#ifdef __cplusplus
+}
+#endif
