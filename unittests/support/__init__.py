@@ -1,0 +1,1 @@
+"""What the tests share: transfers, operands, independent references and real models."""
