@@ -1,0 +1,28 @@
+"""Quantized GEMM operators for PaddlePaddle on Hopper GPUs."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Public name -> its module, imported on first use: converting a checkpoint never loads Paddle.
+_EXPORTS = {
+    "PackedWeight": "weight",
+    "pack_weight": "packing",
+    "pack_quantized": "packing",
+    "quantize": "ops",
+    "matmul": "ops",
+}
+
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f".{_EXPORTS[name]}", __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_EXPORTS})
