@@ -12,6 +12,8 @@ _EXPORTS = {
     "pack_quantized": "packing",
     "quantize": "ops",
     "matmul": "ops",
+    "load": "checkpoint",
+    "save": "checkpoint",
 }
 
 __all__ = list(_EXPORTS)

@@ -1,0 +1,27 @@
+"""The `paddle-qgemm` command: one module a subcommand. Only those that need Paddle import it."""
+
+from typing import Any
+
+import typer
+from typer.core import TyperGroup
+
+
+class _OneLineErrors(TyperGroup):
+    """Bad input and failed reads or writes are the user's to fix: no traceback."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (ValueError, OSError) as error:
+            typer.echo(f"error: {' '.join(str(error).splitlines())}", err=True)
+            raise typer.Exit(1) from None
+
+
+app = typer.Typer(
+    cls=_OneLineErrors, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+
+
+@app.callback()
+def _describe() -> None:
+    """Quantized GEMM operators for PaddlePaddle on Hopper GPUs."""

@@ -1,0 +1,101 @@
+"""Writing a checkpoint's folder so that a kill or a full disk loses nothing.
+
+Files gather in a subfolder, each under its final name only once it is whole. They move up when all
+are there, and the manifest moves last: a folder that has a manifest is complete.
+"""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .stored import MANIFEST, PART_GLOB, UNFINISHED, Manifest
+
+
+class Destination:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.staged = folder / UNFINISHED / "files"
+
+    def has(self, name: str) -> bool:
+        return (self.staged / name).exists()
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[Path]:
+        """Yield a path to write to; the file gets its name once it is on the disk."""
+        scratch = self.folder / UNFINISHED / "scratch"
+        try:
+            yield scratch
+            _sync(scratch)
+        except OSError as error:
+            scratch.unlink(missing_ok=True)
+            reason = error.strerror or error
+            raise OSError(f"cannot write {self.folder / name}: {reason}") from error
+        scratch.replace(self.staged / name)
+
+    def commit(self, manifest: Manifest) -> None:
+        with self.create(MANIFEST) as path:
+            path.write_bytes(manifest.encode())
+        for old in [self.folder / MANIFEST, *self.folder.glob(PART_GLOB)]:
+            old.unlink(missing_ok=True)
+        for path in sorted(self.staged.iterdir(), key=lambda path: path.name == MANIFEST):
+            path.replace(self.folder / path.name)
+        _sync(self.folder)
+        shutil.rmtree(self.folder / UNFINISHED)
+
+
+def check_free(folder: Path, force: bool, option: str) -> None:
+    """Refuse a folder that holds anything but an unfinished run; `option` is how to say force."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise FileExistsError(f"{folder} exists and is not a folder")
+    unfinished = (folder / UNFINISHED).exists() and not (folder / MANIFEST).exists()
+    if not force and not unfinished and any(folder.iterdir()):
+        raise FileExistsError(f"{folder} exists already; pass {option} to replace its weights")
+
+
+@contextmanager
+def open_destination(
+    folder: Path, fingerprint: str | None, force: bool, option: str
+) -> Iterator[Destination]:
+    """Lock the folder, and keep the files of an earlier run that had the same fingerprint."""
+    check_free(folder, force, option)
+    created = not folder.exists()
+    destination = Destination(folder)
+    (folder / UNFINISHED).mkdir(parents=True, exist_ok=True)
+    with (folder / UNFINISHED / "fingerprint").open("a+") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FileExistsError(f"another process is writing {folder}") from None
+        lock.seek(0)
+        earlier = lock.read()
+        if earlier != fingerprint:
+            if earlier and any(destination.staged.glob(PART_GLOB)) and not force:
+                raise FileExistsError(
+                    f"{folder} holds an unfinished conversion of another source or with other "
+                    f"options; repeat that command, or pass {option} to start again"
+                )
+            shutil.rmtree(destination.staged, ignore_errors=True)
+            lock.truncate(0)
+            print(fingerprint or "", end="", file=lock, flush=True)
+        destination.staged.mkdir(exist_ok=True)
+        try:
+            yield destination
+        except (ValueError, TypeError):
+            # Bad input: a rerun would stop at the same place, so there is nothing to resume.
+            shutil.rmtree(folder / UNFINISHED)
+            if created:
+                folder.rmdir()
+            raise
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,77 @@
+"""Which layers are packed, and in which format."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+
+from .. import formats
+from .names import layer_of
+
+# Embeddings, norms, routers and output heads: small, or too sensitive to quantize unasked.
+_KEPT_ANYWHERE = re.compile(r".*(embed|norm|router|lm_head).*")
+_KEPT_AS_LAST = re.compile(
+    r"wte|wpe|shared|relative_attention_bias|gate|.*expert_gate|wg"
+    r"|head|output|output_layer|score|classifier"
+)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Match a glob against any run of whole parts: `q_proj`, `layers.1` or `*attn.?_proj`."""
+    return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
+
+
+def as_patterns(patterns: str | Iterable[str]) -> tuple[str, ...]:
+    return (patterns,) if isinstance(patterns, str) else tuple(patterns)
+
+
+def check_patterns(patterns: Iterable[str], names: Collection[str]) -> None:
+    """Refuse a pattern that matches nothing: it is nearly always a typing error."""
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in names):
+            example = f"; a name looks like {max(names)}" if names else ""
+            raise ValueError(f"the pattern {pattern!r} matches no layer{example}")
+
+
+class Selection:
+    """Gives each linear layer a format, or None to leave it as it is.
+
+    `exclude` always wins. If there is an `include`, only its matches are packed. The first match
+    in `layer_formats` replaces `format`. An embedding, norm, router or output head is packed only
+    if a pattern spells out its name, as `lm_head` does and `*` does not.
+    """
+
+    def __init__(
+        self,
+        format: str,
+        include: str | Iterable[str] = (),
+        exclude: str | Iterable[str] = (),
+        layer_formats: Mapping[str, str] | None = None,
+    ) -> None:
+        self.format = format
+        self.include = as_patterns(include)
+        self.exclude = as_patterns(exclude)
+        self.layer_formats = dict(layer_formats or {})
+        for name in (format, *self.layer_formats.values()):
+            formats.get(name)
+
+    def check(self, names: Collection[str]) -> None:
+        check_patterns((*self.include, *self.exclude, *self.layer_formats), names)
+
+    def format_of(self, name: str) -> str | None:
+        if any(matches(name, pattern) for pattern in self.exclude):
+            return None
+        asking = [pattern for pattern in self.layer_formats if matches(name, pattern)]
+        including = [pattern for pattern in self.include if matches(name, pattern)]
+        if self.include and not including:
+            return None
+        kept = _kept_parts(name)
+        spelled = {part.strip("*") for pattern in asking + including for part in pattern.split(".")}
+        if kept and not kept & spelled:
+            return None
+        return self.layer_formats[asking[0]] if asking else self.format
+
+
+def _kept_parts(name: str) -> set[str]:
+    parts = layer_of(name).split(".")
+    kept = {part for part in parts if _KEPT_ANYWHERE.fullmatch(part)}
+    return kept | {parts[-1]} if _KEPT_AS_LAST.fullmatch(parts[-1]) else kept
