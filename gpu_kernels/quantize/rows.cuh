@@ -1,0 +1,165 @@
+// The one kernel that quantizes rows. Two policies adapt it:
+//   a Row gives the values: as they are stored, or computed on the way;
+//   a Placement says which rows of the output receive them.
+#pragma once
+
+#include "quantize/team.cuh"
+
+namespace qgemm {
+
+constexpr int kScaleBlock = kHalfWarp * kChunk;
+
+template <class T, bool kAlignedRows>
+struct StoredRow {
+  using Value = T;
+  static constexpr bool kAligned = kAlignedRows;
+  static constexpr int kHeld = kAligned ? 8 / sizeof(T) : 1;  // 64 bytes, or 8 loads, in flight
+
+  const T* x;
+  unsigned length;
+
+  __device__ StoredRow(const qgemm_quantize_args& args, int row, bool in_use)
+      : x(static_cast<const T*>(args.x) + int64_t{row} * args.k), length(in_use ? args.k : 0) {}
+
+  __device__ Chunk<T> load(unsigned column) const {
+    return Chunk<T>::template load<kAligned>(x, column, length);
+  }
+};
+
+struct SameRow {
+  template <class Write>
+  __device__ void operator()(const qgemm_quantize_args& args, int row, Write write) const {
+    const int expert = unsigned(row) / args.capacity;
+    write(args.q_pitch * row, args.scale_expert_stride * expert +
+                                  args.scale_row_stride * (row - expert * args.capacity));
+  }
+};
+
+__device__ inline bool row_in_use(const qgemm_quantize_args& args, unsigned row) {
+  if (row >= unsigned(args.experts * args.capacity)) return false;
+  return !args.counts || int(row % args.capacity) < args.counts[row / args.capacity];
+}
+
+// This thread's share of a row's amax, from `column` on.
+template <class Row>
+__device__ Magnitude amax_from(const Row& row, unsigned column) {
+  Magnitude amax = 0;
+#pragma unroll 1
+  for (Piece<Row> piece; column < row.length; column += piece.length()) {
+    piece.read(row, column);
+    amax = max(amax, piece.amax());
+  }
+  return amax;
+}
+
+// The scale that all of a row shares. Leaves the row's first piece in `piece`.
+template <qgemm_granularity kGranularity, class Row>
+__device__ float row_scale(const qgemm_quantize_args& args, int partials, const Row& row,
+                           Piece<Row>& piece) {
+  // Only what lies past the registers' reach is read twice.
+  Magnitude amax = kGranularity == QGEMM_PER_TOKEN ? amax_from(row, piece.length()) : 0;
+  piece.read(row, 0);
+  if constexpr (kGranularity == QGEMM_PER_TOKEN) {
+    return dynamic_scale(team_max(max(amax, piece.amax())), args.power_of_two);
+  } else if constexpr (kGranularity == QGEMM_PER_TENSOR) {
+    for (int i = thread_in_block(); i < partials; i += blockDim.x * blockDim.y) {
+      amax = max(amax, __float_as_uint(args.workspace[i]));
+    }
+    const float scale = dynamic_scale(block_max(amax), args.power_of_two);
+    if (blockIdx.x == 0 && thread_in_block() == 0) *args.scale = scale;
+    return scale;
+  } else {
+    return kGranularity == QGEMM_STATIC_TENSOR ? *args.scale : 1.0f;
+  }
+}
+
+// Dividing the padding would not give zeros if the scale is negative or NaN.
+template <bool kAligned>
+__device__ void clear_padding(Chunk<uint8_t>& codes, unsigned column, unsigned k) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int valid = kAligned ? (column < k ? 4 : 0) : int(k - column) - 4 * i;
+    if (valid < 4) codes.words[i] &= (1u << 8 * max(valid, 0)) - 1;
+  }
+}
+
+// `partials` counts the maxima that an earlier kernel left in the workspace, for QGEMM_PER_TENSOR.
+template <qgemm_granularity kGranularity, class Row, class Placement>
+__global__ void __launch_bounds__(kMaxTeam)
+    quantize_rows(const qgemm_quantize_args args, const Placement placement, const int partials) {
+  constexpr bool kPerBlock = kGranularity == QGEMM_PER_BLOCK;
+  await_previous_kernel();
+  const unsigned index = blockIdx.x * blockDim.y + threadIdx.y, k = args.k, pitch = args.q_pitch;
+  const bool in_use = row_in_use(args, index);
+  // An idle team stays for its neighbours' shuffles and barriers; block 0 owes the tensor's scale.
+  if (args.counts && !__syncthreads_or(in_use || blockIdx.x == 0)) return;
+
+  const Row row(args, index, in_use);
+  Piece<Row> piece;
+  const float shared_scale = row_scale<kGranularity>(args, partials, row, piece);
+  while (true) {
+    float scales[Row::kHeld];
+    Chunk<uint8_t> codes[Row::kHeld];
+#pragma unroll
+    for (int i = 0; i < Row::kHeld; ++i) {
+      scales[i] = kPerBlock
+                      ? dynamic_scale(half_warp_max(amax_of(piece.chunks[i])), args.power_of_two)
+                      : shared_scale;
+      codes[i] = Encoder(scales[i])(piece.chunks[i]);
+      clear_padding<Row::kAligned>(codes[i], piece.column(i), k);
+    }
+    const auto write = [&](int64_t q_offset, int64_t scale_offset) {
+#pragma unroll
+      for (int i = 0; i < Row::kHeld; ++i) {
+        const unsigned column = piece.column(i);
+        codes[i].template store<Row::kAligned>(static_cast<uint8_t*>(args.q) + q_offset, column,
+                                               pitch);
+        if (kPerBlock ? column % kScaleBlock == 0 && column < k
+                      : kGranularity == QGEMM_PER_TOKEN && i == 0 && column == 0) {
+          args.scale[scale_offset + column / kScaleBlock * args.scale_block_stride] = scales[i];
+        }
+      }
+    };
+    if (in_use) placement(args, index, write);
+    if (piece.start + piece.length() >= pitch) return;
+    piece.read(row, piece.start + piece.length());
+  }
+}
+
+inline void check_sizes(const qgemm_quantize_args& args) {
+  require(args.experts >= 0 && args.capacity >= 0 &&
+              int64_t{args.experts} * args.capacity <= QGEMM_MAX_ROWS,
+          "experts * capacity must be from 0 to QGEMM_MAX_ROWS");
+  require(0 <= args.k && args.k <= args.q_pitch && args.q_pitch <= QGEMM_MAX_CHANNELS,
+          "k and q_pitch must satisfy 0 <= k <= q_pitch <= QGEMM_MAX_CHANNELS");
+}
+
+// Calls `body` with the row type, Row<T, true> or Row<T, false>, that the arguments allow.
+template <template <class, bool> class Row, class T, class Body>
+void with_alignment(const qgemm_quantize_args& args, Body body) {
+  const bool aligned =
+      Chunk<T>::aligned(args.x, args.k) && Chunk<uint8_t>::aligned(args.q, args.q_pitch);
+  aligned ? body(std::common_type<Row<T, true>>{}) : body(std::common_type<Row<T, false>>{});
+}
+
+template <class Row>
+LaunchShape rows_shape(const qgemm_quantize_args& args) {
+  return team_shape(args.experts * args.capacity, args.q_pitch, Row::kHeld);
+}
+
+// Quantizes per token or per block.
+template <template <class, bool> class Rows, class T, class Placement>
+void quantize_each_row(const qgemm_quantize_args& args, const Placement& placement, void* stream) {
+  const bool per_token = args.granularity == QGEMM_PER_TOKEN;
+  require(per_token || args.granularity == QGEMM_PER_BLOCK,
+          "granularity must be QGEMM_PER_TOKEN or QGEMM_PER_BLOCK");
+  if (args.experts == 0 || args.capacity == 0) return;
+  with_alignment<Rows, T>(args, [&](auto tag) {
+    using Row = typename decltype(tag)::type;
+    launch(per_token ? quantize_rows<QGEMM_PER_TOKEN, Row, Placement>
+                     : quantize_rows<QGEMM_PER_BLOCK, Row, Placement>,
+           rows_shape<Row>(args), stream, args, placement, 0);
+  });
+}
+
+}  // namespace qgemm
