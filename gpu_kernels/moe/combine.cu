@@ -1,0 +1,74 @@
+// The weighted sum of each token's rows. A thread owns its outputs, so the order never varies.
+#include "launch.cuh"
+#include "moe/slots.cuh"
+#include "quantize/chunk.cuh"
+
+namespace qgemm {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kRowsInFlight = 8;
+
+template <class Out, class Weight, bool kAligned>
+__global__ void __launch_bounds__(kThreads) combine_rows(const qgemm_combine_args args) {
+  await_previous_kernel();
+  const int token = blockIdx.x, column = (blockIdx.y * kThreads + threadIdx.x) * kChunk;
+  const int end = (token + 1) * args.top_k, slots = args.tokens * args.top_k;
+  const auto* y = static_cast<const nv_bfloat16*>(args.y);
+  const auto* all_weights = static_cast<const Weight*>(args.weights);
+
+  float sums[kChunk] = {};
+#pragma unroll 1
+  for (int first = token * args.top_k; first < end; first += kRowsInFlight) {
+    int rows[kRowsInFlight];
+    Weight weights[kRowsInFlight];
+    Chunk<nv_bfloat16> chunks[kRowsInFlight];
+#pragma unroll
+    for (int j = 0; j < kRowsInFlight; ++j) {
+      const int slot = first + j;
+      rows[j] = slot >= end ? -1 : args.rows ? args.rows[slot] : slot;
+      weights[j] = slot < end && all_weights ? all_weights[slot] : Weight(1.0f);
+    }
+#pragma unroll
+    for (int j = 0; j < kRowsInFlight; ++j) {
+      chunks[j] = Chunk<nv_bfloat16>::load<kAligned>(y + int64_t{rows[j]} * args.n, column,
+                                                     is_row(rows[j], slots) ? args.n : 0);
+    }
+#pragma unroll
+    for (int j = 0; j < kRowsInFlight; ++j) {
+      const float weight = is_row(rows[j], slots) ? static_cast<float>(weights[j]) : 0.0f;
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) sums[i] = fmaf(weight, chunks[j][i], sums[i]);
+    }
+  }
+
+  Chunk<Out> result;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) result.set(i, Out(sums[i]));
+  result.template store<kAligned>(static_cast<Out*>(args.out) + int64_t{token} * args.n, column,
+                                  args.n);
+}
+
+void combine(const qgemm_combine_args& args, void* stream) {
+  check_slots(args.tokens, args.top_k);
+  require(args.n >= 0 && args.n <= QGEMM_MAX_CHANNELS, "n must be from 0 to QGEMM_MAX_CHANNELS");
+  if (args.tokens == 0 || args.n == 0) return;
+  const dim3 grid(args.tokens, (args.n + kThreads * kChunk - 1) / (kThreads * kChunk));
+  with_dtype(args.out_dtype, [&](auto out) {
+    with_dtype(args.weights_dtype, [&](auto weight) {
+      using Out = decltype(out);
+      using Weight = decltype(weight);
+      const bool aligned =
+          Chunk<nv_bfloat16>::aligned(args.y, args.n) && Chunk<Out>::aligned(args.out, args.n);
+      launch(aligned ? combine_rows<Out, Weight, true> : combine_rows<Out, Weight, false>,
+             {grid, dim3(kThreads)}, stream, args);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace qgemm
+
+const char* qgemm_moe_combine(const qgemm_combine_args* args, void* stream) {
+  return qgemm::report([&] { qgemm::combine(*args, stream); });
+}
