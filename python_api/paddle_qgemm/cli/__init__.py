@@ -5,6 +5,9 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from .convert import convert
+from .inspect import inspect
+
 
 class _OneLineErrors(TyperGroup):
     """Bad input and failed reads or writes are the user's to fix: no traceback."""
@@ -25,3 +28,7 @@ app = typer.Typer(
 @app.callback()
 def _describe() -> None:
     """Quantized GEMM operators for PaddlePaddle on Hopper GPUs."""
+
+
+app.command()(convert)
+app.command()(inspect)

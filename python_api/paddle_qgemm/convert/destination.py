@@ -27,13 +27,12 @@ class Destination:
         """Yield a path to write to; the file gets its name once it is on the disk."""
         scratch = self.folder / UNFINISHED / "scratch"
         try:
-            yield scratch
-            _sync(scratch)
-        except OSError as error:
+            with _writing(self.folder / name):
+                yield scratch
+                _sync(scratch)
+                scratch.replace(self.staged / name)
+        finally:
             scratch.unlink(missing_ok=True)
-            reason = error.strerror or error
-            raise OSError(f"cannot write {self.folder / name}: {reason}") from error
-        scratch.replace(self.staged / name)
 
     def commit(self, manifest: Manifest) -> None:
         with self.create(MANIFEST) as path:
@@ -66,13 +65,13 @@ def open_destination(
     created = not folder.exists()
     destination = Destination(folder)
     (folder / UNFINISHED).mkdir(parents=True, exist_ok=True)
-    with (folder / UNFINISHED / "fingerprint").open("a+") as lock:
+    with (folder / UNFINISHED / "fingerprint").open("a+b", buffering=0) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise FileExistsError(f"another process is writing {folder}") from None
         lock.seek(0)
-        earlier = lock.read()
+        earlier = lock.read().decode()
         if earlier != fingerprint:
             if earlier and any(destination.staged.glob(PART_GLOB)) and not force:
                 raise FileExistsError(
@@ -81,7 +80,8 @@ def open_destination(
                 )
             shutil.rmtree(destination.staged, ignore_errors=True)
             lock.truncate(0)
-            print(fingerprint or "", end="", file=lock, flush=True)
+            with _writing(folder):
+                lock.write((fingerprint or "").encode())
         destination.staged.mkdir(exist_ok=True)
         try:
             yield destination
@@ -91,6 +91,14 @@ def open_destination(
             if created:
                 folder.rmdir()
             raise
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def _sync(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Reading JSON, and safetensors a few rows at a time; writing safetensors."""
 
+import io
 import json
 import math
 import os
@@ -61,8 +62,7 @@ class FileTensor:
 
     def _read_runs(self, starts: range | list[int], length: int) -> np.ndarray:
         runs = np.empty((len(starts), length * self.dtype.itemsize), np.uint8)
-        # A buffer would read past the end of each short run, for nothing.
-        with self.path.open("rb", buffering=16) as file:
+        with io.BufferedReader(io.FileIO(self.path), buffer_size=1) as file:  # no reading ahead
             for start, run in zip(starts, runs, strict=True):
                 file.seek(self.offset + start * self.dtype.itemsize)
                 if file.readinto(run) != len(run):

@@ -13,11 +13,14 @@ _KEPT_AS_LAST = re.compile(
     r"wte|wpe|shared|relative_attention_bias|gate|.*expert_gate|wg"
     r"|head|output|output_layer|score|classifier"
 )
+# Granite's experts do not have the word in their names, but users will ask for them by it.
+_UNNAMED_EXPERTS = re.compile(r"(?<=moe\.)(?=(in|out)put_linear)")
 
 
 def matches(name: str, pattern: str) -> bool:
     """Match a glob against any run of whole parts: `q_proj`, `layers.1` or `*attn.?_proj`."""
-    return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
+    spellings = name, _UNNAMED_EXPERTS.sub("experts.", name)
+    return any(fnmatchcase(f".{text}.", f"*.{pattern.strip('.')}.*") for text in spellings)
 
 
 def as_patterns(patterns: str | Iterable[str]) -> tuple[str, ...]:

@@ -25,8 +25,8 @@ class Shard:
     """The part of a weight that one rank holds.
 
     The packed weight's N channels are the ranges of `rows`, one after the other: one range, or two
-    for gate and up, or three for q, k and v. Where it is larger than its ranges, the rest of each
-    is zeros.
+    for gate and up, or three for q, k and v. Where it is larger than its ranges, each has an
+    equal share of it, filled up with zeros.
     """
 
     full_shape: tuple[int, ...]
@@ -38,6 +38,10 @@ class Shard:
     def whole(cls, shape: tuple[int, ...]) -> "Shard":
         experts, n, k = (1, *shape)[-3:]
         return cls(shape, range(experts), (range(n),), range(k))
+
+    def is_whole(self) -> bool:
+        held = len(self.experts), sum(map(len, self.rows)), len(self.columns)
+        return held == (1, *self.full_shape)[-3:]
 
 
 @dataclass(frozen=True)
@@ -125,7 +129,7 @@ def read_part(path: Path) -> Part:
             entries[name] = entry = Entry.from_json(fields)
             layout = formats.get(entry.format).layout(entry.shape)
             arrays[name] = {key: tensors.pop(f"{name}:{key}") for key in layout}
-            check_packed(arrays[name], layout)
+            check_packed(arrays[name], layout)  # type: ignore[arg-type]  # shapes and dtypes only
     return Part(entries, arrays, tensors)
 
 

@@ -1,0 +1,77 @@
+"""Printing the converter's reports."""
+
+import json
+import re
+from collections import Counter
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Column, Table
+
+from ..convert.report import Report
+
+_WORST_SHOWN = 8
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the full report as JSON.")]
+
+
+def print_plan(report: Report, as_json: bool) -> None:
+    """Layers that differ only in their number share a line."""
+    lines: Counter[tuple[str, str, str]] = Counter()
+    for item in (*report["weights"], *report["copied"]):
+        action = f"{item['action']} to {item['format']}" if "action" in item else "copy"
+        name = re.sub(r"(?<=\.)\d+(?=\.)", "*", item["name"])
+        lines[name, _dimensions(item["shape"]), action] += 1
+    rows = [(name, str(count), shape, action) for (name, shape, action), count in lines.items()]
+    _print(report, as_json, ("Count", "Shape", "Action"), rows)
+
+
+def print_checkpoint(report: Report, as_json: bool) -> None:
+    """Show the layers with the largest error; `pq.save` records none."""
+    weights = sorted(report["weights"], key=lambda weight: -(weight["error"] or 0))
+    rows = [
+        (
+            weight["name"],
+            weight["format"],
+            _dimensions(weight["shape"]),
+            "unknown" if weight["error"] is None else f"{weight['error']:.2%}",
+        )
+        for weight in weights[:_WORST_SHOWN]
+    ]
+    _print(report, as_json, ("Format", "Shape", "Largest error"), rows)
+
+
+def _print(
+    report: Report, as_json: bool, headers: tuple[str, ...], rows: list[tuple[str, str, str, str]]
+) -> None:
+    if as_json:
+        typer.echo(json.dumps(report, indent=2))
+        return
+    columns = (Column(header, no_wrap=True) for header in headers)
+    table = Table(Column("Layer", overflow="fold"), *columns, box=None, pad_edge=False)
+    for name, *cells in rows:
+        table.add_row(name if name.isprintable() else ascii(name), *cells)
+    # Names are the user's text, and a file or a pipe has no width to fold them to.
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000
+    console.print(table, "", *_totals(report), sep="\n")
+
+
+def _totals(report: Report) -> list[str]:
+    counts = Counter(weight["format"] for weight in report["weights"])
+    packed = ", ".join(f"{count} in {format}" for format, count in counts.items()) or "none"
+    before, after = report["bytes_before"], report["bytes_after"]
+    size = f"{decimal(before)} before, {decimal(after)} after" if before else decimal(after)
+    return [
+        f"Packed weights: {packed}. Other tensors: {len(report['copied'])}.",
+        f"Ranks: {report['tensor_parallel']} tensor-parallel x "
+        f"{report['expert_parallel']} expert-parallel. Format version {report['version']}.",
+        f"Size: {size}.",
+    ]
+
+
+def _dimensions(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))

@@ -1,0 +1,113 @@
+"""Which files make up a checkpoint, on the disk or on the hub."""
+
+import re
+from fnmatch import fnmatch
+from pathlib import Path, PurePosixPath
+
+from .files import read_json
+
+WEIGHT_SUFFIXES = (".safetensors", ".pdparams")
+INDEX_SUFFIX = ".index.json"
+
+_COMPANIONS = (
+    *("config.json", "*_config.json", "configuration_*.py", "modeling_*.py"),
+    *("tokenizer*", "tokenization_*.py", "*.model", "*.tiktoken", "vocab.*", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "LICENSE*", "NOTICE*"),
+)
+_USUAL_STEMS = ("model", "model_state")
+_NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)")
+
+
+def companions(folder: Path) -> list[Path]:
+    """Return the config, tokenizer and licence files."""
+    return [path for path in _files(folder) if any(fnmatch(path.name, p) for p in _COMPANIONS)]
+
+
+def weight_files(folder: Path) -> tuple[list[Path], dict[str, Path]]:
+    """Return the files of weights and, if there is an index, the file of each tensor."""
+    for suffix in WEIGHT_SUFFIXES:
+        if indexes := _preferred(folder, suffix + INDEX_SUFFIX):
+            if len(indexes) > 1:
+                raise ValueError(f"{folder} has several indexes; name one, such as {indexes[0]}")
+            return indexed_files(indexes[0])
+        if files := _preferred(folder, suffix):
+            _check_numbering(files)
+            return files, {}
+    raise FileNotFoundError(f"{folder} holds no .safetensors or .pdparams file")
+
+
+def indexed_files(index: Path) -> tuple[list[Path], dict[str, Path]]:
+    places = {name: index.parent / file for name, file in _weight_map(index).items()}
+    files = sorted(set(places.values()))
+    for file in files:
+        if not file.is_file():
+            raise FileNotFoundError(f"{file} is missing, but {index.name} lists it")
+    return files, places
+
+
+def other_weight_files(folder: Path, used: list[Path]) -> list[Path]:
+    return [path for path in _files(folder) if path.suffix == used[0].suffix and path not in used]
+
+
+def locate(source: str) -> Path:
+    """Return the path that `source` names, downloading it if it is a model on the hub."""
+    path = Path(source).expanduser()
+    if path.exists():
+        return path
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or path.suffix in WEIGHT_SUFFIXES:
+        raise FileNotFoundError(f"{source} does not exist")
+    folder = _download(source, [*_COMPANIONS, f"*{INDEX_SUFFIX}"])
+    for suffix in WEIGHT_SUFFIXES:
+        indexes = _preferred(folder, suffix + INDEX_SUFFIX)
+        _download(
+            source, sorted({*_weight_map(indexes[0]).values()}) if indexes else [f"*{suffix}"]
+        )
+        if _preferred(folder, suffix):
+            break
+    return folder
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    import huggingface_hub  # slow to import, and only needed here
+
+    try:
+        folder = huggingface_hub.snapshot_download(
+            name, allow_patterns=patterns, ignore_patterns="*/*"
+        )
+    except Exception as error:  # its errors and its HTTP library's have no common base
+        reason = str(error).strip().partition("\n")[0]
+        raise OSError(f"{name} is not on the disk, and its download failed: {reason}") from None
+    return Path(folder)
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
+
+
+def _preferred(folder: Path, ending: str) -> list[Path]:
+    """Return the files with this ending, or only the usual one if it is there, as loaders do."""
+    files = [path for path in _files(folder) if path.name.endswith(ending)]
+    return [path for path in files if path.name.removesuffix(ending) in _USUAL_STEMS] or files
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or {type(file) for file in weight_map.values()} != {str}:
+        raise ValueError(f"{index} must have a weight_map from tensor names to file names")
+    # By name, not by resolving it: the hub's cache is made of links that leave the folder.
+    for file in set(weight_map.values()):
+        path = PurePosixPath(file.replace("\\", "/"))
+        if path.is_absolute() or ".." in path.parts:
+            raise ValueError(f"{index} points outside its folder, to {file}")
+    return weight_map
+
+
+def _check_numbering(files: list[Path]) -> None:
+    """With no index, names like model-00001-of-00003 still show that a shard is missing."""
+    if match := _NUMBERED.fullmatch(files[0].name):
+        start, number, end, total = match.groups()
+        first = min(int(number), 1)
+        for index in range(first, first + int(total)):
+            shard = files[0].with_name(f"{start}{index:0{len(number)}}{end}")
+            if not shard.is_file():
+                raise FileNotFoundError(f"{shard} is missing")

@@ -1,0 +1,138 @@
+"""Carrying out a plan: workers pack slabs, and this process joins and writes them."""
+
+import hashlib
+import math
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from .. import __version__, formats
+from ..formats.tiling import row_chunks
+from .destination import Destination, open_destination
+from .files import FileTensor
+from .plan import Batch, Options, Plan, Target, make_plan
+from .slabs import Arrays, Result, convert_slab, slabs_of
+from .source import Source, open_source
+from .stored import Entry, write_part
+from .workers import ordered_map, usable_cores
+
+# Peak memory is kept under 1 GB and six times the largest layer. Four of the six are for this
+# process: a layer at up to twice its size in the source, and that again while it is joined.
+_WORKER_BYTES = 90 << 20
+_SPARE_BYTES = 600 << 20
+_SOURCE_BYTES_WORTH_A_WORKER = 32 << 20
+
+Progress = Callable[[int], None]  # told of each number of the source's bytes that is done
+
+
+def convert(source: str | Path, folder: str | Path, options: Options, force: bool = False) -> None:
+    execute(make_plan(open_source(str(source)), options), Path(folder), force)
+
+
+def execute(
+    plan: Plan,
+    folder: Path,
+    force: bool = False,
+    jobs: int | None = None,
+    progress: Progress = lambda _: None,
+) -> None:
+    check_apart(plan.source, folder)
+    with open_destination(folder, _fingerprint(plan), force, "--force") as destination:
+        batches = []
+        for batch in plan.batches:
+            if all(map(destination.has, batch.files.values())):
+                progress(batch.nbytes)
+            else:
+                batches.append(batch)
+        targets = [target for batch in batches for target in batch.targets]
+        slabs = (slab for target in targets for slab in slabs_of(target))
+        with closing(ordered_map(convert_slab, slabs, jobs or _workers(targets))) as results:
+            for batch in batches:
+                _write_batch(batch, results, destination, plan.manifest.ranks, progress)
+        for path in plan.source.companions:
+            with destination.create(path.name) as scratch:
+                shutil.copyfile(path, scratch)
+        destination.commit(plan.manifest)
+
+
+def check_apart(source: Source, folder: Path) -> None:
+    """Refuse a destination where a write or a replacement could touch the source."""
+    folder = folder.resolve()
+    read = [*source.files, *source.companions]
+    homes = {home for path in read for home in (path.parent.resolve(), path.resolve().parent)}
+    if folder in homes or folder.is_relative_to(source.path.resolve()):
+        raise ValueError(f"{folder} is part of the source, which is never written to")
+
+
+def _fingerprint(plan: Plan) -> str:
+    """Finished files are reused only for the same source files, options and program."""
+    files = [*plan.source.files, *plan.source.companions]
+    states = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    targets = [(t.name, t.format, t.prune, t.cuts) for t in plan.targets]
+    facts = __version__, states, targets, plan.options.layout, plan.manifest
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _workers(targets: list[Target]) -> int:
+    sizes = [target.nbytes for target in targets]
+    affordable = (_SPARE_BYTES + 2 * max(sizes, default=0)) // _WORKER_BYTES
+    return max(1, min(usable_cores(), affordable, sum(sizes) // _SOURCE_BYTES_WORTH_A_WORKER))
+
+
+def _write_batch(
+    batch: Batch,
+    results: Iterator[Result],
+    destination: Destination,
+    ranks: int,
+    progress: Progress,
+) -> None:
+    packed: dict[tuple[int, ...], dict[str, tuple[Entry, Arrays]]] = {r: {} for r in batch.files}
+    for target in batch.targets:
+        arrays, error = _gather(target, results, progress)
+        sources = tuple(member.name for member in target.stack.members)
+        for cut, own in zip(target.cuts, arrays, strict=True):
+            entry = Entry(target.format, cut.shape, cut.shard, sources, target.nbytes, error)
+            packed[cut.ranks][target.name] = entry, own
+    for readers, name in batch.files.items():
+        copies = {t.name: _read_copy(t) for t in batch.copies} if len(readers) == ranks else {}
+        with destination.create(name) as scratch:
+            write_part(scratch, packed[readers], copies)
+    progress(sum(tensor.nbytes for tensor in batch.copies))
+
+
+def _gather(
+    target: Target, results: Iterator[Result], progress: Progress
+) -> tuple[list[Arrays], float]:
+    """Return each cut's arrays, and the relative error of the whole weight."""
+    pieces: list[list[Arrays]] = [[] for _ in target.cuts]
+    count, size = sum(1 for _ in slabs_of(target)), target.nbytes
+    error = norm = 0.0
+    for index in range(count):
+        result = next(results)
+        for cut, arrays in result.arrays.items():
+            pieces[cut].append(arrays)
+        error += result.squared_error
+        norm += result.squared_norm
+        progress(size * (index + 1) // count - size * index // count)
+    joined = [
+        {
+            key: np.concatenate([piece.pop(key) for piece in own]).reshape(spec.shape)
+            for key, spec in formats.get(target.format).layout(cut.shape).items()
+        }
+        for cut, own in zip(target.cuts, pieces, strict=True)
+    ]
+    return joined, math.sqrt(error / norm) if norm else 0.0
+
+
+def _read_copy(tensor: FileTensor) -> np.ndarray:
+    array = tensor.read()
+    # Buffers, such as attention masks, may hold infinities on purpose.
+    if tensor.name.endswith((".weight", ".bias")) and array.size:
+        matrix = np.atleast_2d(array)
+        with np.errstate(invalid="ignore"):
+            if not all(np.isfinite(matrix[rows]).all() for rows in row_chunks(matrix.shape)):
+                raise ValueError(f"{tensor.name} holds NaN or Inf")
+    return array

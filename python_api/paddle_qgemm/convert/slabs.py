@@ -1,0 +1,152 @@
+"""The unit of work: a few hundred rows of one expert, read, quantized, cut and packed.
+
+Every format packs each band of 128 rows on its own, so a weight's arrays are those of its slabs
+joined end to end.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import formats
+from ..formats import two_four
+from ..formats.tiling import TILE, pad, tiles
+from .plan import Target, same_numbers
+from .schemes import Weight
+
+SLAB_WEIGHTS = 1 << 20
+_CROWDED = np.array([pattern.bit_count() > 2 for pattern in range(16)])
+
+Arrays = dict[str, np.ndarray]
+
+
+class Run(NamedTuple):
+    """Rows of one source matrix, and how many rows they fill with their zero padding."""
+
+    matrix: Weight
+    rows: range
+    height: int
+
+
+class Result(NamedTuple):
+    arrays: dict[int, Arrays]  # by cut
+    squared_error: float
+    squared_norm: float
+
+
+@dataclass(frozen=True)
+class Slab:
+    format: str
+    prune: str | None
+    runs: list[Run]
+    columns: dict[int, tuple[range, int]]  # by cut: its columns, and its width with padding
+
+
+def slabs_of(target: Target) -> Iterator[Slab]:
+    """Cuts that differ only in their columns share slabs: a channel's scale needs its whole row."""
+    sharing: dict[tuple, dict[int, tuple[range, int]]] = {}
+    for index, cut in enumerate(target.cuts):
+        key = cut.shard.experts, cut.shard.rows, cut.shape[-2]
+        sharing.setdefault(key, {})[index] = cut.shard.columns, cut.shape[-1]
+    step = max(1, SLAB_WEIGHTS // target.stack.shape[-1] // TILE) * TILE
+    for (experts, sections, n), columns in sharing.items():
+        for expert in experts:
+            runs = list(_runs(target.stack.experts[expert], sections, n))
+            for start in range(0, n, step):
+                yield Slab(target.format, target.prune, _window(runs, start, step), columns)
+
+
+def _runs(matrices: tuple[Weight, ...], sections: tuple[range, ...], n: int) -> Iterator[Run]:
+    padding = (n - sum(map(len, sections))) // len(sections)
+    height = matrices[0].shape[0]
+    for section in sections:
+        if not section:
+            yield Run(matrices[0], range(0), padding)
+        for index, matrix in enumerate(matrices):
+            top = index * height
+            if rows := range(max(section.start - top, 0), min(section.stop - top, height)):
+                yield Run(matrix, rows, len(rows) + padding)
+
+
+def _window(runs: list[Run], start: int, size: int) -> list[Run]:
+    window = []
+    for matrix, rows, height in runs:
+        first, last = max(start, 0), min(start + size, height)
+        if first < last:
+            window.append(Run(matrix, rows[first:last], last - first))
+        start -= height
+    return window
+
+
+def convert_slab(slab: Slab) -> Result:
+    format = formats.get(slab.format)
+    all_values, all_scales, error, norm = [], [], 0.0, 0.0
+    for run in slab.runs:
+        (values, scales), original = _quantize(run, slab)
+        difference = format.dequantize(values, scales)
+        difference -= original
+        error += _squared_norm(difference)
+        norm += _squared_norm(original)
+        all_values.append(pad(values, run.height, values.shape[1]))
+        all_scales.append(scales)
+    values, scales = np.concatenate(all_values), np.concatenate(all_scales)
+    arrays = {}
+    for cut, (columns, width) in slab.columns.items():
+        own = pad(values[:, columns.start : columns.stop], width)
+        if scales.ndim == 1:
+            arrays[cut] = format.pack(own, scales)
+        else:
+            blocks = scales[:, columns.start // TILE : tiles(columns.stop)]
+            arrays[cut] = format.pack(own, pad(blocks[:, : tiles(len(columns))], tiles(width)))
+    return Result(arrays, error, norm)
+
+
+def _quantize(run: Run, slab: Slab) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
+    """Return values and scales, and the source's weights as floats."""
+    matrix, rows, format = run.matrix, run.rows, formats.get(slab.format)
+    if not rows:
+        zeros = np.zeros((run.height, matrix.shape[1]), np.float32)
+        return format.quantize(zeros), zeros
+    values, scales = matrix.read(range(rows.start // TILE, tiles(rows.stop)))
+    wanted = slice(rows.start % TILE, rows.start % TILE + len(rows))
+    with np.errstate(all="ignore"):
+        if matrix.format is None:
+            original = values[wanted].astype(np.float32, order="C")
+        else:
+            original = formats.get(matrix.format).dequantize(values, scales)[wanted]
+    _refuse(~np.isfinite(original), run, "holds NaN or Inf at {}")
+    keep = _choose_two_of_four(original, run, slab.prune) if slab.format == "sparse_fp8" else None
+
+    if scales is None or not same_numbers(str(matrix.format), slab.format):
+        options = {} if keep is None else {"mask": keep}
+        return format.quantize(original, **options), original
+    values = values[wanted]
+    if keep is not None:
+        values = (values.view(np.uint8) * keep).view(values.dtype)
+    return (values, scales if slab.format == "block_fp8" else scales[wanted]), original
+
+
+def _choose_two_of_four(weight: np.ndarray, run: Run, prune: str | None) -> np.ndarray:
+    if prune:
+        return two_four.magnitude_mask(weight)
+    keep = weight != 0
+    crowded = _CROWDED.take(two_four.patterns(keep)).repeat(4, axis=1)
+    _refuse(
+        crowded,
+        run,
+        "is not 2:4 sparse at {}; pruning costs quality, so ask for it with --prune magnitude",
+    )
+    return keep
+
+
+def _refuse(faults: np.ndarray, run: Run, complaint: str) -> None:
+    if faults.any():
+        row, column = np.unravel_index(faults.argmax(), faults.shape)
+        place = f"output channel {run.rows[row]}, input channel {column}"
+        raise ValueError(f"{run.matrix.name} {complaint.format(place)}")
+
+
+def _squared_norm(x: np.ndarray) -> float:
+    return float(np.einsum("nk,nk->", x, x, dtype=np.float64))
