@@ -1,0 +1,1 @@
+"""Pruning and rounding that look at a layer's inputs, in NumPy and SciPy."""

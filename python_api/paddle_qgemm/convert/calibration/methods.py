@@ -1,0 +1,89 @@
+"""Wanda, SparseGPT and GPTQ for one weight, and what each does when its inputs say too little."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ... import formats
+from ...formats import sparse_fp8, two_four
+from ...formats.checks import finite_rows
+from .grids import Grid, Int4Grid, SparseFp8Grid
+from .solver import solve
+
+PRUNING = ("magnitude", "wanda", "sparsegpt")
+CALIBRATED = ("wanda", "sparsegpt", "gptq")
+GRIDS: dict[str, type[Grid]] = {"sparsegpt": SparseFp8Grid, "gptq": Int4Grid}
+
+_ALL_ROWS = (slice(0, None),)
+_DENSE_WEIGHT = (
+    "weight is not 2:4 sparse: more than two of the four values from {} are non-zero. Pruning "
+    "costs quality, so ask for it with prune='sparsegpt', 'wanda' or 'magnitude'"
+)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What calibration saw of a layer's inputs X: X'X, or for Wanda only its diagonal."""
+
+    rows: int
+    moments: np.ndarray
+
+    @property
+    def energy(self) -> np.ndarray:
+        return self.moments if self.moments.ndim == 1 else self.moments.diagonal()
+
+
+class Outcome(NamedTuple):
+    values: np.ndarray
+    scales: np.ndarray
+    method: str  # the one that was used
+    note: str = ""  # what the calibration lacked
+
+
+def quantize(weight: np.ndarray, format: str, method: str) -> Outcome:
+    """Quantize an [N, K] weight with no inputs: by "rounding", or by "magnitude" pruning."""
+    if method == "magnitude":
+        return Outcome(*sparse_fp8.quantize(weight, prune=method), method)
+    if format == "sparse_fp8":
+        two_four.check_patterns(two_four.patterns(weight != 0), _ALL_ROWS, _DENSE_WEIGHT)
+    values, scales = formats.get(format).quantize(weight)
+    return Outcome(values, scales, method)
+
+
+def calibrate(weight: np.ndarray, method: str, inputs: Inputs) -> Outcome:
+    """Quantize an [N, K] weight by a method of `CALIBRATED`, or the best that `inputs` allow."""
+    weight = finite_rows(weight, _ALL_ROWS)
+    if not np.isfinite(inputs.moments).all():
+        raise ValueError("calibration must give finite inputs; got NaN, infinity or an overflow")
+    k = weight.shape[1]
+    if not inputs.energy.any():
+        return _fall_back(weight, method, inputs, "saw only zeros" if inputs.rows else "saw no row")
+    # Unlike the papers' code, this keeps a dead channel's weights: other inputs may wake it.
+    dead = np.count_nonzero(inputs.energy == 0)
+    note = f"no calibration for {dead} of {k} input channels, which were always 0" if dead else ""
+    if method == "wanda":
+        return Outcome(*_wanda(weight, inputs.energy), method, note)
+    if inputs.rows < k:
+        # The solver would move the error into directions that these few rows happen to miss.
+        return _fall_back(weight, method, inputs, f"saw {inputs.rows} rows for {k} input channels")
+    try:
+        return Outcome(*solve(weight, inputs.moments, GRIDS[method]), method, note)
+    except np.linalg.LinAlgError:
+        return _fall_back(weight, method, inputs, "could not factor the inputs' Hessian")
+
+
+def _fall_back(weight: np.ndarray, method: str, inputs: Inputs, reason: str) -> Outcome:
+    if method == "gptq":
+        outcome = quantize(weight, "w4a8", "rounding")
+    elif inputs.energy.any():
+        outcome = Outcome(*_wanda(weight, inputs.energy), "wanda")
+    else:
+        outcome = quantize(weight, "sparse_fp8", "magnitude")
+    return outcome._replace(note=f"{method} {reason}, and fell back to {outcome.method}")
+
+
+def _wanda(weight: np.ndarray, energy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sun et al., 2023: keep the largest products of a weight and the norm of its input."""
+    norms = np.sqrt(energy / energy.max()) + 1e-12  # among dead channels, magnitude decides
+    return sparse_fp8.quantize(weight, mask=two_four.magnitude_mask(weight * norms))

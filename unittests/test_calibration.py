@@ -1,0 +1,158 @@
+"""Wanda, SparseGPT and GPTQ on single weights, against references that follow the papers."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from paddle_qgemm import formats
+from paddle_qgemm.convert.calibration import methods
+from paddle_qgemm.formats import w4a8
+
+pytestmark = pytest.mark.host
+
+FORMAT_OF = {"gptq": "w4a8", "sparsegpt": "sparse_fp8", "wanda": "sparse_fp8"}
+
+
+def correlated(rng, rows, k):
+    """Inputs like a transformer's: correlated channels, of very different sizes."""
+    mixing = np.eye(k) + rng.normal(size=(k, 16)) @ rng.normal(size=(16, k)) / 8
+    return (rng.normal(size=(rows, k)) @ mixing * rng.lognormal(0, 0.7, k)).astype(np.float32)
+
+
+def inputs_of(x):
+    return methods.Inputs(len(x), x.T @ x)
+
+
+def through_the_bytes(outcome, format):
+    module = formats.get(format)
+    arrays = module.pack(outcome.values, outcome.scales)
+    return module.dequantize(*module.unpack(arrays, outcome.values.shape))
+
+
+def calibrated(weight, method, x):
+    outcome = methods.calibrate(weight, method, inputs_of(x))
+    return through_the_bytes(outcome, FORMAT_OF[method]), outcome
+
+
+def uncalibrated(weight, format):
+    method = "magnitude" if format == "sparse_fp8" else "rounding"
+    return through_the_bytes(methods.quantize(weight, format, method), format)
+
+
+def optimal_brain_surgeon(weight, x, method):
+    """Fix one channel at a time in float64, inverting the Hessian of the rest at every step."""
+    weight, hessian = weight.astype(np.float64), x.T.astype(np.float64) @ x
+    k, span = len(hessian), 128 if method == "gptq" else 4
+    hessian += 0.01 * hessian.diagonal().mean() * np.eye(k)
+    inverse_rows = [np.linalg.inv(hessian[j:, j:])[0] for j in range(k)]
+    scale = 4 * np.abs(weight).max(axis=1) / 448
+    for j, row in enumerate(inverse_rows):
+        if method == "gptq":
+            if j % span == 0:
+                scale = w4a8.choose_scales(weight[:, j : j + span].astype(np.float32))
+            fixed = np.clip(np.rint(weight[:, j] / scale), -8, 7) * scale
+        else:
+            if j % span == 0:
+                cost = weight[:, j : j + 4] ** 2 / [row[0] for row in inverse_rows[j : j + 4]]
+                keep = cost.argsort().argsort() >= 2
+            rounded = (weight[:, j] / scale).astype(ml_dtypes.float8_e4m3fn).astype(np.float64)
+            fixed = rounded * scale * keep[:, j % 4]
+        weight[:, j:] -= np.outer((weight[:, j] - fixed) / row[0], row)
+    return weight
+
+
+@pytest.mark.parametrize("method", ["gptq", "sparsegpt"])
+def test_the_solver_is_the_optimal_brain_surgeon_with_the_strongest_channels_first(rng, method):
+    k, span = 256, 128 if method == "gptq" else 4
+    x = correlated(rng, 1024, k)
+    x *= np.linspace(3, 1, k, dtype=np.float32) / np.linalg.norm(x, axis=0)
+    weight = rng.normal(size=(40, k)).astype(np.float32)
+    shuffle = rng.permuted(rng.permutation(np.arange(k).reshape(-1, span)), axis=1).ravel()
+
+    got, _ = calibrated(weight[:, shuffle], method, x[:, shuffle])
+
+    wanted = optimal_brain_surgeon(weight, x, method)[:, shuffle]
+    # A near tie may round the other way in float32, and then the rest of that row differs too.
+    assert np.isclose(got, wanted, rtol=1e-5, atol=1e-7).all(axis=1).mean() >= 0.9
+
+
+def test_wanda_weighs_each_weight_by_the_norm_of_its_input():
+    weight = np.array([[4, 3, 2, 1], [64, -1, 1, -8]], np.float32)
+    outcome = methods.calibrate(weight, "wanda", methods.Inputs(1, np.float32([1, 1, 4, 25]) ** 2))
+    assert (through_the_bytes(outcome, "sparse_fp8") != 0).tolist() == [[0, 0, 1, 1], [1, 0, 0, 1]]
+
+
+@pytest.mark.parametrize("k", [96, 190, 576])
+def test_on_unseen_inputs_each_method_beats_the_simpler_one(rng, k):
+    seen, unseen = np.split(correlated(rng, 8 * k, k), 2)
+    weight = rng.normal(size=(48, k)).astype(np.float32)
+
+    def error(quantized):
+        return np.linalg.norm(unseen @ (quantized - weight).T)
+
+    gptq, sparsegpt, wanda = (error(calibrated(weight, method, seen)[0]) for method in FORMAT_OF)
+    assert gptq < 0.7 * error(uncalibrated(weight, "w4a8"))
+    assert sparsegpt < 0.8 * wanda
+    assert wanda < 0.9 * error(uncalibrated(weight, "sparse_fp8"))
+
+
+@pytest.mark.parametrize("method", FORMAT_OF)
+@pytest.mark.parametrize("k", [1, 3, 129])
+def test_zero_weights_stay_zero_at_any_width(rng, method, k):
+    weight = rng.normal(size=(3, k)).astype(np.float32)
+    weight[1] = 0
+    original = weight.copy()
+    got, outcome = calibrated(weight, method, correlated(rng, 512, k))
+    assert np.isfinite(outcome.scales).all()
+    assert got.any(axis=1).tolist() == [True, False, True]
+    np.testing.assert_array_equal(weight, original)
+
+
+@pytest.mark.parametrize("method", FORMAT_OF)
+def test_the_size_of_the_inputs_does_not_matter(rng, method):
+    x, weight = correlated(rng, 512, 128), rng.normal(size=(8, 128)).astype(np.float32)
+    small, large = (calibrated(weight, method, x * np.float32(2.0**e))[0] for e in (-40, 40))
+    np.testing.assert_array_equal(small, large)
+
+
+@pytest.mark.parametrize(("method", "fallback"), [("gptq", "rounding"), ("sparsegpt", "wanda")])
+def test_eight_rows_for_256_channels_fall_back(rng, method, fallback):
+    x, weight = correlated(rng, 8, 256), rng.normal(size=(16, 256)).astype(np.float32)
+    got, outcome = calibrated(weight, method, x)
+    wanted = uncalibrated(weight, "w4a8") if method == "gptq" else calibrated(weight, "wanda", x)[0]
+    np.testing.assert_array_equal(got, wanted)
+    assert outcome.method == fallback
+    assert (
+        outcome.note == f"{method} saw 8 rows for 256 input channels, and fell back to {fallback}"
+    )
+
+
+@pytest.mark.parametrize("method", FORMAT_OF)
+@pytest.mark.parametrize(("rows", "reason"), [(0, "saw no row"), (300, "saw only zeros")])
+def test_a_layer_that_saw_nothing_falls_back(rng, method, rows, reason):
+    weight = rng.normal(size=(16, 256)).astype(np.float32)
+    got, outcome = calibrated(weight, method, np.zeros((rows, 256), np.float32))
+    np.testing.assert_array_equal(got, uncalibrated(weight, FORMAT_OF[method]))
+    assert outcome.method == ("rounding" if method == "gptq" else "magnitude")
+    assert reason in outcome.note
+
+
+@pytest.mark.parametrize("method", FORMAT_OF)
+def test_dead_channels_are_reported_and_keep_their_weights(rng, method):
+    x, weight = correlated(rng, 1024, 256), rng.normal(size=(16, 256)).astype(np.float32)
+    x[:, 8:12] = 0
+    weight[:, 8:12] = [0.5, -2, 1, 1.5]
+    got, outcome = calibrated(weight, method, x)
+    assert outcome.method == method
+    assert "4 of 256 input channels" in outcome.note
+    if method == "gptq":
+        half_a_step = np.abs(outcome.scales[:, :1]) / 2
+        assert (np.abs(got - weight)[:, 8:12] <= half_a_step).all()
+    else:
+        np.testing.assert_allclose(got[:, 8:12], [[0, -2, 0, 1.5]] * 16, rtol=1 / 16)
+
+
+def test_a_hessian_that_cannot_be_factored_falls_back(rng):
+    indefinite = methods.Inputs(100, np.float32([[1, 2], [2, 1]]))
+    outcome = methods.calibrate(rng.normal(size=(4, 2)), "gptq", indefinite)
+    assert outcome.note == "gptq could not factor the inputs' Hessian, and fell back to rounding"
