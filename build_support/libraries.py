@@ -1,0 +1,156 @@
+"""Compiles the kernels and the operators, each into its own shared library."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from paddle_qgemm import _requirements
+
+from .toolchain import BuildError, Cuda, Paddle, find_cuda, find_cutlass, find_paddle, output_of
+
+ROOT = Path(__file__).resolve().parent.parent
+IN_TREE = ROOT / "python_api" / "paddle_qgemm" / "_lib"
+CXX = os.environ.get("CXX", "g++")
+
+# A private copy of the CUDA runtime, so that Paddle's own may be of any version.
+STATIC_CUDART = ["-lcudart_static", "-ldl", "-lrt", "-pthread", "-Wl,--exclude-libs,ALL"]
+
+
+@dataclass
+class Library:
+    name: str
+    sources: str  # a glob
+    flags: list[str]
+    # Headers that are not ours. Their versions, not their paths, decide what must be recompiled.
+    include_flags: list[str]
+    versions: list[str]
+    link_flags: list[str]
+    nvcc: str = ""
+
+    def build(self) -> Path:
+        """Brings the library up to date. Each configuration has a folder, so none undoes another."""
+        identity = repr([self.flags, self.versions, output_of(*shlex.split(CXX), "--version")])
+        folder = Path("build", f"{self.name}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}")
+        (ROOT / folder).mkdir(parents=True, exist_ok=True)
+        sources = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob(self.sources))
+        variables = {
+            "FOLDER": folder,
+            "LIBRARY": f"{self.name}.so",
+            "SOURCES": " ".join(sources),
+            "CXX": CXX,
+            "NVCC": _for_make([self.nvcc]),
+            "FLAGS": _for_make(self.flags + self.include_flags),
+            "LINK_FLAGS": _for_make(self.link_flags),
+        }
+        command = ["make", "-s", f"-j{_jobs()}", "-f", "build_support/compile.mk"]
+        command += [f"{name}={value}" for name, value in variables.items()]
+        with open(ROOT / folder / "lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            # A removed source makes nothing newer, yet the library must be linked again.
+            _write_if_changed(ROOT / folder / "link_inputs", repr(sources).encode())
+            if subprocess.run(command, cwd=ROOT, env=os.environ | {"MAKEFLAGS": ""}).returncode:
+                raise BuildError(f"{self.name}.so did not build; the compiler's errors are above")
+        return ROOT / folder / f"{self.name}.so"
+
+
+def kernels(cuda: Cuda) -> Library:
+    cutlass = find_cutlass()
+    return Library(
+        name="libqgemm",
+        sources="gpu_kernels/**/*.cu",
+        flags=[
+            *("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-Igpu_kernels"),
+            *("-gencode", "arch=compute_90a,code=sm_90a", "-Xcompiler", "-fPIC"),
+        ],
+        include_flags=["-isystem", str(cutlass.include)],
+        versions=[cuda.version, cutlass.version],
+        link_flags=[*cuda.library_flags, *STATIC_CUDART],
+        nvcc=cuda.nvcc,
+    )
+
+
+def operators(paddle: Paddle, cuda: Cuda | None, kernel_library: Path | None) -> Library:
+    paddle_libraries = [paddle.folder / "base" / "libpaddle.so"]
+    for pattern in ("libphi*.so", "libcommon.so"):
+        paddle_libraries += sorted((paddle.folder / "libs").glob(pattern))
+    library = Library(
+        name="libqgemm_ops",
+        sources="custom_ops/**/*.cc",
+        flags=[
+            *("-std=c++17", "-O3", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"),
+            *("-fno-math-errno", "-fno-trapping-math", "-Icustom_ops", "-Igpu_kernels"),
+            "-DPADDLE_NO_PYTHON",
+        ],
+        include_flags=["-isystem", str(paddle.folder / "include")],
+        versions=[paddle.version],
+        # No path to Paddle is kept: its libraries are loaded before ours.
+        link_flags=["-pthread", "-Wl,--as-needed", *map(str, paddle_libraries)],
+    )
+    if cuda:
+        # The CPU wheel reaches a GPU through Paddle's custom-device interface.
+        wheel = "-DPADDLE_WITH_CUDA" if paddle.gpu else "-DPADDLE_WITH_CUSTOM_DEVICE"
+        library.flags += ["-DQGEMM_WITH_KERNELS", wheel]
+        library.include_flags += cuda.include_flags
+        library.versions.append(cuda.version)
+        library.link_flags += [str(kernel_library), "-Wl,-rpath,$ORIGIN"]
+        library.link_flags += [*cuda.library_flags, *STATIC_CUDART]
+    return library
+
+
+def require_paddle() -> Paddle:
+    paddle = find_paddle()
+    if problem := _requirements.unusable_paddle(paddle.version if paddle else None):
+        raise BuildError(problem)
+    assert paddle
+    return paddle
+
+
+def build(destination: Path = IN_TREE) -> None:
+    """Puts the libraries, and a record of what they were built for, in `destination`."""
+    if shutil.which("make") is None or shutil.which(shlex.split(CXX)[0]) is None:
+        raise BuildError(f"the build needs make and {CXX} on PATH")
+    paddle, cuda = require_paddle(), find_cuda()
+    kernel_library = kernels(cuda).build() if cuda else None
+    operator_library = operators(paddle, cuda, kernel_library).build()
+
+    destination.mkdir(parents=True, exist_ok=True)
+    if kernel_library is None:
+        (destination / "libqgemm.so").unlink(missing_ok=True)
+    for library in filter(None, (kernel_library, operator_library)):
+        _write_if_changed(destination / library.name, library.read_bytes())
+    record = {
+        "paddle": paddle.version,
+        "paddle_gpu": paddle.gpu,
+        "cuda": cuda.version if cuda else None,
+        "cutlass": find_cutlass().version if cuda else None,
+    }
+    _write_if_changed(destination / "build.json", json.dumps(record).encode())
+    kind = (
+        f"with CUDA {cuda.version}" if cuda else "CPU-only (no nvcc): GPU tensors will be refused"
+    )
+    print(f"paddle-qgemm is built for Paddle {paddle.version}, {kind}")
+
+
+def _jobs() -> int:
+    """One for each core, as far as memory allows: nvcc takes up to 3 GB."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(1, min(len(os.sched_getaffinity(0)), memory // (3 << 30)))
+
+
+def _for_make(words: list[str]) -> str:
+    return shlex.join(words).replace("$", "$$")
+
+
+def _write_if_changed(path: Path, content: bytes) -> None:
+    """Replaces the file whole, since a running process may have the old one mapped."""
+    if path.exists() and path.read_bytes() == content:
+        return
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_bytes(content)
+    partial.replace(path)

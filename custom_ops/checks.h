@@ -1,0 +1,58 @@
+// Checks on an operator's tensors and attributes. Each error names the argument.
+#pragma once
+
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "errors.h"
+#include "paddle/phi/api/ext/op_meta_info.h"
+#include "paddle/phi/api/include/api.h"
+#include "qgemm.h"
+#include "sizes.h"
+
+namespace qgemm::ops {
+
+using paddle::DataType;
+using paddle::Tensor;
+using OptionalTensor = paddle::optional<Tensor>;
+using Shape = std::vector<int64_t>;
+
+// Also refuses a view that does not start on a multiple of its element's size.
+void require_dtype(const Tensor& tensor, const char* name, std::initializer_list<DataType> allowed);
+void require_size(const Tensor& tensor, const char* name, int64_t count);
+void require_same_place(const Tensor& tensor, const char* name, const Tensor& x);
+void require_within(int64_t value, const char* name, int64_t lowest, int64_t highest);
+
+// `tensor` holds `count` values of an allowed type, on x's device.
+void require_values(const Tensor& tensor, const char* name, std::initializer_list<DataType> allowed,
+                    int64_t count, const Tensor& x);
+
+// Refuses all but bfloat16, float16 and float32.
+qgemm_dtype float_dtype(const Tensor& tensor, const char* name);
+
+// The position of `value` among `choices`, which are listed in the order of an enum.
+int choose(const std::string& value, const char* name,
+           std::initializer_list<std::string_view> choices);
+
+// A tensor seen as a matrix: the product of its leading axes, and its last axis.
+int64_t rows_of(const Tensor& tensor);
+int64_t columns_of(const Tensor& tensor, const char* name);
+
+// An empty tensor may have no storage to ask for.
+template <class T = void>
+T* data_or_null(const Tensor& tensor) {
+  return tensor.numel() ? static_cast<T*>(const_cast<void*>(tensor.data())) : nullptr;
+}
+
+template <class T = void>
+T* data_or_null(const OptionalTensor& tensor) {
+  return tensor ? data_or_null<T>(*tensor) : nullptr;
+}
+
+inline Tensor allocate(const Shape& shape, DataType dtype, const Tensor& beside) {
+  return paddle::experimental::empty(shape, dtype, beside.place());
+}
+
+}  // namespace qgemm::ops

@@ -1,0 +1,69 @@
+#include "scales.h"
+
+#include <array>
+
+namespace qgemm::ops {
+namespace {
+
+constexpr std::string_view kLetters = "erk";
+constexpr const char* kAxisNames[] = {"experts", "rows", "blocks along K"};
+
+using PerAxis = std::array<int64_t, kLetters.size()>;
+
+PerAxis strides_from_shape(const Tensor& tensor, const char* name, const std::string& axes,
+                           const PerAxis& extents) {
+  const auto& dims = tensor.dims();
+  const int named = axes.size();
+  require(dims.size() >= named, name, " must have ", named, " axes, got shape [", dims, "]");
+  if (named == 0) require_size(tensor, name, 1);
+
+  PerAxis strides = {};
+  int64_t stride = 1;
+  for (int i = named - 1; i >= 0; --i) {
+    const size_t axis = kLetters.find(axes[i]);
+    const int64_t length = i > 0 ? dims[dims.size() - named + i] : tensor.numel() / stride;
+    require(length == 1 || length == extents[axis], name, " must cover ", extents[axis], " ",
+            kAxisNames[axis], ", got ", length, " in shape [", dims, "]");
+    if (length > 1) strides[axis] = stride;
+    stride *= length;
+  }
+  return strides;
+}
+
+PerAxis strides_of_view(const Tensor& span, const char* name, const ScaleLayout& layout,
+                        const PerAxis& extents) {
+  require(layout.strides.size() == layout.axes.size(), name, " must have a stride for each of '",
+          layout.axes, "', got ", layout.strides.size());
+  PerAxis strides = {};
+  int64_t last = 0;
+  for (size_t i = 0; i < layout.axes.size(); ++i) {
+    const size_t axis = kLetters.find(layout.axes[i]);
+    strides[axis] = layout.strides[i];
+    require(strides[axis] >= 0, name, " must have no negative stride, got ", strides[axis]);
+    last += (extents[axis] - 1) * strides[axis];
+  }
+  require(last < span.numel(), name, " must span ", last + 1, " values with these strides, got ",
+          span.numel());
+  return strides;
+}
+
+}  // namespace
+
+qgemm_scales locate_scales(const Tensor& tensor, const char* name, const ScaleLayout& layout,
+                           const ScaleExtents& extents, const Tensor& x) {
+  require_dtype(tensor, name, {DataType::FLOAT32});
+  require_same_place(tensor, name, x);
+  for (size_t i = 0; i < layout.axes.size(); ++i) {
+    require(kLetters.find(layout.axes[i]) != kLetters.npos && layout.axes.find(layout.axes[i]) == i,
+            name, "_axes must be distinct letters of '", kLetters, "', got '", layout.axes, "'");
+  }
+  if (extents.rows == 0) return {};
+
+  const PerAxis lengths = {extents.experts, extents.rows, extents.blocks};
+  const PerAxis strides = layout.strides.empty()
+                              ? strides_from_shape(tensor, name, layout.axes, lengths)
+                              : strides_of_view(tensor, name, layout, lengths);
+  return {tensor.data(), strides[0], strides[1], strides[2]};
+}
+
+}  // namespace qgemm::ops
