@@ -65,7 +65,7 @@ class FileTensor:
         with io.BufferedReader(io.FileIO(self.path), buffer_size=1) as file:  # no reading ahead
             for start, run in zip(starts, runs, strict=True):
                 file.seek(self.offset + start * self.dtype.itemsize)
-                if file.readinto(run) != len(run):
+                if file.readinto(run.data) != len(run):
                     raise ValueError(f"{self.path} is truncated inside {self.name}")
         return runs.view(self.dtype)
 

@@ -1,0 +1,177 @@
+"""Nothing is lost: not the source, not an existing DEST, and not the work of a run that stopped."""
+
+import fcntl
+import os
+import resource
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from checkpoints import (
+    COMMAND,
+    contents,
+    convert,
+    moe_model,
+    normal,
+    read,
+    refusal,
+    write_source,
+)
+
+from paddle_qgemm.convert import plan
+from paddle_qgemm.convert.stored import MANIFEST, UNFINISHED
+
+pytestmark = pytest.mark.host
+
+FP8 = "--format", "fp8"
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def source(tmp_path, rng):
+    return write_source(tmp_path / "source", *moe_model(rng))
+
+
+@pytest.fixture
+def stop_at(monkeypatch):
+    """Makes a conversion write several files, and die in place of its nth rename."""
+    monkeypatch.setattr(plan, "BATCH_BYTES", 200_000)
+    rename = Path.replace
+
+    def stop_at(step, *arguments):
+        steps = iter(range(step))
+
+        def counted(path, target):
+            if next(steps, None) is None:
+                raise Killed
+            return rename(path, target)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "replace", counted)
+            try:
+                convert(*arguments)
+            except Killed:
+                return True
+        return False
+
+    return stop_at
+
+
+def staged(dest):
+    return {path.name: path.stat().st_ino for path in (dest / UNFINISHED).rglob("qgemm-*")}
+
+
+def test_the_source_is_never_a_destination(tmp_path, source):
+    before = contents(source)
+    (tmp_path / "link").symlink_to(source)
+    for dest in (source, source / "out", tmp_path / "link", source / "model.safetensors"):
+        refusal("convert", source, dest, *FP8, "--force")
+    refusal("convert", source / "model.safetensors", source, *FP8, "--force")
+    convert(source, tmp_path, *FP8, "--force")
+    assert contents(source) == before
+
+
+def test_force_replaces_the_weights_and_keeps_other_files(tmp_path, source):
+    dest = tmp_path / "out"
+    convert(source, dest, *FP8, "--tensor-parallel", 2)
+    (dest / "notes.txt").write_text("mine")
+    before = contents(dest)
+    assert "--force" in refusal("convert", source, dest, "--format", "w4a8")
+    refusal("convert", source, dest, "--format", "sparse_fp8", "--force")
+    assert contents(dest) == before
+    convert(source, dest, "--format", "w4a8", "--force")
+    convert(source, tmp_path / "fresh", "--format", "w4a8")
+    assert contents(dest) == contents(tmp_path / "fresh") | {Path("notes.txt"): b"mine"}
+
+
+@pytest.mark.parametrize("replacing", [False, True])
+def test_a_run_that_dies_at_any_step_leaves_dest_whole_or_unfinished(
+    tmp_path, source, stop_at, replacing
+):
+    convert(source, tmp_path / "clean", *FP8)
+    force = ["--force"] if replacing else []
+    for step in range(100):
+        dest = tmp_path / str(step)
+        if replacing:
+            convert(source, dest, "--format", "block_fp8")
+        if not stop_at(step, source, dest, *FP8, *force):
+            break
+        if (dest / MANIFEST).exists():
+            assert [entry.format for entry in read(dest)[1].values()] == ["block_fp8"] * 6
+        else:
+            assert "unfinished" in refusal("inspect", dest)
+        finished = staged(dest)
+        convert(source, dest, *FP8, *force)
+        assert contents(dest) == contents(tmp_path / "clean")
+        assert {name: (dest / name).stat().st_ino for name in finished} == finished
+    assert 10 < step < 99
+
+
+@pytest.mark.parametrize("change", ["options", "source"])
+def test_unfinished_work_is_neither_mixed_with_other_work_nor_dropped_unasked(
+    tmp_path, source, stop_at, change
+):
+    dest = tmp_path / "out"
+    assert stop_at(3, source, dest, *FP8)
+    finished = staged(dest)
+    options = ("--format", "w4a8") if change == "options" else FP8
+    if change == "source":
+        os.utime(source / "model.safetensors", (0, 0))
+    assert "--force" in refusal("convert", source, dest, *options)
+    assert staged(dest) == finished
+    convert(source, dest, *options, "--force")
+    convert(source, tmp_path / "clean", *options)
+    assert contents(dest) == contents(tmp_path / "clean")
+
+
+def test_two_runs_cannot_share_a_destination(tmp_path, source, stop_at):
+    assert stop_at(1, source, tmp_path / "out", *FP8)
+    with (tmp_path / "out" / UNFINISHED / "fingerprint").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "another process" in refusal("convert", source, tmp_path / "out", *FP8, "--force")
+
+
+@pytest.mark.parametrize("room", [0, 10_000])
+def test_a_write_that_fails_as_on_a_full_disk(tmp_path, source, room):
+    dest = tmp_path / "out"
+    result = subprocess.run(
+        [*COMMAND, "convert", source, dest, *FP8],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
+        capture_output=True,
+        text=True,
+    )
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and line.startswith(f"error: cannot write {dest}")
+    assert "unfinished" in refusal("inspect", dest)
+    convert(source, dest, *FP8)
+    assert len(read(dest)[0]) == 6
+
+
+def test_a_real_kill_takes_the_workers_along_and_a_rerun_resumes(tmp_path, rng):
+    weight = normal(rng, 2048, 2048)
+    tensors = {f"layers.{index}.fc.weight": weight for index in range(12)}
+    source, dest = write_source(tmp_path / "source", tensors), tmp_path / "out"
+    options = "--format", "fp8", "--layer-format", "layers.1?=w4a8", "--jobs"
+    command = [*COMMAND, "convert", source, dest, *options, "2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        while process.poll() is None and not staged(dest):
+            time.sleep(0.005)
+        process.kill()
+        process.communicate(timeout=60)  # the pipe closes only when every worker has gone
+    assert process.returncode == -signal.SIGKILL
+    assert "unfinished" in refusal("inspect", dest)
+    ((name, inode),) = staged(dest).items()
+    convert(source, dest, *options, 1)
+    assert (dest / name).stat().st_ino == inode
+    weights = read(dest)[0]
+    assert (weights["layers.0.fc.weight"] == weights["layers.9.fc.weight"]).all()
+
+
+def test_an_error_in_a_worker_is_one_line_too(tmp_path, source):
+    line = refusal("convert", source, tmp_path / "out", "--format", "sparse_fp8", "--jobs", 2)
+    assert "--prune magnitude" in line

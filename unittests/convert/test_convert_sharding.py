@@ -1,0 +1,169 @@
+"""Shards put back together equal the unsharded result."""
+
+import numpy as np
+import pytest
+from checkpoints import (
+    EXPERTS,
+    LAYER,
+    assert_same_weights,
+    convert,
+    format_options,
+    moe_model,
+    normal,
+    read,
+    refusal,
+    run,
+    write_source,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+
+from paddle_qgemm import formats
+from paddle_qgemm.convert import slabs
+from paddle_qgemm.convert.sharding import deal
+
+pytestmark = pytest.mark.host
+
+
+def reassemble(folder, ranks):
+    """Follows only what docs/convert.md says of shards. What no rank holds stays NaN."""
+    whole = {}
+    for rank in range(ranks):
+        weights, entries, _ = read(folder, rank)
+        for name, weight in weights.items():
+            shard = entries[name].shard
+            full = whole.setdefault(name, np.full(shard.full_shape, np.nan, np.float32))
+            full, weight = (a.reshape(-1, *a.shape[-2:]) for a in (full, weight))
+            held = sum(map(len, shard.rows))
+            padding = (weight.shape[1] - held) // len(shard.rows)
+            start = 0
+            for rows in shard.rows:
+                piece = weight[:, start : start + len(rows), : len(shard.columns)]
+                full[np.ix_(shard.experts, rows, shard.columns)] = piece
+                piece[:] = 0
+                start += len(rows) + padding
+            assert not weight.any(), "padding must be zeros"
+    return whole
+
+
+def assert_shards_make_the_whole(tmp_path, source, format, tensor, expert=1):
+    convert(source, tmp_path / "whole", *format_options(format))
+    sharding = "--tensor-parallel", tensor, "--expert-parallel", expert
+    convert(source, tmp_path / "cut", *format_options(format), *sharding)
+    ranks = tensor * expert
+    assert_same_weights(reassemble(tmp_path / "cut", ranks), reassemble(tmp_path / "whole", 1))
+    return [read(tmp_path / "cut", rank)[1] for rank in range(ranks)]
+
+
+@pytest.mark.parametrize(
+    ("inner", "tensor", "expert"),
+    [(192, 2, 1), (448, 2, 2), (448, 3, 1), (96, 2, 3), (768, 4, 1), (768, 8, 1), (200, 1, 2)],
+)
+@pytest.mark.parametrize("format", formats.NAMES)
+def test_experts_and_attention(tmp_path, rng, monkeypatch, format, inner, tensor, expert):
+    monkeypatch.setattr(slabs, "SLAB_WEIGHTS", 256 * 160)
+    source = write_source(tmp_path / "source", *moe_model(rng, inner=inner))
+    ranks = assert_shards_make_the_whole(tmp_path, source, format, tensor, expert)
+    held = 0
+    for entries in ranks:
+        gate_up, down = (entries[f"{EXPERTS}.{name}_proj.weight"] for name in ("gate_up", "down"))
+        assert gate_up.shape == (down.shape[0], 2 * down.shape[2], down.shape[1])
+        assert gate_up.shard.experts == down.shard.experts
+        channels = [row for rows in gate_up.shard.rows for row in rows]
+        assert channels == [*down.shard.columns, *(inner + k for k in down.shard.columns)]
+        held += len(down.shard.experts) * len(down.shard.columns)
+    assert held == 3 * inner
+
+
+def test_ranks_count_through_the_tensor_shards_first(tmp_path, rng):
+    source = write_source(tmp_path / "source", *moe_model(rng, inner=448))
+    ranks = assert_shards_make_the_whole(tmp_path, source, "fp8", tensor=2, expert=2)
+    shards = [entries[f"{EXPERTS}.down_proj.weight"].shard for entries in ranks]
+    assert [(shard.experts, shard.columns) for shard in shards] == [
+        (range(2), range(256)),
+        (range(2), range(256, 448)),
+        (range(2, 3), range(256)),
+        (range(2, 3), range(256, 448)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head", "queries", "keys"),
+    [
+        (9, 3, 64, [(0, 6), (6, 9)], [(0, 2), (2, 3)]),
+        (8, 8, 96, [(0, 4), (4, 8), (8, 8)], [(0, 4), (4, 8), (8, 8)]),
+        (4, 2, 128, [(0, 1), (1, 2), (2, 3), (3, 4)], [(0, 1), (0, 1), (1, 2), (1, 2)]),
+    ],
+)
+def test_attention_is_cut_between_kv_heads(tmp_path, rng, heads, kv_heads, head, queries, keys):
+    model = moe_model(rng, experts=1, heads=heads, kv_heads=kv_heads, head=head)
+    source = write_source(tmp_path / "source", *model)
+    ranks = assert_shards_make_the_whole(tmp_path, source, "block_fp8", len(queries))
+    for entries, *own_heads in zip(ranks, queries, keys, strict=True):
+        q, k, v, o = (entries[f"{LAYER}.self_attn.{name}_proj.weight"].shard for name in "qkvo")
+        own_queries, own_keys = (range(a * head, b * head) for a, b in own_heads)
+        assert q.rows == (o.columns,) == (own_queries,)
+        assert k.rows == v.rows == (own_keys,)
+
+
+def test_latent_attention_is_cut_between_heads(tmp_path, rng):
+    shapes = {"q_a": (48, 64), "q_b": (4 * 192, 48), "kv_b": (4 * 256, 32), "o": (64, 4 * 128)}
+    tensors = {f"attn.{name}_proj.weight": normal(rng, *shape) for name, shape in shapes.items()}
+    config = {"hidden_size": 64, "num_attention_heads": 4, "kv_lora_rank": 32}
+    source = write_source(tmp_path / "source", tensors, config)
+    _, last = assert_shards_make_the_whole(tmp_path, source, "w4a8", 2)
+    held = [last[name].shape for name in tensors]
+    assert held == [(48, 64), (2 * 192, 48), (2 * 256, 32), (64, 2 * 128)]
+
+
+@pytest.mark.parametrize("format", formats.NAMES)
+def test_weights_that_come_fused(tmp_path, rng, format):
+    tensors = {
+        "attn.qkv_proj.weight": normal(rng, 512 + 2 * 256, 64),
+        "mlp.up_gate_proj.weight": normal(rng, 2 * 384, 64),
+        "moe.input_linear.weight": normal(rng, 2, 2 * 192, 64),
+    }
+    config = {"hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64}
+    source = write_source(tmp_path / "source", tensors, config)
+    _, last = assert_shards_make_the_whole(tmp_path, source, format, 2)
+    assert [last[name].shard.rows for name in tensors] == [
+        (range(256, 512), range(640, 768), range(896, 1024)),
+        (range(256, 384), range(640, 768)),
+        (range(128, 192), range(320, 384)),
+    ]
+
+
+def test_fused_parts_that_share_a_block_scale_are_not_cut(tmp_path, rng):
+    source = write_source(tmp_path / "source", {"mlp.gate_up_proj.weight": normal(rng, 384, 64)})
+    options = "--format", "block_fp8", "--tensor-parallel", 2
+    assert "mlp.gate_up_proj.weight" in refusal("convert", source, tmp_path / "out", *options)
+
+
+@pytest.mark.parametrize("config", [{}, {"num_attention_heads": 5, "head_dim": 64}])
+def test_attention_with_unknown_heads_stays_whole_and_says_so(tmp_path, rng, config):
+    source = write_source(tmp_path / "source", moe_model(rng)[0], config)
+    result = run("convert", source, tmp_path / "out", "--format", "fp8", "--tensor-parallel", 2)
+    assert "whole on every tensor-parallel rank: 4 of 6" in result.stderr
+    assert read(tmp_path / "out", 1)[1][f"{LAYER}.self_attn.q_proj.weight"].shape == (384, 160)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (["--expert-parallel", 4], "3 experts for 4 ranks"),
+        (["--expert-parallel", 2, "--exclude", "experts"], "is for experts"),
+        (["--tensor-parallel", 10**9], "4096 ranks"),
+    ],
+)
+def test_impossible_sharding(tmp_path, rng, options, complaint):
+    source = write_source(tmp_path / "source", *moe_model(rng))
+    assert complaint in refusal("convert", source, tmp_path / "out", "--format", "fp8", *options)
+
+
+@given(st.integers(1, 5000), st.sampled_from([1, 128, 384]), st.integers(1, 16))
+def test_deal_covers_everything_once_and_evenly(size, unit, ranks):
+    shares = deal(size, unit, ranks)
+    assert [index for share in shares for index in share] == list(range(size))
+    assert all(share.start % unit == 0 for share in shares if share)
+    units = [-(-len(share) // unit) for share in shares]
+    assert len(units) == ranks and max(units) - min(units) <= 1
