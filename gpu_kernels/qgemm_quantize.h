@@ -1,7 +1,7 @@
 // The FP8 quantizers' C interface. The conventions are those of qgemm.h.
 //
-// scale = max(amax, QGEMM_MIN_AMAX) / 448 and code = e4m3(x / scale), in float32, rounded to nearest
-// even and saturated. A NaN or an infinity in x makes its dynamic scale NaN or infinite.
+// scale = max(amax, QGEMM_MIN_AMAX) / 448 and code = e4m3(x / scale), in float32, rounded to
+// nearest even and saturated. A NaN or an infinity in x makes its dynamic scale NaN or infinite.
 #pragma once
 
 #include "qgemm.h"

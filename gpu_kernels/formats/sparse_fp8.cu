@@ -1,0 +1,65 @@
+// 2:4-sparse FP8, in FastDeploy's layout.
+//
+// A tile is 64 lines of 128 bytes: line r holds the kept values of channels r and r + 64, so each
+// half of a line is one slab. Its 512 words of positions are [K step, slab, thread].
+#include "gemm/instantiate.cuh"
+
+namespace qgemm {
+namespace {
+
+struct SparseFp8 : FormatDefaults {
+  static constexpr int kValueBytes = kBlock * kBlock / 2, kPositionBytes = kBlock * kBlock / 8;
+  static constexpr int kTileBytes = kValueBytes + kPositionBytes;
+  static constexpr StepCost kCost = {kTileBytes, 1.15f, 100};
+  static constexpr bool kChannelScales = true;
+
+  static void describe(Params& p) {
+    p.weights = tensor_map({p.args.w, CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                            int64_t{p.args.experts} * p.n_tiles, p.k_blocks * kSlab, 128, 128},
+                           kSlab, 128);
+  }
+
+  template <class Copy>
+  __device__ static void fetch(const Params& p, const WeightTile& at, Copy& copy) {
+    copy.box(0, kValueBytes, p.weights, at.expert * p.n_tiles + at.tile, at.block * kSlab, 0);
+    copy.piece(kValueBytes, kPositionBytes, p.args.w_meta, at.index(p));
+  }
+
+  template <int kRows, int kSlabs, int kSize>
+  __device__ __forceinline__ static void step(const Params&, const Operands& in,
+                                              float (&sums)[kSlabs][kSize]) {
+    constexpr int kSteps = kBlock / kSparseStep;
+    const uint32_t* words = reinterpret_cast<const uint32_t*>(in.weights + kValueBytes) +
+                            in.first_slab * 128 + warpgroup_thread();
+    uint32_t positions[kSteps * kSlabs];
+#pragma unroll
+    for (int i = 0; i < kSteps * kSlabs; ++i)
+      positions[i] = words[i / kSlabs * 256 + i % kSlabs * 128];
+    pin<kSteps * kSlabs>(positions);
+
+    const SharedMatrix weights(in.weights + in.first_slab * 64), tokens(in.tokens);
+    run_wgmmas<kRows>(sums, [&] {
+#pragma unroll
+      for (int i = 0; i < kSteps * kSlabs; ++i) {
+        const int k = i / kSlabs * kSparseStep, slab = i % kSlabs;
+        sparse_wgmma<kRows>(weights.at(slab * 64 + k / 2), positions[i], tokens.at(k), sums[slab]);
+      }
+    });
+  }
+
+  // Each 16 channels are stored as 0, 8, 1, 9, ... 7, 15.
+  __device__ static const float* channel_scale(const Params& p, int expert, int channel) {
+    return static_cast<const float*>(p.args.w_scale.data) + int64_t{expert} * p.n_tiles * kBlock +
+           channel / 16 * 16 + channel % 8 * 2 + channel / 8 % 2;
+  }
+};
+
+}  // namespace
+
+const Variants& sparse_fp8_variants() {
+  static const Variants variants = {instantiate<SparseFp8, 128, 128, 2>("sparse_fp8 128x128"),
+                                    instantiate<SparseFp8, 256, 192, 1>("sparse_fp8 256x192")};
+  return variants;
+}
+
+}  // namespace qgemm

@@ -1,0 +1,59 @@
+// int4 weights in fragment order, with a scale for each 128 along K.
+//
+// A tile is [slab, pair of K steps, thread, 16 bytes]. Low nibbles belong to a thread's first
+// channel and high nibbles to its second. A nibble is 2 v for v >= 0 and -2 v - 1 below.
+#include "formats/int4.cuh"
+
+namespace qgemm {
+namespace {
+
+struct W4a8 : Int4<W4a8> {
+  static constexpr int kTileBytes = kValueBytes + kBlock * 4;
+  static constexpr StepCost kCost = {kValueBytes + kBlock * 2, 2.3f, 300};
+  static constexpr float kUnit = 256;
+
+  static void describe(Params&) {}
+
+  template <class Copy>
+  __device__ static void fetch(const Params& p, const WeightTile& at, Copy& copy) {
+    const int scale_bytes = p.args.w_scale_dtype == QGEMM_FP32 ? 4 : 2;
+    copy.piece(0, kValueBytes, p.args.w, at.index(p));
+    copy.piece(kValueBytes, kBlock * scale_bytes, p.args.w_scale.data, at.index(p));
+  }
+
+  // The e4m3 bytes 0 to 16 are exactly n / 512. Adding 0x81 to an odd nibble makes it 2 |v| and
+  // sets the sign, so every byte becomes v / 256.
+  __device__ static uint32_t low_nibbles(uint32_t word) {
+    return (word & 0x0f0f0f0f) + (word & 0x01010101) * 0x81;
+  }
+
+  __device__ __forceinline__ static void decode(const uint8_t* tile, int slab, Fragments& out) {
+#pragma unroll
+    for (int pair = 0; pair < 2; ++pair) {
+      const uint4 packed =
+          reinterpret_cast<const uint4*>(tile)[(2 * slab + pair) * 128 + warpgroup_thread()];
+      const uint32_t words[] = {packed.x, packed.y, packed.z, packed.w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        out[2 * pair + i / 4][i % 4] = low_nibbles(words[i / 2] >> i % 2 * 4);
+    }
+  }
+
+  __device__ static float group_scale(const Params& p, const Operands& in, int channel) {
+    const uint8_t* scales = in.weights + kValueBytes;
+    return p.args.w_scale_dtype == QGEMM_FP32
+               ? reinterpret_cast<const float*>(scales)[channel]
+               : __bfloat162float(reinterpret_cast<const __nv_bfloat16*>(scales)[channel]);
+  }
+};
+
+}  // namespace
+
+const Variants& w4a8_variants() {
+  static const Variants variants = {instantiate<W4a8, 128, 64, 2>("w4a8 128x64"),
+                                    instantiate<W4a8, 128, 192, 1>("w4a8 128x192"),
+                                    instantiate<W4a8, 256, 128, 1>("w4a8 256x128")};
+  return variants;
+}
+
+}  // namespace qgemm

@@ -1,0 +1,73 @@
+// int4 weights as SGLang holds them: row-major two's complement, even k in the low nibble, and bf16
+// scales interleaved over four K blocks when K is a multiple of 512.
+#include "formats/int4.cuh"
+
+namespace qgemm {
+namespace {
+
+struct W4a8Sglang : Int4<W4a8Sglang> {
+  static constexpr int kRowBytes = kBlock / 2;
+  static constexpr int kTileBytes = kValueBytes + kBlock * 4 * 2;
+  static constexpr StepCost kCost = {kValueBytes + kBlock * 2, 2.5f, 400};
+
+  // Log2 of the K blocks whose scales are interleaved.
+  __host__ __device__ static int interleave(const Params& p) { return p.args.k % 512 ? 0 : 2; }
+
+  static void describe(Params& p) {
+    const qgemm_matmul_args& args = p.args;
+    p.weights = tensor_map(
+        {args.w, CU_TENSOR_MAP_DATA_TYPE_UINT8, args.experts, args.n, args.k / 2, args.k / 2},
+        kBlock, kRowBytes, CU_TENSOR_MAP_SWIZZLE_64B);
+    // As pairs, because a box is at most 256 elements wide.
+    const int pairs = args.n / 2 << interleave(p);
+    p.weight_scales = tensor_map({args.w_scale.data, CU_TENSOR_MAP_DATA_TYPE_UINT32, args.experts,
+                                  p.k_blocks >> interleave(p), pairs, 4 * pairs},
+                                 1, kBlock / 2 << interleave(p), CU_TENSOR_MAP_SWIZZLE_NONE);
+  }
+
+  template <class Copy>
+  __device__ static void fetch(const Params& p, const WeightTile& at, Copy& copy) {
+    const int pairs = kBlock / 2 << interleave(p);
+    copy.box(0, kValueBytes, p.weights, at.expert, at.tile * kBlock, at.block * kRowBytes);
+    copy.box(kValueBytes, 4 * pairs, p.weight_scales, at.expert, at.block >> interleave(p),
+             at.tile * pairs);
+  }
+
+  // Four nibbles to four e4m3 bytes. prmt looks up three bits; the fourth picks the table.
+  __device__ static uint32_t to_fp8(uint32_t nibbles) {
+    const uint32_t index = nibbles & 0x7777;
+    const uint32_t positive = __byte_perm(0x44403800, 0x4e4c4a48, index);  // 0 to 7
+    const uint32_t negative = __byte_perm(0xcaccced0, 0xb8c0c4c8, index);  // -8 to -1
+    return __byte_perm(positive, negative, (nibbles >> 1 & 0x4444) | 0x3210);
+  }
+
+  __device__ __forceinline__ static void decode(const uint8_t* tile, int slab, Fragments& out) {
+    const int channel = slab * kSlab + fragment_channel();
+    const uint8_t* row = tile + channel * kRowBytes + lane() % 4 * 2;
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const uint8_t* piece = row + (step ^ channel / 2 % 4) * 16;  // the 64-byte swizzle
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        out[step][i] =
+            to_fp8(*reinterpret_cast<const uint16_t*>(piece + i % 2 * 8 * kRowBytes + i / 2 * 8));
+      }
+    }
+  }
+
+  __device__ static float group_scale(const Params& p, const Operands& in, int channel) {
+    const auto* scales = reinterpret_cast<const __nv_bfloat16*>(in.weights + kValueBytes);
+    const int shift = interleave(p);
+    return __bfloat162float(scales[(channel << shift) + (in.block & ((1 << shift) - 1))]);
+  }
+};
+
+}  // namespace
+
+const Variants& w4a8_sglang_variants() {
+  static const Variants variants = {instantiate<W4a8Sglang, 128, 48, 2>("w4a8 sglang 128x48"),
+                                    instantiate<W4a8Sglang, 256, 128, 1>("w4a8 sglang 256x128")};
+  return variants;
+}
+
+}  // namespace qgemm

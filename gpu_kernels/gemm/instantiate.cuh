@@ -1,0 +1,54 @@
+// Compiles the skeleton for one format and tile shape, and launches it.
+#pragma once
+
+#include "gemm/kernel.cuh"
+#include "gemm/tensor_map.h"
+
+namespace qgemm {
+
+inline Params make_params(const qgemm_matmul_args& args, const Plan& plan) {
+  Params p = {};
+  p.args = args;
+  p.plan = plan;
+  p.n_tiles = ceil_div(args.n, kBlock);
+  p.k_blocks = ceil_div(args.k, kBlock);
+  if (args.grouping == QGEMM_MASKED) {
+    p.capacity = args.rows / args.experts;
+  } else {
+    p.args.a_scale.expert_stride = 0;
+  }
+  const Array tokens = {args.a, CU_TENSOR_MAP_DATA_TYPE_UINT8, 1, args.rows, args.k, args.a_pitch};
+  for (int map = 0; map < kTokenMaps && kChunk << map <= plan.tile_rows; ++map) {
+    p.tokens[map] = tensor_map(tokens, kChunk << map, kBlock);
+  }
+  p.out_aligned = (reinterpret_cast<uintptr_t>(args.out) | 2 * args.n) % QGEMM_ALIGNMENT == 0;
+  if (p.out_aligned) {
+    p.out = tensor_map({args.out, CU_TENSOR_MAP_DATA_TYPE_UINT16, 1, args.rows, args.n, 2 * args.n},
+                       kChunk, kSlab);
+  }
+  return p;
+}
+
+template <class Tile>
+void launch_gemm(const qgemm_matmul_args& args, const Plan& plan, void* stream) {
+  // On every call, since it holds for one device. It also gives a new thread the context that
+  // making a tensor map needs.
+  check(cudaFuncSetAttribute(gemm_kernel<Tile>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             shared_bytes_per_cta(1)),
+        "reserving shared memory");
+  Params p = make_params(args, plan);
+  Tile::Format::describe(p);
+  launch(gemm_kernel<Tile>,
+         {unsigned(plan.ctas), Tile::kThreads, plan.shared_bytes, unsigned(plan.splits)}, stream,
+         p);
+}
+
+template <class Format, int kChannels, int kMaxRows, int kCtasPerSm>
+Variant instantiate(const char* name) {
+  using Shape = Tile<Format, kChannels, kMaxRows, kCtasPerSm>;
+  static_assert(kMaxRows < kChunk << kTokenMaps);
+  return {name,          kChannels,         kMaxRows, kCtasPerSm, Shape::kTokensOffset,
+          Format::kCost, launch_gemm<Shape>};
+}
+
+}  // namespace qgemm

@@ -1,0 +1,135 @@
+// CuTe's FP8 wgmma atoms over register arrays: a slab of weights (operand A) times kRows tokens.
+#pragma once
+
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // every multiple of 16 is a width here
+
+#include <cute/arch/mma_sm90.hpp>
+#include <cute/arch/mma_sm90_desc.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/layout.hpp>
+#include <utility>
+
+#include "gemm/params.h"
+
+namespace qgemm {
+
+constexpr int kDenseStep = 32;   // K of one dense wgmma
+constexpr int kSparseStep = 64;  // K of one sparse wgmma
+
+// 128-byte rows in shared memory, swizzled as the copy engine leaves them.
+class SharedMatrix {
+ public:
+  __device__ explicit SharedMatrix(const uint8_t* start)
+      : address_(cute::cast_smem_ptr_to_uint(start) / 16 % (1 << 14)) {}
+
+  // The descriptor of the part that starts `bytes` further on.
+  __device__ uint64_t at(int bytes) const {
+    constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRows = uint64_t{8 * 128 / 16} << 32;
+    return kSwizzle128 | kEightRows | (address_ + bytes / 16);
+  }
+
+ private:
+  uint32_t address_;
+};
+
+namespace atoms {
+
+namespace gmma = cute::SM90::GMMA;
+using E4m3 = cutlass::float_e4m3_t;
+
+template <int kRows, int kStep>
+using Shape = cute::Shape<cute::Int<kSlab>, cute::Int<kRows>, cute::Int<kStep>>;
+
+template <int kRows>
+using Dense = decltype(gmma::ss_op_selector<E4m3, E4m3, float, Shape<kRows, kDenseStep>>());
+template <int kRows>
+using FromRegisters = decltype(gmma::rs_op_selector<E4m3, E4m3, float, Shape<kRows, kDenseStep>>());
+template <int kRows>
+using Sparse =
+    decltype(gmma::ss_op_selector_sparse<E4m3, E4m3, float, Shape<kRows, kSparseStep>>());
+
+template <class Function, int... kIndex>
+__device__ __forceinline__ void spread(float* sums, std::integer_sequence<int, kIndex...>,
+                                       Function function) {
+  function(sums[kIndex]...);
+}
+
+template <int kRows>
+using Sums = std::make_integer_sequence<int, kRows / 2>;
+
+__device__ constexpr auto keep(bool add) {
+  return add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero;
+}
+
+}  // namespace atoms
+
+template <int kRows>
+__device__ __forceinline__ void wgmma(uint64_t weights, uint64_t tokens, float* sums, bool add) {
+  atoms::spread(sums, atoms::Sums<kRows>{}, [&](auto&... sum) {
+    atoms::Dense<kRows>::fma(weights, tokens, sum..., atoms::keep(add));
+  });
+}
+
+template <int kRows>
+__device__ __forceinline__ void wgmma(const uint32_t (&weights)[4], uint64_t tokens, float* sums,
+                                      bool add) {
+  atoms::spread(sums, atoms::Sums<kRows>{}, [&](auto&... sum) {
+    atoms::FromRegisters<kRows>::fma(weights[0], weights[1], weights[2], weights[3], tokens, sum...,
+                                     atoms::keep(add));
+  });
+}
+
+template <int kRows>
+__device__ __forceinline__ void sparse_wgmma(uint64_t weights, uint32_t positions, uint64_t tokens,
+                                             float* sums) {
+  atoms::spread(sums, atoms::Sums<kRows>{}, [&](auto&... sum) {
+    atoms::Sparse<kRows>::fma(weights, tokens, sum..., positions);
+  });
+}
+
+// Stops the compiler from moving work on these registers across the asynchronous instructions.
+template <int kCount, class Register>
+__device__ __forceinline__ void pin(Register* registers) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(registers[i]);
+}
+
+// Runs the wgmmas that `issue` starts on `sums` to their end. The tensor core is not left idle by
+// the wait: the other consumer's wgmmas are queued behind these.
+template <int kRows, int kSlabs, int kSize, class Issue>
+__device__ __forceinline__ void run_wgmmas(float (&sums)[kSlabs][kSize], Issue issue) {
+#pragma unroll
+  for (auto& slab : sums) pin<kRows / 2>(slab);
+  cute::warpgroup_arrive();
+  issue();
+  cute::warpgroup_commit_batch();
+  cute::warpgroup_wait<0>();
+#pragma unroll
+  for (auto& slab : sums) pin<kRows / 2>(slab);
+}
+
+// One slab's product over one K block, apart from the running sums, so that it can be scaled and
+// added in FP32. `weights(step)` is a descriptor or a register fragment.
+template <int kRows>
+struct BlockProduct {
+  float sums[1][kRows / 2];
+
+  template <class Weights>
+  __device__ __forceinline__ BlockProduct(Weights weights, SharedMatrix tokens) {
+    run_wgmmas<kRows>(sums, [&] {
+#pragma unroll
+      for (int step = 0; step < kBlock / kDenseStep; ++step) {
+        wgmma<kRows>(weights(step), tokens.at(step * kDenseStep), sums[0], step > 0);
+      }
+    });
+  }
+
+  // `scale(i)` is the factor of accumulator element i.
+  template <class Scale>
+  __device__ __forceinline__ void add_to(float* total, Scale scale) const {
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) total[i] = fmaf(sums[0][i], scale(i), total[i]);
+  }
+};
+
+}  // namespace qgemm
