@@ -34,7 +34,7 @@ struct Magnitude {
     const uint32_t bits = bits_of(value);
     const uint32_t rounded = bits + (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
     const uint32_t subnormal = bits_of(value + from_bits(kSubnormalAnchor)) - kSubnormalAnchor;
-    return subnormal < (1 << kMantissa) ? subnormal : (rounded >> kDropped) - kRebias;
+    return subnormal <= (1 << kMantissa) ? subnormal : (rounded >> kDropped) - kRebias;
   }
 
   static float decode(uint32_t code) {
