@@ -9,7 +9,7 @@ import json
 import subprocess
 import sys
 import sysconfig
-from importlib import invalidate_caches, metadata
+from importlib import metadata
 from pathlib import Path
 
 from build_support import libraries, toolchain
@@ -18,7 +18,6 @@ from build_support import libraries, toolchain
 def pip_install(*arguments: str) -> None:
     if subprocess.run([sys.executable, "-m", "pip", "install", *arguments]).returncode:
         raise toolchain.BuildError(f"pip could not install {' '.join(arguments)}")
-    invalidate_caches()
 
 
 def is_installed_from_here() -> bool:
@@ -37,7 +36,8 @@ def main() -> None:
     build.add_argument("--into", type=Path, default=libraries.IN_TREE, help="where to put them")
     options = parser.parse_args()
 
-    if toolchain.find_cuda() and not any(metadata.distributions(name="nvidia-cutlass")):
+    libraries.require_paddle()
+    if toolchain.find_cuda() and not toolchain.find_cutlass():
         # Only its headers are used.
         pip_install("--no-deps", toolchain.CUTLASS_REQUIREMENT)
     libraries.build(options.into if options.command == "build" else libraries.IN_TREE)

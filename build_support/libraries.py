@@ -12,10 +12,12 @@ from pathlib import Path
 
 from paddle_qgemm import _requirements
 
-from .toolchain import BuildError, Cuda, Paddle, find_cuda, find_cutlass, find_paddle, output_of
+from . import toolchain
+from .toolchain import BuildError, Cuda, Paddle
 
 ROOT = Path(__file__).resolve().parent.parent
 IN_TREE = ROOT / "python_api" / "paddle_qgemm" / "_lib"
+RULES = Path(__file__).resolve().with_name("compile.mk")
 CXX = os.environ.get("CXX", "g++")
 
 # A private copy of the CUDA runtime, so that Paddle's own may be of any version.
@@ -34,8 +36,10 @@ class Library:
     nvcc: str = ""
 
     def build(self) -> Path:
-        """Brings the library up to date. Each configuration has a folder, so none undoes another."""
-        identity = repr([self.flags, self.versions, output_of(*shlex.split(CXX), "--version")])
+        """Brings the library up to date, in a folder that belongs to this configuration."""
+        identity = repr(
+            [self.flags, self.versions, toolchain.output_of(*shlex.split(CXX), "--version")]
+        )
         folder = Path("build", f"{self.name}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}")
         (ROOT / folder).mkdir(parents=True, exist_ok=True)
         sources = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob(self.sources))
@@ -48,7 +52,7 @@ class Library:
             "FLAGS": _for_make(self.flags + self.include_flags),
             "LINK_FLAGS": _for_make(self.link_flags),
         }
-        command = ["make", "-s", f"-j{_jobs()}", "-f", "build_support/compile.mk"]
+        command = ["make", "-s", f"-j{_jobs()}", "-f", str(RULES)]
         command += [f"{name}={value}" for name, value in variables.items()]
         with open(ROOT / folder / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -60,7 +64,10 @@ class Library:
 
 
 def kernels(cuda: Cuda) -> Library:
-    cutlass = find_cutlass()
+    cutlass = toolchain.find_cutlass()
+    if cutlass is None:
+        command = _requirements.pip("install", toolchain.CUTLASS_REQUIREMENT)
+        raise BuildError(f"the kernels need CUTLASS's headers. Run:\n  {command}")
     return Library(
         name="libqgemm",
         sources="gpu_kernels/**/*.cu",
@@ -68,14 +75,15 @@ def kernels(cuda: Cuda) -> Library:
             *("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-Igpu_kernels"),
             *("-gencode", "arch=compute_90a,code=sm_90a", "-Xcompiler", "-fPIC"),
         ],
-        include_flags=["-isystem", str(cutlass.include)],
-        versions=[cuda.version, cutlass.version],
+        include_flags=["-isystem", str(cutlass)],
+        versions=[cuda.version, toolchain.CUTLASS_VERSION],
         link_flags=[*cuda.library_flags, *STATIC_CUDART],
         nvcc=cuda.nvcc,
     )
 
 
 def operators(paddle: Paddle, cuda: Cuda | None, kernel_library: Path | None) -> Library:
+    headers = paddle.folder / "include"
     paddle_libraries = [paddle.folder / "base" / "libpaddle.so"]
     for pattern in ("libphi*.so", "libcommon.so"):
         paddle_libraries += sorted((paddle.folder / "libs").glob(pattern))
@@ -87,7 +95,7 @@ def operators(paddle: Paddle, cuda: Cuda | None, kernel_library: Path | None) ->
             *("-fno-math-errno", "-fno-trapping-math", "-Icustom_ops", "-Igpu_kernels"),
             "-DPADDLE_NO_PYTHON",
         ],
-        include_flags=["-isystem", str(paddle.folder / "include")],
+        include_flags=["-isystem", str(headers), f"-ffile-prefix-map={headers}/="],
         versions=[paddle.version],
         # No path to Paddle is kept: its libraries are loaded before ours.
         link_flags=["-pthread", "-Wl,--as-needed", *map(str, paddle_libraries)],
@@ -104,7 +112,7 @@ def operators(paddle: Paddle, cuda: Cuda | None, kernel_library: Path | None) ->
 
 
 def require_paddle() -> Paddle:
-    paddle = find_paddle()
+    paddle = toolchain.find_paddle()
     if problem := _requirements.unusable_paddle(paddle.version if paddle else None):
         raise BuildError(problem)
     assert paddle
@@ -115,7 +123,7 @@ def build(destination: Path = IN_TREE) -> None:
     """Puts the libraries, and a record of what they were built for, in `destination`."""
     if shutil.which("make") is None or shutil.which(shlex.split(CXX)[0]) is None:
         raise BuildError(f"the build needs make and {CXX} on PATH")
-    paddle, cuda = require_paddle(), find_cuda()
+    paddle, cuda = require_paddle(), toolchain.find_cuda()
     kernel_library = kernels(cuda).build() if cuda else None
     operator_library = operators(paddle, cuda, kernel_library).build()
 
@@ -128,7 +136,7 @@ def build(destination: Path = IN_TREE) -> None:
         "paddle": paddle.version,
         "paddle_gpu": paddle.gpu,
         "cuda": cuda.version if cuda else None,
-        "cutlass": find_cutlass().version if cuda else None,
+        "cutlass": toolchain.CUTLASS_VERSION if cuda else None,
     }
     _write_if_changed(destination / "build.json", json.dumps(record).encode())
     kind = (

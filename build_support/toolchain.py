@@ -1,17 +1,18 @@
 """Finds what the build compiles with and against: nvcc, CUTLASS and Paddle."""
 
-import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib.metadata import distribution
 from pathlib import Path
 
-CUTLASS_REQUIREMENT = "nvidia-cutlass==4.2.0.0"
+CUTLASS_VERSION = "4.2.0.0"
+CUTLASS_REQUIREMENT = f"nvidia-cutlass=={CUTLASS_VERSION}"
 OLDEST_CUDA = (12, 6)
 
 
@@ -62,16 +63,25 @@ def find_cuda() -> Cuda | None:
     return Cuda(nvcc, version, flags(r"\w*INCLUDES"), flags("LIBRARIES"))
 
 
-@dataclass(frozen=True)
-class Cutlass:
-    version: str
-    include: Path
+def _package_folders(package: str) -> Iterator[Path]:
+    """Where the environment being installed into has `package`, and then the build's own."""
+    script = (
+        "import importlib.util, sys\n"
+        "print(getattr(importlib.util.find_spec(sys.argv[1]), 'origin', None) or '', end='')"
+    )
+    # pip hides the first from a build through PYTHONPATH, which -E ignores.
+    for options in (["-E"], []):
+        command = [sys.executable, *options, "-c", script, package]
+        if origin := subprocess.check_output(command, text=True):
+            yield Path(origin).parent
 
 
-def find_cutlass() -> Cutlass:
-    package = distribution("nvidia-cutlass")
-    include = package.locate_file("cutlass_library/source/include")
-    return Cutlass(package.version, Path(str(include)))
+def find_cutlass() -> Path | None:
+    """The folder of CUTLASS's headers."""
+    for folder in _package_folders("cutlass_library"):
+        if (folder.parent / f"nvidia_cutlass-{CUTLASS_VERSION}.dist-info").exists():
+            return folder / "source" / "include"
+    return None
 
 
 @dataclass(frozen=True)
@@ -81,23 +91,9 @@ class Paddle:
     folder: Path
 
 
-# Reads Paddle's version without importing it: a GPU wheel cannot be imported without a driver.
-_DESCRIBE_PADDLE = """
-import importlib.util, json, os, runpy
-spec = importlib.util.find_spec("paddle")
-if spec and spec.origin:
-    folder = os.path.dirname(spec.origin)
-    about = runpy.run_path(os.path.join(folder, "version", "__init__.py"))
-    print(json.dumps([about["full_version"], about["cuda_version"] != "False", folder]))
-"""
-
-
 def find_paddle() -> Paddle | None:
-    """The Paddle of the environment being installed into, or else of the build's environment."""
-    # pip hides the first from a build through PYTHONPATH, which -E ignores.
-    for options in (["-E"], []):
-        command = [sys.executable, *options, "-c", _DESCRIBE_PADDLE]
-        if found := subprocess.check_output(command, text=True):
-            version, gpu, folder = json.loads(found)
-            return Paddle(version, gpu, Path(folder))
+    for folder in _package_folders("paddle"):
+        # Not by importing it: a GPU wheel does not import on a build machine with no driver.
+        about = runpy.run_path(str(folder / "version" / "__init__.py"))
+        return Paddle(about["full_version"], about["cuda_version"] != "False", folder)
     return None

@@ -50,7 +50,7 @@ def build_info() -> dict[str, Any]:
 
 
 def _require_matching_paddle() -> None:
-    """Paddle has no stable binary interface: under another, our library fails to link or crashes."""
+    """Paddle has no stable binary interface: under another, the library may crash."""
     if find_spec("paddle") is None:
         raise ImportError(_requirements.unusable_paddle(None))
     from paddle import version

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CXX_SOURCES = $(shell find custom_ops gpu_kernels -type f -regex '.*\.\(cc\|cu\|cuh\|h\)')
+
+.PHONY: demo test lint build clean
+
+demo: build
+	$(BIN)/python examples/demo.py
+
+# On a GPU: make test ARGS=--gpu
+test: build $(VENV)/.has-test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+build:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("error: PYTHON must be 3.10 or later")'
+	@$(PYTHON) -m build_support.environment $(VENV)
+	$(BIN)/python setup_ops.py install
+
+# Installs one of pyproject.toml's extras.
+$(VENV)/.has-%: pyproject.toml | build
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@
+
+clean:
+	rm -rf build dist python_api/paddle_qgemm/_lib
