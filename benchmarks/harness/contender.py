@@ -1,0 +1,44 @@
+"""What takes part in a comparison, and how its result is checked."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .cases import Case
+from .problem import Problem
+
+PEER_ERROR_BOUND = 0.05  # only shows that a peer was called correctly
+
+
+class Call(NamedTuple):
+    """`run` is timed. `finish` is not: it turns what `run` returned into the reference's form."""
+
+    run: Callable[[], Any]
+    finish: Callable[[Any], Tensor] = lambda out: out
+
+    def check(self, reference: Tensor, bound: float) -> float:
+        """Returns the relative norm of the error; raises if that is past the bound, or NaN."""
+        error = float((self.finish(self.run()).float() - reference).norm() / reference.norm())
+        if not error < bound:
+            raise ValueError(f"wrong result: relative error {error:.3g}, above {bound}")
+        return error
+
+
+Build = Callable[[Problem], Call]
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    build: Build  # each call makes its own copy of the weights
+    families: str
+    dense: bool = False
+    moe: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.build.__name__
+
+    def enters(self, case: Case) -> bool:
+        return case.family in self.families.split() and (self.moe if case.experts else self.dense)

@@ -1,0 +1,99 @@
+"""A case's seeded random operands and its float32 reference."""
+
+import copy
+import functools
+import itertools
+
+import torch
+from torch import Tensor
+
+from paddle_qgemm._bench import method
+
+from .cases import Case
+
+FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
+
+
+class Problem:
+    """Logical operands. a [M,K] fp8; w [E,N,K] fp8 (int8 in -8..7 for w4a8); rows by `offsets`.
+
+    scaled, sparse: a_scale [M,1], w_scale [E,N,1]; sparse has two zeros in every four along K.
+    block: a_scale [M,K/128], w_scale [E,N/128,K/128].  w4a8: one a_scale, w_scale [E,N,K/128].
+    Rows go to the experts uniformly, or in proportion to `popularity`.
+    """
+
+    def __init__(self, case: Case, popularity: Tensor | None = None) -> None:
+        torch.manual_seed(0)
+        self.case, self.e, self.n, self.k = case, max(case.experts, 1), case.n, case.k
+        e, m, n, k = self.e, case.rows * self.e, self.n, self.k
+        if popularity is None:
+            self._route(torch.randint(e, (m,)))
+        else:
+            self._route(popularity.multinomial(m, replacement=True))
+        self.a = torch.randn(m, k).to(FP8)
+        if case.family == "w4a8":
+            self.w = torch.randint(-8, 8, (e, n, k), dtype=torch.int8)
+            self.a_scale = torch.full((m, 1), 0.5)
+            self.w_scale = (torch.rand(e, n, k // 128) * 0.01 + 0.005).to(BF16)
+            return
+        w = torch.randn(e, n, k, dtype=BF16)
+        if case.family == "sparse":
+            for quads in w.view(e, -1, 4):
+                quads.scatter_(1, quads.abs().argsort(dim=1)[:, :2], 0)
+        self.w = w.to(FP8)
+        blocked = case.family == "block"
+        self.a_scale = torch.rand(m, k // 128 if blocked else 1) + 0.5
+        self.w_scale = (torch.rand((e, n // 128, k // 128) if blocked else (e, n, 1)) + 0.5) / 64
+
+    def _route(self, experts: Tensor) -> None:
+        self.m = len(experts)
+        self.expert_of_row = experts.sort().values
+        self.counts = experts.bincount(minlength=self.e).int()
+        self.offsets = torch.nn.functional.pad(self.counts.cumsum(0), (1, 0)).int()
+        self.spans = [slice(lo, hi) for lo, hi in itertools.pairwise(self.offsets.tolist())]
+
+    @functools.cached_property
+    def reference(self) -> Tensor:
+        def times(values: Tensor, scale: Tensor) -> Tensor:
+            for axis in (0, 1):
+                scale = scale.repeat_interleave(values.shape[axis] // scale.shape[axis], axis)
+            return values.float() * scale.float()
+
+        a = times(self.a, self.a_scale)
+        groups = zip(self.spans, self.w, self.w_scale, strict=True)
+        return torch.cat([a[span] @ times(w, scale).T for span, w, scale in groups])
+
+    def sample(self, rows: int) -> "Problem":
+        """So many of the rows, drawn at random, with the same weights."""
+        chosen, part = torch.randperm(self.m)[:rows].sort().values, copy.copy(self)
+        part._route(self.expert_of_row[chosen])
+        part.a, part.a_scale = self.a.view(torch.uint8)[chosen].view(FP8), self.a_scale[chosen]
+        part.reference = self.reference[chosen]
+        return part
+
+    def placed(self, starts: Tensor, total: int, a_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Moves expert e's rows to starts[e] of `total`; returns a, a_scale and where each went."""
+        index = torch.arange(self.m) + (starts - self.offsets[:-1])[self.expert_of_row]
+        a = torch.zeros(total, self.k, dtype=torch.uint8)
+        scale = torch.ones(total, a_scale.shape[1])
+        a[index], scale[index] = self.a.view(torch.uint8), a_scale
+        return a.view(FP8), scale, index
+
+    def masked(self, a_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`placed` as [E, capacity, ...], with room for the largest group."""
+        room = (int(self.counts.max()) + 127) // 128 * 128
+        a, scale, index = self.placed(torch.arange(self.e) * room, self.e * room, a_scale)
+        return a.view(self.e, room, -1), scale.view(self.e, room, -1), index
+
+    @property
+    def weight_bytes(self) -> float:
+        used = sum(span.stop > span.start for span in self.spans)
+        return method.weight_bytes(self.case.format, used, self.n, self.k)
+
+    @property
+    def moved_bytes(self) -> float:
+        return self.weight_bytes + method.activation_bytes(self.m, self.n, self.k)
+
+    @property
+    def flop(self) -> int:
+        return 2 * self.m * self.n * self.k

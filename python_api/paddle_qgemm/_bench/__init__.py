@@ -1,0 +1,1 @@
+"""What `paddle-qgemm bench` shares with the benchmarks in the source tree."""
