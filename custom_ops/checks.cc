@@ -16,6 +16,7 @@ std::string alternatives(std::initializer_list<T> items) {
 
 void require_dtype(const Tensor& tensor, const char* name,
                    std::initializer_list<DataType> allowed) {
+  if (!tensor.defined()) fail(Error::kType, name, " must be a tensor, got None");
   const DataType dtype = tensor.dtype();
   if (std::find(allowed.begin(), allowed.end(), dtype) == allowed.end()) {
     fail(Error::kType, name, " must be ", alternatives(allowed), ", got ", dtype);
@@ -53,7 +54,7 @@ qgemm_dtype float_dtype(const Tensor& tensor, const char* name) {
   return tensor.dtype() == DataType::FLOAT16 ? QGEMM_FP16 : QGEMM_FP32;
 }
 
-int choose(const std::string& value, const char* name,
+int choose(std::string_view value, const char* name,
            std::initializer_list<std::string_view> choices) {
   const auto found = std::find(choices.begin(), choices.end(), value);
   if (found == choices.end()) {

@@ -33,7 +33,7 @@ void require_values(const Tensor& tensor, const char* name, std::initializer_lis
 qgemm_dtype float_dtype(const Tensor& tensor, const char* name);
 
 // The position of `value` among `choices`, which are listed in the order of an enum.
-int choose(const std::string& value, const char* name,
+int choose(std::string_view value, const char* name,
            std::initializer_list<std::string_view> choices);
 
 // A tensor seen as a matrix: the product of its leading axes, and its last axis.

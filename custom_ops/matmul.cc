@@ -64,7 +64,7 @@ void multiply(const Device& device, const MatmulCall& call, qgemm_matmul_args ar
   device.is_cpu() ? cpu::matmul(args) : launch(device, call, args);
 }
 
-DataType output_dtype(const std::string& name) {
+DataType output_dtype(std::string_view name) {
   return choose(name, "out_dtype", {"bfloat16", "float16"}) ? DataType::FLOAT16
                                                             : DataType::BFLOAT16;
 }
@@ -75,28 +75,29 @@ Shape output_shape(Shape x, int n) {
   return x;
 }
 
-void matmul(paddle::CustomOpKernelContext* context) {
-  CallReader reader(*context);
-  const MatmulCall call{reader};
-  const Device device(call.x);
+std::vector<Tensor> matmul(const Tensor& x, const OptionalTensor& x_scale, const Tensor& w,
+                           const OptionalTensor& w_meta, const Tensor& w_scale,
+                           const OptionalTensor& groups, const OptionalTensor& span_sizes,
+                           const OptionalTensor& bias, const std::string& options) {
+  const MatmulCall call{{{options, ' '}}, x, x_scale, w, w_meta, w_scale, groups, span_sizes, bias};
   const qgemm_matmul_args args = checked_args(call);
-  const Tensor out =
-      allocate(output_shape(call.x.shape(), call.n), output_dtype(call.out_dtype), call.x);
+  const Device device(x);
+  const Tensor out = allocate(output_shape(x.shape(), call.n), output_dtype(call.out_dtype), x);
   multiply(device, call, args, out);
-  context->ValidateAndAssignOutputs({out});
+  return {out};
 }
 
-void matmul_out(paddle::CustomOpKernelContext* context) {
-  CallReader reader(*context);
-  const MatmulCall call{reader};
-  const Tensor& out = reader.input("out");
-  const Device device(call.x);
+void matmul_out(const Tensor& x, const OptionalTensor& x_scale, const Tensor& w,
+                const OptionalTensor& w_meta, const Tensor& w_scale, const OptionalTensor& groups,
+                const OptionalTensor& span_sizes, const OptionalTensor& bias, Tensor& out,
+                const std::string& options) {
+  const MatmulCall call{{{options, ' '}}, x, x_scale, w, w_meta, w_scale, groups, span_sizes, bias};
   const qgemm_matmul_args args = checked_args(call);
   require_dtype(out, "out", {output_dtype(call.out_dtype)});
-  require_same_place(out, "out", call.x);
+  require_same_place(out, "out", x);
   require(columns_of(out, "out") == args.n && rows_of(out) == args.rows, "out must have ",
           args.rows, " rows of N = ", args.n, ", got shape [", out.dims(), "]");
-  multiply(device, call, args, out);
+  multiply(Device(x), call, args, out);
 }
 
 std::vector<std::string> inputs(std::initializer_list<std::string> more = {}) {
@@ -113,34 +114,20 @@ std::vector<std::string> inputs(std::initializer_list<std::string> more = {}) {
   return names;
 }
 
-std::vector<std::string> attributes() {
-  return {"format: std::string",
-          "grouping: std::string",
-          "n: int",
-          "k: int",
-          "x_scale_axes: std::string",
-          "x_scale_strides: std::vector<int>",
-          "x_scale_rows: int",
-          "w_scale_axes: std::string",
-          "w_scale_strides: std::vector<int>",
-          "out_dtype: std::string",
-          "promote: bool",
-          "batch_invariant: bool",
-          "expected_rows: int"};
+MatmulOptions options_in(const std::vector<paddle::any>& attributes) {
+  return {{paddle::any_cast<const std::string&>(attributes[0]), ' '}};
 }
-
-constexpr int kNAttribute = 2, kOutDtypeAttribute = 9;
 
 std::vector<Shape> infer_shape(const std::vector<Shape>& inputs,
                                const std::vector<std::vector<Shape>>&,
                                const std::vector<paddle::any>& attributes) {
-  return {output_shape(inputs[0], paddle::any_cast<int>(attributes[kNAttribute]))};
+  return {output_shape(inputs[0], options_in(attributes).n)};
 }
 
 std::vector<DataType> infer_dtype(const std::vector<DataType>&,
                                   const std::vector<std::vector<DataType>>&,
                                   const std::vector<paddle::any>& attributes) {
-  return {output_dtype(paddle::any_cast<std::string>(attributes[kOutDtypeAttribute]))};
+  return {output_dtype(options_in(attributes).out_dtype)};
 }
 
 }  // namespace
@@ -148,16 +135,16 @@ std::vector<DataType> infer_dtype(const std::vector<DataType>&,
 
 PD_BUILD_OP(qgemm_matmul)
     .Inputs(qgemm::ops::inputs())
-    .Attrs(qgemm::ops::attributes())
+    .Attrs({"options: std::string"})
     .Outputs({"y"})
-    .SetKernelFn(qgemm::ops::matmul)
+    .SetKernelFn(PD_KERNEL(qgemm::ops::matmul))
     .SetInferShapeFn(qgemm::ops::infer_shape)
     .SetInferDtypeFn(qgemm::ops::infer_dtype);
 
 // Paddle infers an in-place output from its input.
 PD_BUILD_OP(qgemm_matmul_out)
     .Inputs(qgemm::ops::inputs({"out"}))
-    .Attrs(qgemm::ops::attributes())
+    .Attrs({"options: std::string"})
     .Outputs({"y"})
     .SetInplaceMap({{"out", "y"}})
-    .SetKernelFn(qgemm::ops::matmul_out);
+    .SetKernelFn(PD_KERNEL(qgemm::ops::matmul_out));

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "scales.h"
+
 namespace qgemm::ops {
 namespace {
 
@@ -85,6 +87,8 @@ void read_weight(const MatmulCall& call, qgemm_matmul_args& args) {
 
 void read_groups(const MatmulCall& call, qgemm_matmul_args& args) {
   const auto integers = [&](const OptionalTensor& tensor, const char* name, int64_t count) {
+    if (!tensor && count == 0)
+      return static_cast<int32_t*>(nullptr);  // Paddle drops an empty input
     require(bool(tensor), "the ", call.grouping, " grouping needs ", name);
     require_values(*tensor, name, {DataType::INT32}, count, call.x);
     return data_or_null<int32_t>(tensor);
@@ -132,7 +136,7 @@ void read_activation_scales(const MatmulCall& call, qgemm_matmul_args& args) {
     args.a_scale = locate(1, args.rows);
     return;
   }
-  if (call.x_scale_layout.axes.find('e') != std::string::npos) {
+  if (call.x_scale_layout.find('e') != std::string_view::npos) {
     args.a_scale = locate(args.experts, capacity);
     return;
   }
@@ -160,6 +164,7 @@ void read_bias(const MatmulCall& call, qgemm_matmul_args& args) {
 }  // namespace
 
 qgemm_matmul_args checked_args(const MatmulCall& call) {
+  require(call.words.empty(), "options has more words than this version of paddle-qgemm knows");
   qgemm_matmul_args args = {};
   args.format = qgemm_format(
       choose(call.format, "format", {"sparse_fp8", "fp8", "block_fp8", "w4a8", "w4a8_sglang"}));

@@ -1,37 +1,36 @@
 // The arguments of qgemm_matmul and qgemm_matmul_out, and their translation to the C interface.
 #pragma once
 
-#include "call_reader.h"
-#include "scales.h"
+#include "checks.h"
+#include "words.h"
 
 namespace qgemm::ops {
 
-// Members are initialized in order, which is the order of registration in matmul.cc.
-struct MatmulCall {
-  CallReader& reader;
+// The operators' one attribute holds these words, as in "fp8 dense 4096 512 bfloat16 rk 1 r 0 0 0".
+// As attributes of their own they would add 4 us to every eager call.
+struct MatmulOptions {
+  Words words;
 
-  const Tensor& x = reader.input("x");
-  const OptionalTensor x_scale = reader.optional_input();
-  const Tensor& w = reader.input("w");
-  const OptionalTensor w_meta = reader.optional_input();
-  const Tensor& w_scale = reader.input("w_scale");
-  const OptionalTensor groups = reader.optional_input();
-  const OptionalTensor span_sizes = reader.optional_input();
-  const OptionalTensor bias = reader.optional_input();
+  const std::string_view format = words.next();
+  const std::string_view grouping = words.next();
+  const int32_t n = words.next_integer("N");
+  const int32_t k = words.next_integer("K");
+  const std::string_view out_dtype = words.next();
+  const std::string_view x_scale_layout = words.next();  // see scales.h
+  const int32_t x_scale_rows = words.next_integer("x_scale_rows");
+  const std::string_view w_scale_layout = words.next();
+  const bool promote = words.next_integer("promote");
+  const bool batch_invariant = words.next_integer("batch_invariant");
+  const int32_t expected_rows = words.next_integer("expected_rows");
+};
 
-  const std::string& format = reader.attribute<std::string>();
-  const std::string& grouping = reader.attribute<std::string>();
-  const int n = reader.attribute<int>();
-  const int k = reader.attribute<int>();
-  const ScaleLayout x_scale_layout{reader.attribute<std::string>(),
-                                   reader.attribute<std::vector<int>>()};
-  const int x_scale_rows = reader.attribute<int>();
-  const ScaleLayout w_scale_layout{reader.attribute<std::string>(),
-                                   reader.attribute<std::vector<int>>()};
-  const std::string& out_dtype = reader.attribute<std::string>();
-  const bool promote = reader.attribute<bool>();
-  const bool batch_invariant = reader.attribute<bool>();
-  const int expected_rows = reader.attribute<int>();
+struct MatmulCall : MatmulOptions {
+  const Tensor& x;
+  const OptionalTensor& x_scale;
+  const Tensor& w;
+  const OptionalTensor& w_meta;
+  const Tensor& w_scale;
+  const OptionalTensor &groups, &span_sizes, &bias;
 };
 
 // Fills in all but the output and the workspace, once sure that every read stays inside a tensor.

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "words.h"
+
 namespace qgemm::ops {
 namespace {
 
@@ -10,7 +12,7 @@ constexpr const char* kAxisNames[] = {"experts", "rows", "blocks along K"};
 
 using PerAxis = std::array<int64_t, kLetters.size()>;
 
-PerAxis strides_from_shape(const Tensor& tensor, const char* name, const std::string& axes,
+PerAxis strides_from_shape(const Tensor& tensor, const char* name, std::string_view axes,
                            const PerAxis& extents) {
   const auto& dims = tensor.dims();
   const int named = axes.size();
@@ -30,15 +32,13 @@ PerAxis strides_from_shape(const Tensor& tensor, const char* name, const std::st
   return strides;
 }
 
-PerAxis strides_of_view(const Tensor& span, const char* name, const ScaleLayout& layout,
+PerAxis strides_of_view(const Tensor& span, const char* name, std::string_view axes, Words given,
                         const PerAxis& extents) {
-  require(layout.strides.size() == layout.axes.size(), name, " must have a stride for each of '",
-          layout.axes, "', got ", layout.strides.size());
   PerAxis strides = {};
   int64_t last = 0;
-  for (size_t i = 0; i < layout.axes.size(); ++i) {
-    const size_t axis = kLetters.find(layout.axes[i]);
-    strides[axis] = layout.strides[i];
+  for (const char letter : axes) {
+    const size_t axis = kLetters.find(letter);
+    strides[axis] = given.next_integer("a stride of a scale");
     require(strides[axis] >= 0, name, " must have no negative stride, got ", strides[axis]);
     last += (extents[axis] - 1) * strides[axis];
   }
@@ -49,20 +49,21 @@ PerAxis strides_of_view(const Tensor& span, const char* name, const ScaleLayout&
 
 }  // namespace
 
-qgemm_scales locate_scales(const Tensor& tensor, const char* name, const ScaleLayout& layout,
+qgemm_scales locate_scales(const Tensor& tensor, const char* name, std::string_view layout,
                            const ScaleExtents& extents, const Tensor& x) {
   require_dtype(tensor, name, {DataType::FLOAT32});
   require_same_place(tensor, name, x);
-  for (size_t i = 0; i < layout.axes.size(); ++i) {
-    require(kLetters.find(layout.axes[i]) != kLetters.npos && layout.axes.find(layout.axes[i]) == i,
-            name, "_axes must be distinct letters of '", kLetters, "', got '", layout.axes, "'");
+  Words words(layout, ',');
+  const std::string_view axes = words.next();
+  for (size_t i = 0; i < axes.size(); ++i) {
+    require(kLetters.find(axes[i]) != kLetters.npos && axes.find(axes[i]) == i, name,
+            "'s axes must be distinct letters of '", kLetters, "', got '", axes, "'");
   }
   if (extents.rows == 0) return {};
 
   const PerAxis lengths = {extents.experts, extents.rows, extents.blocks};
-  const PerAxis strides = layout.strides.empty()
-                              ? strides_from_shape(tensor, name, layout.axes, lengths)
-                              : strides_of_view(tensor, name, layout, lengths);
+  const PerAxis strides = words.empty() ? strides_from_shape(tensor, name, axes, lengths)
+                                        : strides_of_view(tensor, name, axes, words, lengths);
   return {tensor.data(), strides[0], strides[1], strides[2]};
 }
 

@@ -23,14 +23,12 @@ FP8_CALL = {
     "grouping": "offsets",
     "n": N,
     "k": K,
+    "out_dtype": "bfloat16",
     "x_scale_axes": "r",
-    "x_scale_strides": [],
     "x_scale_rows": 1,
     "w_scale_axes": "er",
-    "w_scale_strides": [],
-    "out_dtype": "bfloat16",
-    "promote": False,
-    "batch_invariant": False,
+    "promote": 0,
+    "batch_invariant": 0,
     "expected_rows": 0,
 }
 # Each makes every weight 1; half of the sparse ones are pruned and the rest doubled.
@@ -67,7 +65,9 @@ def _operators():
 
 
 def matmul(call, out=None):
-    values = [upload(v) if isinstance(v, np.ndarray) else v for v in call.values()]
+    inputs = [call[name] for name in INPUTS]
+    values = [upload(each) if isinstance(each, np.ndarray) else each for each in inputs]
+    values.append(" ".join(str(word) for name, word in call.items() if name not in INPUTS))
     if out is None:
         return download(_native.run("qgemm_matmul", *values)[0])
     values.insert(len(INPUTS), upload(out))
@@ -111,15 +111,17 @@ def test_every_tensor_is_needed_whole_and_in_its_dtype(format, grouping):
         ({"x": np.ones((), FP8)}, "x must have at least one axis"),
         ({"x_scale_rows": 0}, "x_scale_rows must be 1"),
         ({"x_scale_rows": 128}, "x_scale_rows must be 1"),
-        ({"x_scale_axes": "rr"}, "x_scale_axes must be distinct letters"),
-        ({"x_scale_axes": "m"}, "x_scale_axes must be distinct letters"),
+        ({"x_scale_axes": "rr"}, "x_scale's axes must be distinct letters"),
+        ({"x_scale_axes": "m"}, "x_scale's axes must be distinct letters"),
         ({"x_scale_axes": "rk"}, "x_scale must have 2 axes"),
         ({"x_scale_axes": ""}, "x_scale must hold 1 values"),
         ({"x_scale": np.ones(0, np.float32)}, "x_scale must cover 6 rows, got 0"),
-        ({"x_scale_strides": [2]}, "x_scale must span 11 values"),
-        ({"x_scale_strides": [-1]}, "x_scale must have no negative stride"),
-        ({"x_scale_strides": [1, 1]}, "x_scale must have a stride for each"),
-        ({"w_scale_strides": [N + 1, 1]}, "w_scale must span 513 values"),
+        ({"x_scale_axes": "r,2"}, "x_scale must span 11 values"),
+        ({"x_scale_axes": "r,-1"}, "x_scale must have no negative stride"),
+        ({"x_scale_axes": "rk,1"}, "a stride of a scale must be a 32-bit integer, got ''"),
+        ({"n": 2**32 + N}, "N must be a 32-bit integer"),
+        ({"a_later_option": 1}, "options has more words"),
+        ({"w_scale_axes": f"er,{N + 1},1"}, "w_scale must span 513 values"),
     ],
 )
 def test_a_bad_matmul_is_refused_by_name(change, message):
