@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+from . import _native
+
 __version__ = "0.1.0"
 
 # Public name -> its module, imported on first use: converting a checkpoint never loads Paddle.
@@ -22,6 +24,7 @@ __all__ = list(_EXPORTS)
 def __getattr__(name: str) -> Any:
     if name not in _EXPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _native.load()  # before the module imports Paddle: its error says how to get the right one
     globals()[name] = getattr(import_module(f".{_EXPORTS[name]}", __name__), name)
     return globals()[name]
 

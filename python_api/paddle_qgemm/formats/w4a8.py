@@ -87,6 +87,7 @@ def layout(shape: Shape) -> dict[str, ArraySpec]:
 
 def pack(values: np.ndarray, scales: np.ndarray) -> dict[str, np.ndarray]:
     check_values(values, "int8")
+    _check_group_size(scales.shape, values.shape)
     check_scales(scales, scale_shape(values.shape))
     data = np.empty(layout(values.shape)["data"].shape, np.uint8)
     for band, rows in bands(values.shape):
@@ -101,6 +102,15 @@ def pack(values: np.ndarray, scales: np.ndarray) -> dict[str, np.ndarray]:
         words = (nibbles[:, :, 0] | nibbles[:, :, 1] << 4).transpose(_TO_FRAGMENT_ORDER)
         data[band] = words.reshape(data.shape[-2], -1).view(np.uint8)
     return {"data": data, "scale": _pack_scales(scales)}
+
+
+def _check_group_size(scales: Shape, values: Shape) -> None:
+    k = values[-1]
+    if scales[:-1] == values[:-1] and scales[-1] not in (0, tiles(k)):
+        raise ValueError(
+            f"scales of shape {list(scales)} mean groups of {-(-k // scales[-1])} along K = {k}; "
+            f"w4a8 has groups of {TILE}"
+        )
 
 
 def _pack_scales(scales: np.ndarray) -> np.ndarray:

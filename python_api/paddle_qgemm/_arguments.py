@@ -1,0 +1,89 @@
+"""The checks that an operator cannot make itself. Every message begins with the argument's name.
+
+The operators check dtypes, devices and sizes; they cannot see strides or what the caller meant.
+"""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import paddle
+
+from ._tensors import dtype_name
+
+DYNAMIC = -1  # the length of an axis that a static graph learns only when it runs
+
+_TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value)
+
+
+def shape_of(name: str, tensor: Any) -> list[int]:
+    if not isinstance(tensor, _TENSOR_TYPES):
+        raise TypeError(f"{name} must be a Paddle tensor; got {type(tensor).__name__}")
+    return list(tensor.shape)
+
+
+def fits(shape: Sequence[int], expected: Sequence[int]) -> bool:
+    return shape == expected or (
+        len(shape) == len(expected)
+        and all(a == b or DYNAMIC in (a, b) for a, b in zip(shape, expected, strict=True))
+    )
+
+
+def axes_of(name: str, tensor: Any, *axes: str) -> list[int]:
+    """Return the shape of a tensor that must have the named axes."""
+    shape = shape_of(name, tensor)
+    if len(shape) != len(axes):
+        raise ValueError(f"{name} must have shape [{', '.join(axes)}]; got {shape}")
+    return shape
+
+
+def check_shape(name: str, tensor: Any, *expected: int) -> None:
+    shape = shape_of(name, tensor)
+    if not fits(shape, list(expected)):
+        raise ValueError(f"{name} must have shape {list(expected)}; got {shape}")
+
+
+def check_dtype(name: str, tensor: Any, *allowed: str) -> None:
+    for dtype in allowed:
+        if tensor.dtype is getattr(paddle, dtype):  # five times faster than ==
+            return
+    if dtype_name(tensor.dtype) not in allowed:
+        raise TypeError(f"{name} must be {' or '.join(allowed)}; got {dtype_name(tensor.dtype)}")
+
+
+def is_strided(name: str, tensor: Any) -> bool:
+    """Whether this is a view with gaps or another order. A static graph has none."""
+    if isinstance(tensor, paddle.pir.Value):
+        return False
+    if not isinstance(tensor, paddle.Tensor):
+        raise TypeError(f"{name} must be a Paddle tensor; got {type(tensor).__name__}")
+    return not tensor.is_contiguous()
+
+
+def check_contiguous(name: str, tensor: Any) -> None:
+    """For outputs, which Paddle would leave unwritten, and weights, which it would copy."""
+    if is_strided(name, tensor):
+        raise _strided_error(name, tensor)
+
+
+def contiguous(name: str, tensor: Any) -> Any:
+    """Return an input in row-major order, copying it if it is a strided view."""
+    if not is_strided(name, tensor):
+        return tensor
+    try:
+        return tensor.detach().contiguous()
+    except RuntimeError as error:  # a device without Paddle's kernel for such copies
+        raise _strided_error(name, tensor) from error
+
+
+def _strided_error(name: str, tensor: Any) -> ValueError:
+    return ValueError(
+        f"{name} must be contiguous; got shape {list(tensor.shape)} with strides {tensor.strides}"
+    )
+
+
+def integer(name: str, value: Any) -> int:
+    """Refuse tensors too: reading one would wait for the device."""
+    if not isinstance(value, (int, Integral)):
+        raise TypeError(f"{name} must be a Python integer; got {type(value).__name__}")
+    return int(value)

@@ -1,0 +1,8 @@
+"""Other libraries' calls on our kernels: fastdeploy, sglang, flashinfer and deep_gemm.
+
+Each function takes Paddle tensors in its namesake's order, names and layouts: see docs/peers.md.
+"""
+
+from .. import _native
+
+_native.load()  # before the modules import Paddle: its error says how to get the right one

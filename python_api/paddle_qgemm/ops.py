@@ -1,0 +1,182 @@
+"""The two operators: quantize activations, and multiply them by a packed weight."""
+
+from typing import Any
+
+import paddle
+
+from . import _gemm, _native
+from ._arguments import DYNAMIC, check_shape, contiguous, fits, shape_of
+from .formats.tiling import ALIGNMENT, TILE, round_up, tiles
+from .weight import PackedWeight
+
+# The axes of one expert's scales. The other formats keep theirs in tiles.
+_WEIGHT_SCALE_AXES = {"fp8": "r", "block_fp8": "rk"}
+
+
+def quantize(
+    x: paddle.Tensor,
+    granularity: str,
+    *,
+    scale: paddle.Tensor | None = None,
+    counts: paddle.Tensor | None = None,
+    scale_order: str = "row",
+    power_of_two: bool = False,
+) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """Quantize activations to FP8, so that `x` is close to `xq * xs`.
+
+    Args:
+        x: bfloat16, float16 or float32, [..., K].
+        granularity: what shares a scale: "tensor", "token" (a row) or "block" (128 of a row).
+        scale: with "tensor", one float32 to use in place of the largest magnitude / 448.
+        counts: int32 [E], for `x` of [E, capacity, K]: only so many rows of each expert count.
+        scale_order: "column" stores block scales column-major; their shape stays the same.
+        power_of_two: round the scales up to powers of two.
+
+    Returns:
+        `xq`, whose K is padded with zeros to a multiple of 16, and float32 `xs`, of shape [1],
+        [..., 1] or [..., ceil(K / 128)].
+    """
+    if granularity not in ("tensor", "token", "block"):
+        raise ValueError(f"granularity must be 'tensor', 'token' or 'block'; got {granularity!r}")
+    if scale_order not in ("row", "column"):
+        raise ValueError(f"scale_order must be 'row' or 'column'; got {scale_order!r}")
+    x = contiguous("x", x)
+    if counts is not None:
+        counts = contiguous("counts", counts)
+
+    if scale is not None:
+        if granularity != "tensor":
+            raise ValueError(f"scale goes with granularity 'tensor' only; got {granularity!r}")
+        if power_of_two:
+            raise ValueError("power_of_two rounds computed scales, so it cannot go with scale=")
+        static = contiguous("scale", scale)
+        return _native.run("qgemm_quantize", x, static, counts, "static", False, False)[0], scale
+
+    # A static graph has no strides, so there the order cannot be told and stays row-major.
+    transposed = (
+        scale_order == "column"
+        and granularity == "block"
+        and paddle.in_dynamic_mode()
+        and x.ndim > 1
+    )
+    xq, xs = _native.run(
+        "qgemm_quantize", x, None, counts, granularity, transposed, bool(power_of_two)
+    )
+    if transposed:
+        last = xs.ndim - 1
+        xs = paddle._C_ops.transpose(xs, [*range(last - 1), last, last - 1])
+    return xq, xs
+
+
+def matmul(
+    x: paddle.Tensor,
+    x_scale: paddle.Tensor | None,
+    weight: PackedWeight,
+    *,
+    offsets: paddle.Tensor | None = None,
+    counts: paddle.Tensor | None = None,
+    expert_index: paddle.Tensor | None = None,
+    bias: paddle.Tensor | None = None,
+    out: paddle.Tensor | None = None,
+    out_dtype: Any = None,
+    promote: bool = False,
+    batch_invariant: bool = False,
+    expected_rows: int | None = None,
+) -> paddle.Tensor:
+    """Return `(x * x_scale) @ weight.T + bias`, rounded once, with shape [..., N].
+
+    A weight of several experts needs one of `offsets`, `counts` and `expert_index`, which are int32
+    and stay on the device. Rows of no expert are left as they are in `out`, or uninitialized.
+
+    Args:
+        x: FP8 [..., K]; K may be padded to a multiple of 16, as `quantize` does.
+        x_scale: float32. For block_fp8, one per 1x128 or 128x128 block, with any strides.
+            Otherwise one per row or one in all; with sparse_fp8 it may be None.
+        weight: [N, K] or [E, N, K].
+        offsets: [E + 1]; expert e has rows `offsets[e]` to `offsets[e + 1]`.
+        counts: [E]; `x` is [E, capacity, K], and expert e has the first `counts[e]` rows of `x[e]`.
+        expert_index: each row's expert, or -1 for padding.
+        bias: [N] or [E, N], in float32, bfloat16 or float16.
+        out: a contiguous tensor to write and return.
+        out_dtype: bfloat16 or float16; by default that of `out`, or else bfloat16.
+        promote: for fp8, move the sum to FP32 every 128 of K, as block_fp8 and w4a8 always do.
+        batch_invariant: make each row's result independent of the other rows.
+        expected_rows: how many rows an expert usually has. It changes the speed alone.
+    """
+    if not isinstance(weight, PackedWeight):
+        raise TypeError(
+            f"weight must be a PackedWeight, as pack_weight returns; got {type(weight).__name__}"
+        )
+    format, tensors = weight.format, weight.tensors
+    n, k = weight.shape[-2:]
+    if promote and format == "sparse_fp8":
+        raise ValueError("promote is not available for sparse_fp8, which sums in the tensor core")
+
+    rows = shape_of("x", x)
+    width = rows.pop() if rows else 0
+    if width != k and width != round_up(k, ALIGNMENT) and width != DYNAMIC:
+        raise ValueError(f"x must have the weight's K, {k}, as its last axis; got {list(x.shape)}")
+    if out is not None:
+        check_shape("out", out, *rows, n)
+
+    grouping, groups = _grouping(offsets, counts, expert_index)
+    row_axes = "er" if grouping == "masked" and len(rows) == 2 else "r"
+    shared_rows = 1
+    if format == "block_fp8":
+        shared_rows = _rows_per_block_scale(x_scale, rows, k, row_axes)
+        x_scales = _gemm.scales("x_scale", x_scale, row_axes + "k")
+    elif format == "sparse_fp8" and x_scale is None:
+        x_scales = _gemm.NO_SCALES
+    else:
+        x_scales = _gemm.row_scales("x_scale", x_scale, rows, row_axes)
+
+    w_axes = _WEIGHT_SCALE_AXES.get(format, "")
+    if w_axes and len(weight.shape) == 3:
+        w_axes = "e" + w_axes
+    return _gemm.gemm(
+        format,
+        n,
+        k,
+        x,
+        x_scales,
+        tensors["data"],
+        (tensors["scale"], w_axes),
+        w_meta=tensors.get("meta"),
+        x_scale_rows=shared_rows,
+        grouping=grouping,
+        groups=groups,
+        bias=bias,
+        out=out,
+        out_dtype=out_dtype,
+        promote=bool(promote),
+        batch_invariant=bool(batch_invariant),
+        expected_rows=0
+        if expected_rows is None
+        else _gemm.row_hint("expected_rows", expected_rows),
+    )
+
+
+def _grouping(offsets: Any, counts: Any, expert_index: Any) -> tuple[str, Any]:
+    if (offsets is not None) + (counts is not None) + (expert_index is not None) > 1:
+        raise ValueError("offsets, counts and expert_index each define the groups; give only one")
+    if offsets is not None:
+        return "offsets", contiguous("offsets", offsets)
+    if counts is not None:
+        return "masked", contiguous("counts", counts)
+    if expert_index is not None:
+        return "row_index", contiguous("expert_index", expert_index)
+    return "dense", None
+
+
+def _rows_per_block_scale(x_scale: Any, rows: list[int], k: int, row_axes: str) -> int:
+    shape = shape_of("x_scale", x_scale)
+    per_row = [*rows, tiles(k)]
+    if fits(shape, per_row):
+        return 1
+    wanted = f"{per_row} (one per 1x128 block)"
+    if len(rows) == len(row_axes) and rows[-1] != DYNAMIC:
+        per_tile = [*rows[:-1], tiles(rows[-1]), tiles(k)]
+        if fits(shape, per_tile):
+            return TILE
+        wanted += f" or {per_tile} (one per 128x128 block)"
+    raise ValueError(f"x_scale for a block_fp8 weight must have shape {wanted}; got {shape}")

@@ -1,0 +1,103 @@
+"""From floating-point or quantized values to a `PackedWeight` on the current device."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import paddle
+
+from . import formats
+from ._tensors import to_numpy, to_paddle
+from .formats.checks import check_scales, check_shape
+from .formats.tiling import ALIGNMENT, Shape
+from .weight import PackedWeight
+
+_ROW_MAJOR_FORMATS = ("fp8", "block_fp8")
+_PER_CHANNEL_FORMATS = ("sparse_fp8", "fp8")
+_SCALE_DTYPES = (np.float32, ml_dtypes.bfloat16, np.float16, np.float64)
+
+
+def pack_weight(
+    weight: np.ndarray | paddle.Tensor,
+    format: str,
+    *,
+    prune: str | None = None,
+    mask: np.ndarray | paddle.Tensor | None = None,
+) -> PackedWeight:
+    """Quantize and pack a weight.
+
+    Args:
+        weight: floating point, [N, K] or [E, N, K]. That of a `paddle.nn.Linear` is [K, N].
+        format: "sparse_fp8", "fp8", "block_fp8" or "w4a8".
+        prune: for sparse_fp8, "magnitude" keeps the two largest of every four along K.
+        mask: for sparse_fp8, true where a weight is kept. With neither `prune` nor `mask`, the
+            weight must be 2:4 sparse already.
+    """
+    codec = formats.get(format)
+    options: dict[str, Any] = {}
+    if format == "sparse_fp8":
+        options = {"prune": prune, "mask": None if mask is None else to_numpy(mask)}
+    elif prune is not None or mask is not None:
+        raise ValueError(f"prune and mask go with format 'sparse_fp8' only; got {format!r}")
+    return _pack(*codec.quantize(to_numpy(weight), **options), format)
+
+
+def pack_quantized(
+    values: np.ndarray | paddle.Tensor, scales: np.ndarray | paddle.Tensor | float, format: str
+) -> PackedWeight:
+    """Pack values that are quantized already, with no second rounding.
+
+    A contiguous fp8 or block_fp8 tensor on the current device, whose K is a multiple of 16, is
+    shared and not copied; so are its float32 scales.
+
+    Args:
+        values: [N, K] or [E, N, K]; FP8 (with its zeros, for sparse_fp8), or int8 from -8 to 7.
+        scales: per expert, [N], [N, 1] or one value for sparse_fp8 and fp8;
+            [ceil(N / 128), ceil(K / 128)] for block_fp8; [N, ceil(K / 128)] for w4a8.
+        format: "sparse_fp8", "fp8", "block_fp8" or "w4a8".
+    """
+    codec = formats.get(format)
+    shape = tuple(values.shape if isinstance(values, paddle.Tensor) else np.shape(values))
+    check_shape("values", shape)
+    scale_shape = codec.scale_shape(shape)
+    is_packed = format in _ROW_MAJOR_FORMATS and shape[-1] % ALIGNMENT == 0
+    if not (is_packed and _is_usable(values, paddle.float8_e4m3fn, shape)):
+        return _pack(to_numpy(values), _host_scales(scales, scale_shape, format), format)
+
+    if not _is_usable(scales, paddle.float32, scale_shape):
+        host_scales = _host_scales(scales, scale_shape, format)
+        check_scales(host_scales, scale_shape)
+        scales = to_paddle(host_scales)
+    return PackedWeight(format, shape, {"data": values, "scale": scales})
+
+
+def _pack(values: np.ndarray, scales: np.ndarray, format: str) -> PackedWeight:
+    arrays = formats.get(format).pack(values, scales)
+    return PackedWeight(format, values.shape, {key: to_paddle(arrays[key]) for key in arrays})
+
+
+def _is_usable(tensor: Any, dtype: paddle.dtype, shape: Shape) -> bool:
+    return (
+        isinstance(tensor, paddle.Tensor)
+        and (tensor.dtype, tuple(tensor.shape)) == (dtype, shape)
+        and tensor.is_contiguous()
+        and tensor.place == paddle.framework._current_expected_place_()
+    )
+
+
+def _host_scales(scales: Any, shape: Shape, format: str) -> np.ndarray:
+    """Return float32 scales, with a per-tensor or per-expert one spread over its channels."""
+    array = to_numpy(scales)
+    if array.dtype not in _SCALE_DTYPES:
+        raise TypeError(f"scales must be floating point; got {array.dtype}")
+    array = array.astype(np.float32)
+    if format not in _PER_CHANNEL_FORMATS:
+        return array
+    experts = shape[:-1]
+    if array.shape == (*shape, 1):
+        return array[..., 0]
+    if array.size == 1:
+        return np.full(shape, array.item(), np.float32)
+    if array.shape in (experts, (*experts, 1), (*experts, 1, 1)):
+        return array.repeat(shape[-1]).reshape(shape)
+    return array
