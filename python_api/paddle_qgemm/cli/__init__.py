@@ -5,6 +5,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from .bench import bench
 from .convert import convert
 from .inspect import inspect
 
@@ -32,3 +33,4 @@ def _describe() -> None:
 
 app.command()(convert)
 app.command()(inspect)
+app.command()(bench)

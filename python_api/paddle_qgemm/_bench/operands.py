@@ -1,0 +1,109 @@
+"""Random operands of production size, made in about a second, and what their product must be."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+import paddle
+
+from .. import formats
+from .._tensors import to_numpy, to_paddle
+from ..formats import e4m3
+from ..formats.tiling import TILE, Shape, tiles
+from ..ops import matmul
+from ..weight import PackedWeight
+from . import method
+
+_DISTINCT_ROWS = 256  # drawing and rounding every value would take far longer than the benchmark
+_CHECKED_ROWS = 64
+
+
+def _spread(distinct: np.ndarray, rows: int, rng: np.random.Generator) -> np.ndarray:
+    return distinct[rng.integers(len(distinct), size=rows)]
+
+
+def _normal(k: int, rng: np.random.Generator) -> np.ndarray:
+    return rng.standard_normal((_DISTINCT_ROWS, k), np.float32)
+
+
+def relative_error(result: np.ndarray, reference: np.ndarray) -> float:
+    return float(np.linalg.norm(result.astype(np.float32) - reference) / np.linalg.norm(reference))
+
+
+class RandomWeight:
+    """Expert e is `factors[e] * matrix`, so only one is packed. It keeps its input's variance."""
+
+    def __init__(self, format: str, shape: Shape, rng: np.random.Generator) -> None:
+        self.format, self.shape, codec = format, shape, formats.get(format)
+        *experts, n, k = shape
+        pruning = {"prune": "magnitude"} if format == "sparse_fp8" else {}
+        distinct, _ = codec.quantize(_normal(k, rng), **pruning)
+        values = _spread(distinct, n, rng)
+        unit = 1 / np.linalg.norm(distinct.astype(np.float32), axis=1).mean()
+        scales = unit * rng.uniform(0.5, 1.5, codec.scale_shape((n, k)))
+        scales = scales.astype(ml_dtypes.bfloat16).astype(np.float32)  # as w4a8's quantizer picks
+        self.matrix = codec.dequantize(values, scales)
+        self.factors = np.ones(1, np.float32)
+        self._arrays = codec.pack(values, scales)
+        if experts:
+            self.factors = rng.choice(np.array([-2, -1, -0.5, 0.5, 1, 2], np.float32), experts)
+
+    def upload(self) -> PackedWeight:
+        """Returns a new copy on the current device."""
+        arrays = self._arrays
+        if len(self.shape) == 3:
+            scale = np.multiply.outer(self.factors, arrays["scale"].astype(np.float32))
+            arrays = {key: array[None].repeat(self.shape[0], 0) for key, array in arrays.items()}
+            arrays["scale"] = scale.astype(arrays["scale"].dtype)
+        return PackedWeight(self.format, self.shape, {k: to_paddle(a) for k, a in arrays.items()})
+
+
+class RandomGemm:
+    """Activations for `weight`, of which expert e has `counts[e]` rows."""
+
+    def __init__(self, weight: RandomWeight, counts: np.ndarray, rng: np.random.Generator) -> None:
+        self._weight, self._counts, self._rows = weight, counts, int(counts.sum())
+        self._n, self._k = weight.shape[-2:]
+        blocks = tiles(self._k) if weight.format == "block_fp8" else 1
+        self._codes = _spread(e4m3.encode(_normal(self._k, rng)), self._rows, rng)
+        self._scales = rng.uniform(0.5, 1.5, (self._rows, blocks)).astype(np.float32)
+        self._x, self._x_scale = to_paddle(self._codes), to_paddle(self._scales)
+        if weight.format == "block_fp8":  # column-major, as in benchmarks.compare
+            self._x_scale = to_paddle(self._scales.T.copy()).transpose([1, 0])
+        offsets = np.cumsum([0, *counts], dtype=np.int32)
+        self._offsets = to_paddle(offsets) if len(weight.shape) == 3 else None
+
+    def __call__(self, packed: PackedWeight, out: paddle.Tensor | None = None) -> paddle.Tensor:
+        return matmul(self._x, self._x_scale, packed, offsets=self._offsets, out=out)
+
+    def bound_to(self, packed: PackedWeight) -> "functools.partial[paddle.Tensor]":
+        """Returns the call with an output of its own."""
+        return functools.partial(self, packed, self(packed))
+
+    def check(self, out: paddle.Tensor) -> float:
+        """Returns the relative error over rows from first to last; raises if it is too large."""
+        rows = np.linspace(0, self._rows - 1, min(self._rows, _CHECKED_ROWS)).astype(int)
+        scales = self._scales[rows]
+        if scales.shape[1] > 1:
+            scales = scales.repeat(TILE, axis=1)[:, : self._k]
+        factors = self._weight.factors.repeat(self._counts)[rows, None]
+        reference = (e4m3.decode(self._codes[rows]) * scales * factors) @ self._weight.matrix.T
+        error = relative_error(to_numpy(out)[rows], reference)
+        # Any shape may come here: a few outputs can all round badly, and a long sum drifts further.
+        bound = 2**-8 + method.ERROR_BOUND[self._weight.format] * max(1, self._k / 16384)
+        if not error < bound:
+            raise ArithmeticError(
+                f"wrong result for {self._rows} rows by a {self._weight.format} weight of shape "
+                f"{list(self._weight.shape)}: relative error {error:.3g}, above {bound:.3g}"
+            )
+        return error
+
+    @property
+    def weight_bytes(self) -> float:
+        used = int(np.count_nonzero(self._counts))
+        return method.weight_bytes(self._weight.format, used, self._n, self._k)
+
+    @property
+    def limit_us(self) -> float:
+        moved = self.weight_bytes + method.activation_bytes(self._rows, self._n, self._k)
+        return method.limit_us(self._weight.format, moved, 2 * self._rows * self._n * self._k)
