@@ -3,61 +3,59 @@
 The operators check dtypes, devices and sizes; they cannot see strides or what the caller meant.
 """
 
-from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
 import paddle
+from paddle import Tensor
+from paddle.pir import Value
 
 from ._tensors import dtype_name
+from .formats.tiling import Shape
 
 DYNAMIC = -1  # the length of an axis that a static graph learns only when it runs
 
-_TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value)
+
+def shape_of(name: str, tensor: Any) -> Shape:
+    if isinstance(tensor, (Tensor, Value)):
+        return tuple(tensor.shape)
+    raise TypeError(f"{name} must be a Paddle tensor; got {type(tensor).__name__}")
 
 
-def shape_of(name: str, tensor: Any) -> list[int]:
-    if not isinstance(tensor, _TENSOR_TYPES):
-        raise TypeError(f"{name} must be a Paddle tensor; got {type(tensor).__name__}")
-    return list(tensor.shape)
-
-
-def fits(shape: Sequence[int], expected: Sequence[int]) -> bool:
+def fits(shape: Shape, expected: Shape) -> bool:
     return shape == expected or (
         len(shape) == len(expected)
         and all(a == b or DYNAMIC in (a, b) for a, b in zip(shape, expected, strict=True))
     )
 
 
-def axes_of(name: str, tensor: Any, *axes: str) -> list[int]:
+def axes_of(name: str, tensor: Any, *axes: str) -> Shape:
     """Return the shape of a tensor that must have the named axes."""
     shape = shape_of(name, tensor)
     if len(shape) != len(axes):
-        raise ValueError(f"{name} must have shape [{', '.join(axes)}]; got {shape}")
+        raise ValueError(f"{name} must have shape [{', '.join(axes)}]; got {list(shape)}")
     return shape
 
 
 def check_shape(name: str, tensor: Any, *expected: int) -> None:
     shape = shape_of(name, tensor)
-    if not fits(shape, list(expected)):
-        raise ValueError(f"{name} must have shape {list(expected)}; got {shape}")
+    if shape != expected and not fits(shape, expected):
+        raise ValueError(f"{name} must have shape {list(expected)}; got {list(shape)}")
 
 
 def check_dtype(name: str, tensor: Any, *allowed: str) -> None:
-    for dtype in allowed:
-        if tensor.dtype is getattr(paddle, dtype):  # five times faster than ==
-            return
+    if tensor.dtype is getattr(paddle, allowed[0]):  # five times faster than ==
+        return
     if dtype_name(tensor.dtype) not in allowed:
         raise TypeError(f"{name} must be {' or '.join(allowed)}; got {dtype_name(tensor.dtype)}")
 
 
 def is_strided(name: str, tensor: Any) -> bool:
     """Whether this is a view with gaps or another order. A static graph has none."""
-    if isinstance(tensor, paddle.pir.Value):
-        return False
-    if not isinstance(tensor, paddle.Tensor):
-        raise TypeError(f"{name} must be a Paddle tensor; got {type(tensor).__name__}")
-    return not tensor.is_contiguous()
+    if isinstance(tensor, Tensor):
+        return not tensor.is_contiguous()
+    shape_of(name, tensor)
+    return False
 
 
 def check_contiguous(name: str, tensor: Any) -> None:

@@ -1,18 +1,20 @@
 """The two operators: quantize activations, and multiply them by a packed weight."""
 
+from functools import lru_cache
 from typing import Any
 
 import paddle
 
 from . import _gemm, _native
-from ._arguments import DYNAMIC, check_shape, contiguous, fits, shape_of
-from .formats.tiling import ALIGNMENT, TILE, round_up, tiles
+from ._arguments import DYNAMIC, contiguous, fits, is_strided, shape_of
+from .formats.tiling import ALIGNMENT, TILE, Shape, round_up, tiles
 from .weight import PackedWeight
 
 # The axes of one expert's scales. The other formats keep theirs in tiles.
 _WEIGHT_SCALE_AXES = {"fp8": "r", "block_fp8": "rk"}
 
 
+@paddle.jit.not_to_static
 def quantize(
     x: paddle.Tensor,
     granularity: str,
@@ -68,6 +70,7 @@ def quantize(
     return xq, xs
 
 
+@paddle.jit.not_to_static
 def matmul(
     x: paddle.Tensor,
     x_scale: paddle.Tensor | None,
@@ -107,76 +110,92 @@ def matmul(
         raise TypeError(
             f"weight must be a PackedWeight, as pack_weight returns; got {type(weight).__name__}"
         )
-    format, tensors = weight.format, weight.tensors
-    n, k = weight.shape[-2:]
-    if promote and format == "sparse_fp8":
-        raise ValueError("promote is not available for sparse_fp8, which sums in the tensor core")
-
-    rows = shape_of("x", x)
-    width = rows.pop() if rows else 0
-    if width != k and width != round_up(k, ALIGNMENT) and width != DYNAMIC:
-        raise ValueError(f"x must have the weight's K, {k}, as its last axis; got {list(x.shape)}")
-    if out is not None:
-        check_shape("out", out, *rows, n)
-
     grouping, groups = _grouping(offsets, counts, expert_index)
-    row_axes = "er" if grouping == "masked" and len(rows) == 2 else "r"
-    shared_rows = 1
-    if format == "block_fp8":
-        shared_rows = _rows_per_block_scale(x_scale, rows, k, row_axes)
-        x_scales = _gemm.scales("x_scale", x_scale, row_axes + "k")
-    elif format == "sparse_fp8" and x_scale is None:
-        x_scales = _gemm.NO_SCALES
-    else:
-        x_scales = _gemm.row_scales("x_scale", x_scale, rows, row_axes)
-
-    w_axes = _WEIGHT_SCALE_AXES.get(format, "")
-    if w_axes and len(weight.shape) == 3:
-        w_axes = "e" + w_axes
-    return _gemm.gemm(
-        format,
-        n,
-        k,
-        x,
-        x_scales,
-        tensors["data"],
-        (tensors["scale"], w_axes),
-        w_meta=tensors.get("meta"),
-        x_scale_rows=shared_rows,
-        grouping=grouping,
-        groups=groups,
-        bias=bias,
-        out=out,
-        out_dtype=out_dtype,
-        promote=bool(promote),
-        batch_invariant=bool(batch_invariant),
-        expected_rows=0
-        if expected_rows is None
-        else _gemm.row_hint("expected_rows", expected_rows),
+    x_shape = shape_of("x", x)
+    scale_shape = None if x_scale is None else shape_of("x_scale", x_scale)
+    out_shape = None if out is None else shape_of("out", out)
+    hint = 0 if expected_rows is None else _gemm.row_hint("expected_rows", expected_rows)
+    call = (
+        *(weight.format, weight.shape, grouping, x_shape, scale_shape, out_shape),
+        *(_gemm.output_dtype(out, out_dtype), bool(promote), bool(batch_invariant), hint),
     )
+    axes, options = _plan(*call)
+    if x_scale is not None and is_strided("x_scale", x_scale):
+        x_scale, layout = _gemm.in_place("x_scale", x_scale, axes)
+        _, options = _plan(*call, layout)
+    tensors = weight.tensors
+    data, scale, meta = tensors["data"], tensors["scale"], tensors.get("meta")
+    return _gemm.launch(options, x, x_scale, data, scale, meta, groups, bias, out)
 
 
 def _grouping(offsets: Any, counts: Any, expert_index: Any) -> tuple[str, Any]:
-    if (offsets is not None) + (counts is not None) + (expert_index is not None) > 1:
-        raise ValueError("offsets, counts and expert_index each define the groups; give only one")
-    if offsets is not None:
-        return "offsets", contiguous("offsets", offsets)
-    if counts is not None:
+    if counts is None and expert_index is None:
+        return ("dense", None) if offsets is None else ("offsets", contiguous("offsets", offsets))
+    if offsets is None and expert_index is None:
         return "masked", contiguous("counts", counts)
-    if expert_index is not None:
+    if offsets is None and counts is None:
         return "row_index", contiguous("expert_index", expert_index)
-    return "dense", None
+    raise ValueError("offsets, counts and expert_index each define the groups; give only one")
 
 
-def _rows_per_block_scale(x_scale: Any, rows: list[int], k: int, row_axes: str) -> int:
-    shape = shape_of("x_scale", x_scale)
-    per_row = [*rows, tiles(k)]
+@lru_cache(maxsize=4096)  # checking costs as much as the operator's call, and shapes repeat
+def _plan(
+    format: str,
+    weight: Shape,
+    grouping: str,
+    x: Shape,
+    x_scale: Shape | None,
+    out: Shape | None,
+    out_dtype: str,
+    promote: bool,
+    batch_invariant: bool,
+    expected_rows: int,
+    strided_layout: str | None = None,
+) -> tuple[str, str]:
+    """Check the shapes of a call. Return the axes of `x_scale`, and the operator's options."""
+    *experts, n, k = weight
+    rows = x[:-1]
+    if not x or x[-1] not in (k, round_up(k, ALIGNMENT), DYNAMIC):
+        raise ValueError(f"x must have the weight's K, {k}, as its last axis; got {list(x)}")
+    if out is not None and not fits(out, (*rows, n)):
+        raise ValueError(f"out must have shape {[*rows, n]}; got {list(out)}")
+    if promote and format == "sparse_fp8":
+        raise ValueError("promote is not available for sparse_fp8, which sums in the tensor core")
+
+    row_axes = "er" if grouping == "masked" and len(rows) == 2 else "r"
+    axes, shared_rows = "", 1
+    if x_scale is None:
+        if format != "sparse_fp8":
+            raise TypeError(f"x_scale must be a Paddle tensor for a {format} weight; got None")
+    elif format == "block_fp8":
+        axes, shared_rows = row_axes + "k", _rows_per_block_scale(x_scale, rows, k, row_axes)
+    else:
+        axes = _gemm.row_scale_axes("x_scale", x_scale, rows, row_axes)
+
+    w_axes = _WEIGHT_SCALE_AXES.get(format)
+    return axes, _gemm.options(
+        format,
+        n,
+        k,
+        out_dtype=out_dtype,
+        grouping=grouping,
+        x_scale_layout=axes if strided_layout is None else strided_layout,
+        x_scale_rows=shared_rows,
+        w_scale_layout="e" * len(experts) + w_axes if w_axes else "",
+        promote=promote,
+        batch_invariant=batch_invariant,
+        expected_rows=expected_rows,
+    )
+
+
+def _rows_per_block_scale(shape: Shape, rows: Shape, k: int, row_axes: str) -> int:
+    per_row = (*rows, tiles(k))
     if fits(shape, per_row):
         return 1
-    wanted = f"{per_row} (one per 1x128 block)"
+    wanted = f"{list(per_row)} (one per 1x128 block)"
     if len(rows) == len(row_axes) and rows[-1] != DYNAMIC:
-        per_tile = [*rows[:-1], tiles(rows[-1]), tiles(k)]
+        per_tile = (*rows[:-1], tiles(rows[-1]), tiles(k))
         if fits(shape, per_tile):
             return TILE
-        wanted += f" or {per_tile} (one per 128x128 block)"
-    raise ValueError(f"x_scale for a block_fp8 weight must have shape {wanted}; got {shape}")
+        wanted += f" or {list(per_tile)} (one per 128x128 block)"
+    raise ValueError(f"x_scale for a block_fp8 weight must have shape {wanted}; got {list(shape)}")

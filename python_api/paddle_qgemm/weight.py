@@ -20,6 +20,7 @@ class PackedWeight:
         tensors: "data", "scale" and, for sparse_fp8, "meta", laid out as docs/layouts.md says.
     """
 
+    @paddle.jit.not_to_static
     def __init__(
         self, format: str, shape: Sequence[int], tensors: Mapping[str, paddle.Tensor]
     ) -> None:

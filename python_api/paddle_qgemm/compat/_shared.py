@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import _gemm
-from .._arguments import DYNAMIC, axes_of, check_contiguous, check_shape, contiguous
+from .._arguments import DYNAMIC, axes_of, check_contiguous, check_shape, contiguous, shape_of
 from ..formats.tiling import TILE, tiles
 
 _GROUPS_NAME = {"offsets": "offsets", "masked": "counts", "row_index": "expert_index"}
@@ -15,12 +15,24 @@ def scaled_gemm(x: Any, w: Any, x_scale: Any, w_scale: Any, out_dtype: Any, bias
     m, _ = axes_of("x", x, "M", "K")
     check_shape("x", x, m, k)
     check_contiguous("w", w)
-    x_scales = _gemm.row_scales("x_scale", x_scale, [m])
-    if getattr(w_scale, "shape", None) == [1, n]:
-        w_scales = _gemm.scales("w_scale", w_scale, "kr")
-    else:
-        w_scales = _gemm.row_scales("w_scale", w_scale, [n])
-    return _gemm.gemm("fp8", n, k, x, x_scales, w, w_scales, bias=bias, out_dtype=out_dtype)
+    x_scale, x_layout = row_scales("x_scale", x_scale, m)
+    w_scale, w_layout = row_scales("w_scale", w_scale, n)
+    options = _gemm.options(
+        "fp8",
+        n,
+        k,
+        out_dtype=_gemm.output_dtype(None, out_dtype),
+        x_scale_layout=x_layout,
+        w_scale_layout=w_layout,
+    )
+    return _gemm.launch(options, x, x_scale, w, w_scale, bias=bias)
+
+
+def row_scales(name: str, scales: Any, rows: int) -> tuple[Any, str]:
+    """One scale, or a vector of them, which may stand as a column or lie as a row."""
+    shape = shape_of(name, scales)
+    axes = "kr" if shape == (1, rows) else _gemm.row_scale_axes(name, shape, (rows,))
+    return _gemm.in_place(name, scales, axes)
 
 
 def block_gemm(
@@ -47,26 +59,27 @@ def block_gemm(
     if out is not None:
         check_shape("out", out, *x_experts, m, n)
     scale_rows = tiles(m) if x_scale_rows == TILE and m != DYNAMIC else m
-    return _gemm.gemm(
+    x_scale, x_layout = _block_scales("x_scale", x_scale, x_experts, scale_rows, k, modes[0])
+    w_scale, w_layout = _block_scales("w_scale", w_scale, experts, tiles(n), k, modes[1])
+    options = _gemm.options(
         "block_fp8",
         n,
         k,
-        x,
-        _block_scales("x_scale", x_scale, x_experts, scale_rows, k, modes[0]),
-        w,
-        _block_scales("w_scale", w_scale, experts, tiles(n), k, modes[1]),
-        x_scale_rows=x_scale_rows,
+        out_dtype=_gemm.output_dtype(out, out_dtype),
         grouping=grouping,
-        groups=None if grouping == "dense" else contiguous(_GROUPS_NAME[grouping], groups),
-        out=out,
-        out_dtype=out_dtype,
+        x_scale_layout=x_layout,
+        x_scale_rows=x_scale_rows,
+        w_scale_layout=w_layout,
         expected_rows=expected_rows,
     )
+    if grouping != "dense":
+        groups = contiguous(_GROUPS_NAME[grouping], groups)
+    return _gemm.launch(options, x, x_scale, w, w_scale, groups=groups, out=out)
 
 
 def _block_scales(
     name: str, tensor: Any, experts: list[int], rows: int, k: int, mode: str
-) -> _gemm.Scales:
+) -> tuple[Any, str]:
     axes, lengths = ("rk", (rows, tiles(k))) if mode == "K" else ("kr", (tiles(k), rows))
     check_shape(name, tensor, *experts, *lengths)
-    return _gemm.scales(name, tensor, "e" * len(experts) + axes)
+    return _gemm.in_place(name, tensor, "e" * len(experts) + axes)

@@ -58,7 +58,7 @@ def wfp8afp8_sparse_gemm(
     check_shape("input", input, rows, k)
     check_shape("ffn_out", ffn_out, rows, n)
     check_shape("sparse_idx", sparse_idx, experts, n, k // 32)
-    if shape_of("weight_scale", weight_scale) != [experts, n, 1]:
+    if shape_of("weight_scale", weight_scale) != (experts, n, 1):
         check_shape("weight_scale", weight_scale, experts, n)
     check_contiguous("weight", weight)
     check_contiguous("sparse_idx", sparse_idx)
@@ -74,21 +74,16 @@ def wfp8afp8_sparse_gemm(
                 f"{experts * padding} rows; got {rows}"
             )
         x, out = input[: experts * padding], ffn_out[: experts * padding]
-    result = _gemm.gemm(
+    options = _gemm.options(
         "sparse_fp8",
         n,
         k,
-        x,
-        _gemm.NO_SCALES,
-        weight,
-        (contiguous("weight_scale", weight_scale), ""),
-        w_meta=sparse_idx,
+        out_dtype="bfloat16" if is_bfloat16 else "float16",
         grouping="masked" if padding else "offsets",
-        groups=contiguous("tokens", tokens),
-        out=out,
-        out_dtype=paddle.bfloat16 if is_bfloat16 else paddle.float16,
         expected_rows=min(hint, padding),  # with offsets, rows / E is the better guess
     )
+    scale, groups = contiguous("weight_scale", weight_scale), contiguous("tokens", tokens)
+    result = _gemm.launch(options, x, None, weight, scale, sparse_idx, groups, out=out)
     return result if out is ffn_out else ffn_out
 
 
@@ -99,7 +94,7 @@ def wfp8afp8_gemm_sparse_idx_convert(
 
     The work is done on the host, and the result is on the device that the codes were on.
     """
-    shape = shape_of("sparse_idx", sparse_idx)
+    shape = list(shape_of("sparse_idx", sparse_idx))
     check_dtype("sparse_idx", sparse_idx, "uint8")
     for name, size, multiple in (("batch", batch, 1), ("M", M, TILE), ("K", K, TILE)):
         if integer(name, size) <= 0 or size % multiple:

@@ -16,7 +16,7 @@ from .._arguments import (
 )
 from ..formats.tiling import TILE
 from ._names import known_as
-from ._shared import scaled_gemm
+from ._shared import row_scales, scaled_gemm
 
 __all__ = [
     "cutlass_w4a8_moe_mm",
@@ -112,15 +112,13 @@ def cutlass_w4a8_moe_mm(
     check_shape("problem_sizes", problem_sizes, experts, 3)
     check_contiguous("b", b)
     check_contiguous("b_scales", b_scales)
-    return _gemm.gemm(
-        "w4a8_sglang",
-        n,
-        k,
-        a,
-        _gemm.row_scales("a_scales", a_scales, [rows]),
-        b,
-        (b_scales, ""),
-        grouping="spans",
+    a_scales, layout = row_scales("a_scales", a_scales, rows)
+    dtype = _gemm.output_dtype(d, None)
+    return _gemm.launch(
+        _gemm.options(
+            "w4a8_sglang", n, k, out_dtype=dtype, grouping="spans", x_scale_layout=layout
+        ),
+        *(a, a_scales, b, b_scales),
         groups=contiguous("experts_offsets", experts_offsets),
         span_sizes=contiguous("problem_sizes", problem_sizes),
         out=d,
