@@ -64,7 +64,7 @@ def matmul(p: Problem, weights: Weights, grouping: str, batch_invariant: bool = 
 
 
 def kernel_name(call: Call) -> str:
-    assert isinstance(call.run, c.Launch)
+    assert isinstance(call.run, c.Launch) and isinstance(call.run.args, c.MatmulArgs)
     return c.kernel_name(call.run.args)
 
 

@@ -6,9 +6,12 @@ from statistics import geometric_mean
 from .score import Result, by_regime, group
 
 
+def table_row(cells: Sequence[object]) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+    return "\n".join(map(table_row, [header, ["---"] * len(header), *rows]))
 
 
 def cell(value: float | None, spec: str) -> str:
