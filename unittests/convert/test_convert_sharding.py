@@ -147,6 +147,14 @@ def test_attention_with_unknown_heads_stays_whole_and_says_so(tmp_path, rng, con
     assert read(tmp_path / "out", 1)[1][f"{LAYER}.self_attn.q_proj.weight"].shape == (384, 160)
 
 
+def test_an_mlp_whose_widths_disagree_stays_whole(tmp_path, rng):
+    tensors = {"mlp.fc1.weight": normal(rng, 512, 64), "mlp.fc2.weight": normal(rng, 64, 256)}
+    _, last = assert_shards_make_the_whole(
+        tmp_path, write_source(tmp_path / "s", tensors), "fp8", 2
+    )
+    assert [last[name].shape for name in tensors] == [(512, 64), (64, 256)]
+
+
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [

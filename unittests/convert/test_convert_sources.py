@@ -190,8 +190,9 @@ def test_config_and_tokenizer_files_are_copied_and_other_weights_are_not(tmp_pat
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_json_saved_on_windows(tmp_path, rng, encoding):
+def test_json_as_other_programs_save_it(tmp_path, rng, encoding):
     tensors, config = moe_model(rng)
+    config = {key: float(size) for key, size in config.items()}
     source = write_source(tmp_path / "source", tensors, config, shards=2, writer=None)
     for path in source.glob("*.json"):
         path.write_text(path.read_text(), encoding, newline="\r\n")

@@ -6,6 +6,7 @@ import typer
 from typer.core import TyperGroup
 
 from .bench import bench
+from .check import check
 from .convert import convert
 from .inspect import inspect
 
@@ -33,4 +34,5 @@ def _describe() -> None:
 
 app.command()(convert)
 app.command()(inspect)
+app.command()(check)
 app.command()(bench)

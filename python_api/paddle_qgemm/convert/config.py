@@ -39,9 +39,11 @@ class Config:
 
     def size(self, key: str) -> int | None:
         value = self.fields.get(key)
-        if value is not None and (type(value) is not int or value < 1):
+        if value is None:
+            return None
+        if not isinstance(value, int | float) or value < 1 or value % 1:
             raise ValueError(f"{self.path}: {key} must be a positive integer; got {value!r}")
-        return value
+        return int(value)
 
     def _check_quantization(self, quantization: dict[str, Any]) -> None:
         if quantization.keys() & {"quantization", "is_permuted", "hadamard_block_size"}:

@@ -111,6 +111,9 @@ def open_safetensors(path: Path) -> tuple[dict[str, FileTensor], dict[str, str]]
 def write_safetensors(
     path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str, str]
 ) -> None:
+    for name, array in arrays.items():
+        if array.dtype not in _DTYPES.values():
+            raise TypeError(f"{name} has the dtype {array.dtype}, which safetensors cannot hold")
     try:
         save_file({name: np.asarray(a, order="C") for name, a in arrays.items()}, path, metadata)
     except SafetensorError as error:

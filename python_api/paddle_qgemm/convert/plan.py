@@ -146,6 +146,8 @@ def _targets(
     padded = {parent_of(name) for name in stacks if _needs_padding(stacks[name], chosen[name])}
     targets = []
     for name, format in chosen.items():
+        if role_of(name) == "gate_up" and source.config.fields.get("model_type") == "gpt_oss":
+            raise ValueError(f"{name}: gpt-oss interleaves gate and up, which is unsupported")
         pad = parent_of(name) in padded and role_of(name) in ("gate_up", "down")
         cuts = ranks.cut(name, blocks[parent_of(name)], pad)
         starts = (rows.start for cut in cuts for rows in cut.shard.rows if rows)

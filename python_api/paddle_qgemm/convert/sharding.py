@@ -11,7 +11,7 @@ from .config import Config
 from .names import WRITES_HIDDEN, parent_of, role_of
 from .stored import Shard
 
-_MLP_SECTIONS = {"gate": 1, "up": 1, "gate_up": 2, "down": 1}
+_MLP_SECTIONS: dict[str | None, int] = {"gate": 1, "up": 1, "gate_up": 2, "down": 1}
 
 # For each tensor-parallel rank, its ranges of a weight's sections (gate and up; q, k and v).
 Ranges = list[tuple[range, ...]]
@@ -39,7 +39,10 @@ class Ranks:
         if len(shape) == 3 and shape[0] < self.expert_parallel:
             raise ValueError(f"{name} has {shape[0]} experts for {self.expert_parallel} ranks")
         experts = deal(len(whole.experts), 1, self.expert_parallel)
-        ranges = self._ranges(name, shapes) if self.tensor_parallel > 1 or pad else None
+        if pad or (self.tensor_parallel > 1 and role in _MLP_SECTIONS and _is_mlp(shapes)):
+            ranges: Ranges | None = self._mlp_ranges(name, shape)
+        else:
+            ranges = self._attention_ranges(shapes).get(name) if self.tensor_parallel > 1 else None
         ranks = defaultdict(list)
         grid = product(range(self.expert_parallel), range(self.tensor_parallel))
         for rank, (expert_rank, tensor_rank) in enumerate(grid):
@@ -51,17 +54,12 @@ class Ranks:
             ranks[shard].append(rank)
         return [Cut(tuple(r), shard, _padded_shape(shard, role, pad)) for shard, r in ranks.items()]
 
-    def _ranges(self, name: str, shapes: Mapping[str, Shape]) -> Ranges | None:
-        role, width = role_of(name), _width(name, shapes[name])
-        if role is None:
-            return None
-        if role not in _MLP_SECTIONS:
-            return self._attention_ranges(shapes).get(name)
-        sections = _MLP_SECTIONS[role]
-        if width % sections:
-            raise ValueError(f"{name} has {width} channels, which cannot be gate and up")
-        shares = deal(width // sections, TILE, self.tensor_parallel)
-        return _join([width // sections] * sections, [shares] * sections)
+    def _mlp_ranges(self, name: str, shape: Shape) -> Ranges:
+        sections = _MLP_SECTIONS[role_of(name)]
+        width, odd = divmod(_width(name, shape), sections)
+        if odd:
+            raise ValueError(f"{name} has an odd number of channels, so it is not gate and up")
+        return _join([width] * sections, [deal(width, TILE, self.tensor_parallel)] * sections)
 
     def _attention_ranges(self, shapes: Mapping[str, Shape]) -> dict[str, Ranges]:
         """Cut between KV heads, so that a rank's queries meet only its own keys and values."""
@@ -116,6 +114,12 @@ def deal(size: int, unit: int, ranks: int) -> list[range]:
 
 def _width(name: str, shape: Shape) -> int:
     return shape[-1] if role_of(name) in WRITES_HIDDEN else shape[-2]
+
+
+def _is_mlp(shapes: Mapping[str, Shape]) -> bool:
+    """Some models use the same names for other jobs; then the inner widths disagree."""
+    sections = {name: _MLP_SECTIONS.get(role_of(name)) for name in shapes}
+    return len({_width(name, shapes[name]) // n for name, n in sections.items() if n}) == 1
 
 
 def _join(sizes: list[int], shares: list[list[range]]) -> Ranges:
