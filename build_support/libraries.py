@@ -146,9 +146,9 @@ def build(destination: Path = IN_TREE) -> None:
 
 
 def _jobs() -> int:
-    """One for each core, as far as memory allows: nvcc takes up to 3 GB."""
+    """One for each core, as far as memory allows: nvcc takes about 1 GB."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(1, min(len(os.sched_getaffinity(0)), memory // (3 << 30)))
+    return max(1, min(len(os.sched_getaffinity(0)), memory // (2 << 30)))
 
 
 def _for_make(words: list[str]) -> str:

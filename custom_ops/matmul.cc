@@ -46,7 +46,7 @@ void launch(const Device& device, const MatmulCall& call, qgemm_matmul_args args
   } else {
     operands.align_whole(args.w, call.w);
     operands.align_whole(args.w_scale.data, call.w_scale);
-    if (args.w_meta) operands.align_whole(args.w_meta, *call.w_meta);
+    if (args.w_meta) operands.align_whole(args.w_meta, call.w_meta);
   }
   Tensor workspace;
   if (args.grouping == QGEMM_ROW_INDEX) {
@@ -75,10 +75,10 @@ Shape output_shape(Shape x, int n) {
   return x;
 }
 
-std::vector<Tensor> matmul(const Tensor& x, const OptionalTensor& x_scale, const Tensor& w,
-                           const OptionalTensor& w_meta, const Tensor& w_scale,
-                           const OptionalTensor& groups, const OptionalTensor& span_sizes,
-                           const OptionalTensor& bias, const std::string& options) {
+std::vector<Tensor> matmul(const Tensor& x, const Tensor& x_scale, const Tensor& w,
+                           const Tensor& w_meta, const Tensor& w_scale, const Tensor& groups,
+                           const Tensor& span_sizes, const Tensor& bias,
+                           const std::string& options) {
   const MatmulCall call{{{options, ' '}}, x, x_scale, w, w_meta, w_scale, groups, span_sizes, bias};
   const qgemm_matmul_args args = checked_args(call);
   const Device device(x);
@@ -87,10 +87,9 @@ std::vector<Tensor> matmul(const Tensor& x, const OptionalTensor& x_scale, const
   return {out};
 }
 
-void matmul_out(const Tensor& x, const OptionalTensor& x_scale, const Tensor& w,
-                const OptionalTensor& w_meta, const Tensor& w_scale, const OptionalTensor& groups,
-                const OptionalTensor& span_sizes, const OptionalTensor& bias, Tensor& out,
-                const std::string& options) {
+void matmul_out(const Tensor& x, const Tensor& x_scale, const Tensor& w, const Tensor& w_meta,
+                const Tensor& w_scale, const Tensor& groups, const Tensor& span_sizes,
+                const Tensor& bias, Tensor& out, const std::string& options) {
   const MatmulCall call{{{options, ' '}}, x, x_scale, w, w_meta, w_scale, groups, span_sizes, bias};
   const qgemm_matmul_args args = checked_args(call);
   require_dtype(out, "out", {output_dtype(call.out_dtype)});

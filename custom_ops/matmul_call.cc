@@ -31,8 +31,8 @@ void require_flat_scales(const MatmulCall& call, std::initializer_list<DataType>
 void read_sparse_weight(const MatmulCall& call, qgemm_matmul_args& args) {
   const int64_t n = round_up(args.n, kBlock), k = round_up(args.k, kBlock);
   args.experts = count_experts(call, {n, k / 2});
-  require(bool(call.w_meta), "a sparse_fp8 weight needs w_meta");
-  require_values(*call.w_meta, "w_meta", {DataType::INT32}, args.experts * n * k / 32, call.x);
+  require(call.w_meta.defined(), "a sparse_fp8 weight needs w_meta");
+  require_values(call.w_meta, "w_meta", {DataType::INT32}, args.experts * n * k / 32, call.x);
   args.w_meta = data_or_null(call.w_meta);
   require_flat_scales(call, {DataType::FLOAT32}, n, args);
 }
@@ -86,11 +86,9 @@ void read_weight(const MatmulCall& call, qgemm_matmul_args& args) {
 }
 
 void read_groups(const MatmulCall& call, qgemm_matmul_args& args) {
-  const auto integers = [&](const OptionalTensor& tensor, const char* name, int64_t count) {
-    if (!tensor && count == 0)
-      return static_cast<int32_t*>(nullptr);  // Paddle drops an empty input
-    require(bool(tensor), "the ", call.grouping, " grouping needs ", name);
-    require_values(*tensor, name, {DataType::INT32}, count, call.x);
+  const auto integers = [&](const Tensor& tensor, const char* name, int64_t count) {
+    require(tensor.defined(), "the ", call.grouping, " grouping needs ", name);
+    require_values(tensor, name, {DataType::INT32}, count, call.x);
     return data_or_null<int32_t>(tensor);
   };
   switch (args.grouping) {
@@ -124,11 +122,11 @@ void read_activation_scales(const MatmulCall& call, qgemm_matmul_args& args) {
   const int64_t shared = args.a_scale_rows = call.x_scale_rows;
   require(shared == 1 || (blocked && shared == kBlock),
           "x_scale_rows must be 1, or 128 with block_fp8, got ", shared);
-  if (!call.x_scale) return;
+  if (!call.x_scale.defined()) return;
 
   const auto locate = [&](int64_t experts, int64_t rows) {
     const int64_t blocks = blocked ? ceil_div(args.k, kBlock) : 1;
-    return locate_scales(*call.x_scale, "x_scale", call.x_scale_layout,
+    return locate_scales(call.x_scale, "x_scale", call.x_scale_layout,
                          {experts, ceil_div(rows, shared), blocks}, call.x);
   };
   const int64_t capacity = args.rows / args.experts;
@@ -149,8 +147,8 @@ void read_activation_scales(const MatmulCall& call, qgemm_matmul_args& args) {
 }
 
 void read_bias(const MatmulCall& call, qgemm_matmul_args& args) {
-  if (!call.bias) return;
-  const Tensor& bias = *call.bias;
+  if (!call.bias.defined()) return;
+  const Tensor& bias = call.bias;
   args.bias_dtype = float_dtype(bias, "bias");
   require_same_place(bias, "bias", call.x);
   const int64_t rows = rows_of(bias);

@@ -24,13 +24,9 @@ struct MatmulOptions {
   const int32_t expected_rows = words.next_integer("expected_rows");
 };
 
+// An input that was not given is undefined. As a paddle::optional, an empty one would vanish too.
 struct MatmulCall : MatmulOptions {
-  const Tensor& x;
-  const OptionalTensor& x_scale;
-  const Tensor& w;
-  const OptionalTensor& w_meta;
-  const Tensor& w_scale;
-  const OptionalTensor &groups, &span_sizes, &bias;
+  const Tensor &x, &x_scale, &w, &w_meta, &w_scale, &groups, &span_sizes, &bias;
 };
 
 // Fills in all but the output and the workspace, once sure that every read stays inside a tensor.
