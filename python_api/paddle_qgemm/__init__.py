@@ -14,8 +14,16 @@ _EXPORTS = {
     "pack_quantized": "packing",
     "quantize": "ops",
     "matmul": "ops",
+    "QuantLinear": "layers.linear",
+    "QuantMoE": "layers.moe",
+    "ColumnParallelQuantLinear": "layers.parallel",
+    "RowParallelQuantLinear": "layers.parallel",
+    "ParallelQuantMoE": "layers.parallel",
     "load": "checkpoint",
     "save": "checkpoint",
+    "quantize_model": "models.quantize",
+    "save_model": "models.storage",
+    "load_model": "models.storage",
 }
 
 __all__ = list(_EXPORTS)

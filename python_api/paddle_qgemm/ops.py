@@ -7,6 +7,7 @@ import paddle
 
 from . import _gemm, _native
 from ._arguments import DYNAMIC, contiguous, fits, is_strided, shape_of
+from ._static import untranslated
 from .formats.tiling import ALIGNMENT, TILE, Shape, round_up, tiles
 from .weight import PackedWeight
 
@@ -14,7 +15,7 @@ from .weight import PackedWeight
 _WEIGHT_SCALE_AXES = {"fp8": "r", "block_fp8": "rk"}
 
 
-@paddle.jit.not_to_static
+@untranslated
 def quantize(
     x: paddle.Tensor,
     granularity: str,
@@ -70,7 +71,7 @@ def quantize(
     return xq, xs
 
 
-@paddle.jit.not_to_static
+@untranslated
 def matmul(
     x: paddle.Tensor,
     x_scale: paddle.Tensor | None,

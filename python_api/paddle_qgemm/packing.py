@@ -39,7 +39,8 @@ def pack_weight(
         options = {"prune": prune, "mask": None if mask is None else to_numpy(mask)}
     elif prune is not None or mask is not None:
         raise ValueError(f"prune and mask go with format 'sparse_fp8' only; got {format!r}")
-    return _pack(*codec.quantize(to_numpy(weight), **options), format)
+    values, scales = codec.quantize(to_numpy(weight), **options)
+    return _pack(values, scales, format)
 
 
 def pack_quantized(

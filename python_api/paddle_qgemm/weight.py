@@ -7,6 +7,7 @@ import paddle
 
 from . import formats
 from ._arguments import check_contiguous, check_dtype, check_shape, integer
+from ._static import untranslated
 from ._tensors import to_numpy
 from .formats import checks
 
@@ -20,7 +21,7 @@ class PackedWeight:
         tensors: "data", "scale" and, for sparse_fp8, "meta", laid out as docs/layouts.md says.
     """
 
-    @paddle.jit.not_to_static
+    @untranslated
     def __init__(
         self, format: str, shape: Sequence[int], tensors: Mapping[str, paddle.Tensor]
     ) -> None:

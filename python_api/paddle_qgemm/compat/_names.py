@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-import paddle
+from .._static import untranslated
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -24,7 +24,7 @@ def known_as(
         return names.get(name, name)
 
     def decorate(adapter: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-        @paddle.jit.not_to_static
+        @untranslated
         @functools.wraps(adapter)
         def renaming(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
             try:

@@ -1,0 +1,70 @@
+"""`paddle-qgemm check`."""
+
+import platform
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from .. import __version__, _native, formats
+
+
+def check(
+    device: Annotated[
+        str | None, typer.Option(help="A Paddle device, such as gpu:1. Default: the current one.")
+    ] = None,
+) -> None:
+    """Show the versions, the device and the build, and run every format against its reference."""
+    _show("paddle-qgemm", __version__)
+    _show("Python", platform.python_version())
+    try:
+        _native.load()
+    except ImportError as error:  # its lines hold the command that fixes it
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1) from None
+    _show_installation(device)
+
+    from .. import _selftest
+
+    checks = {
+        f"quantize, {granularity}": partial(_selftest.check_quantizer, granularity)
+        for granularity in _selftest.GRANULARITIES
+    } | {
+        f"{name}, {grouping}": partial(_selftest.check_matmul, name, grouping)
+        for name in formats.NAMES
+        for grouping in _selftest.GROUPINGS
+    }
+    failures = 0
+    typer.echo()
+    for label, run in checks.items():
+        try:
+            run()
+            _show(label, "ok")
+        except (ArithmeticError, RuntimeError, OSError) as error:
+            failures += 1
+            _show(label, f"FAILED: {' '.join(str(error).split())}")
+    typer.echo(f"\n{len(checks) - failures} of {len(checks)} checks passed.")
+    if failures:
+        raise typer.Exit(1)
+
+
+def _show_installation(device: str | None) -> None:
+    import paddle
+
+    if device is not None:
+        paddle.set_device(device)
+    cuda, build = paddle.version.cuda_version, _native.build_info()
+    _show("Paddle", f"{paddle.__version__}, {'CPU' if cuda == 'False' else f'CUDA {cuda}'} wheel")
+    kernels = f"sm_90a, CUDA {build['cuda']}, CUTLASS {build['cutlass']}"
+    _show("Build", kernels if build["cuda"] else "CPU only (built without nvcc)")
+    description = paddle.get_device()
+    if description.startswith("gpu"):
+        gpu = paddle.device.cuda.get_device_properties()
+        description += f", {gpu.name}, sm_{gpu.major}{gpu.minor}"
+    elif description == "cpu":
+        description += " (no GPU kernel is checked)"
+    _show("Device", description)
+
+
+def _show(label: str, text: str) -> None:
+    typer.echo(f"{label:<26}{text}")
