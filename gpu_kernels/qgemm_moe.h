@@ -25,10 +25,14 @@ typedef struct {
 
 const char* qgemm_moe_route(const qgemm_route_args* args, void* stream);
 
-// Quantizes each token once, per token or per block, and writes it to each of its `rows`, which is
-// [tokens, top_k]. x is [1, tokens, k]; q and scale have tokens * top_k rows.
-const char* qgemm_moe_gather(const qgemm_quantize_args* args, const int32_t* rows, int32_t top_k,
-                             void* stream);
+// Quantizes each token once, per token or per block, and writes it to each of its rows.
+typedef struct {
+  qgemm_quantize_args quantize;  // x is [1, tokens, k]; q and scale have tokens * top_k rows
+  const int32_t* rows;           // [tokens, top_k]
+  int32_t top_k;
+} qgemm_gather_args;
+
+const char* qgemm_moe_gather(const qgemm_gather_args* args, void* stream);
 
 // Quantizes silu(gate) * up, per token or per block. x is bf16 [experts, capacity, 2 k], gate
 // first. After routing, take one expert and point `counts` at the last offset.

@@ -33,7 +33,6 @@ void gather(const qgemm_quantize_args& args, const RoutedRows& routed, void* str
 }  // namespace
 }  // namespace qgemm
 
-const char* qgemm_moe_gather(const qgemm_quantize_args* args, const int32_t* rows, int32_t top_k,
-                             void* stream) {
-  return qgemm::report([&] { qgemm::gather(*args, {rows, top_k}, stream); });
+const char* qgemm_moe_gather(const qgemm_gather_args* args, void* stream) {
+  return qgemm::report([&] { qgemm::gather(args->quantize, {args->rows, args->top_k}, stream); });
 }

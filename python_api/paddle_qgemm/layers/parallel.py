@@ -1,0 +1,205 @@
+"""Tensor- and expert-parallel layers over the converter's shards.
+
+Every rank of the group builds a layer at the same time: they compare their shards, so that a wrong
+group is an error and not a wrong sum.
+"""
+
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle.distributed.communication.group import Group
+
+from .._arguments import check_shape
+from .._tensors import to_numpy, to_paddle
+from ..convert.stored import Shard
+from ..formats.tiling import TILE, round_up
+from ..weight import PackedWeight
+from .linear import QuantLinear
+from .moe import QuantMoE
+from .packed import weight_shape
+
+_PADDING = -1
+
+
+class ColumnParallelQuantLinear(QuantLinear):
+    """One rank's output channels of a linear layer, computed from the whole input.
+
+    Args:
+        weight, shard: `checkpoint[name]` and `checkpoint.shards[name]`.
+        bias: the whole layer's.
+        gather_output: return all the layer's channels, not only this rank's.
+        group: the ranks that share the layer; by default all.
+        options: those of `QuantLinear`.
+    """
+
+    def __init__(
+        self,
+        weight: PackedWeight,
+        shard: Shard,
+        bias: paddle.Tensor | None = None,
+        *,
+        gather_output: bool = False,
+        group: Group | None = None,
+        **options: bool,
+    ) -> None:
+        n, k = weight_shape("weight", weight, "N", "K")
+        full_n, full_k = _checked(shard, weight).full_shape
+        if len(shard.columns) != full_k:
+            raise ValueError(f"shard is cut along K, to {k}: use RowParallelQuantLinear")
+        channels = _channels(shard, n)
+        if bias is not None:
+            check_shape("bias", bias, full_n)
+            own = to_numpy(bias)[channels]
+            own[channels == _PADDING] = 0
+            bias = to_paddle(own, bias.place)
+        super().__init__(weight, bias, **options)
+        self._group, self._gathers = group, gather_output
+        if gather_output:
+            everyone = _from_every_rank(channels, group)
+            width = max(map(len, everyone))
+            gathered = [np.pad(c, (0, width - len(c)), constant_values=_PADDING) for c in everyone]
+            found, positions = np.unique(gathered, return_index=True)
+            order = positions[found != _PADDING]
+            if len(order) != full_n:
+                raise ValueError(f"group must hold all {full_n} channels; it holds {len(order)}")
+            self._ranks, self._missing = len(everyone), width - n
+            self.register_buffer("order", to_paddle(order, self.data.place), persistable=False)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        y = super().forward(x)
+        if not self._gathers:
+            return y
+        if self._missing:  # shards are uneven, and a collective wants equal sizes
+            y = paddle.concat([y, paddle.zeros([*y.shape[:-1], self._missing], y.dtype)], axis=-1)
+        if self._ranks > 1:
+            parts: list[paddle.Tensor] = []
+            dist.all_gather(parts, y, group=self._group)
+            y = paddle.concat(parts, axis=-1)
+        return paddle.index_select(y, self.order, axis=-1)
+
+
+class RowParallelQuantLinear(QuantLinear):
+    """A linear layer over one rank's input channels, summed across the group.
+
+    Args:
+        weight, shard: `checkpoint[name]` and `checkpoint.shards[name]`.
+        bias: the whole layer's. It is added once.
+        group: the ranks that share the layer; by default all.
+        options: those of `QuantLinear`.
+    """
+
+    def __init__(
+        self,
+        weight: PackedWeight,
+        shard: Shard,
+        bias: paddle.Tensor | None = None,
+        *,
+        group: Group | None = None,
+        **options: bool,
+    ) -> None:
+        weight_shape("weight", weight, "N", "K")
+        if _checked(shard, weight).rows != (range(shard.full_shape[0]),):
+            raise ValueError("shard is cut along N: use ColumnParallelQuantLinear")
+        super().__init__(weight, bias if 0 in shard.columns else None, **options)
+        self._group, self._partial = group, _is_partial(shard, group)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        y = super().forward(x)
+        if self._partial:
+            dist.all_reduce(y, group=self._group)
+        return y
+
+
+class ParallelQuantMoE(QuantMoE):
+    """One rank's experts, or its part of their width, summed across the group.
+
+    Every rank is given the same tokens and routing.
+
+    Args:
+        gate_up, down: this rank's weights.
+        shard: that of `down`, from `checkpoint.shards`.
+        group: the ranks that share the layer; by default all.
+        options: `promote` and `batch_invariant`.
+    """
+
+    def __init__(
+        self,
+        gate_up: PackedWeight,
+        down: PackedWeight,
+        shard: Shard,
+        *,
+        group: Group | None = None,
+        **options: bool,
+    ) -> None:
+        _, hidden, _ = weight_shape("down", down, "E", "H", "I")
+        if _checked(shard, down).rows != (range(hidden),):
+            raise ValueError(f"shard must be that of down, with all {hidden} rows; got {shard}")
+        first, total = shard.experts.start, shard.full_shape[0]
+        super().__init__(gate_up, down, first_expert=first, total_experts=total, **options)
+        self._group, self._partial = group, _is_partial(shard, group)
+
+    def forward(
+        self, x: paddle.Tensor, topk_ids: paddle.Tensor, topk_weights: paddle.Tensor
+    ) -> paddle.Tensor:
+        y = super().forward(x, topk_ids, topk_weights)
+        if self._partial and 0 not in y.shape:
+            dist.all_reduce(y, group=self._group)
+        return y
+
+
+def _checked(shard: Any, weight: PackedWeight) -> Shard:
+    if not isinstance(shard, Shard):
+        raise TypeError(f"shard must come from a checkpoint's shards; got {type(shard).__name__}")
+    experts, n, k = (1, *weight.shape)[-3:]
+    if (
+        len(shard.full_shape) != len(weight.shape)
+        or experts != len(shard.experts)
+        or n != len(_channels(shard, n))
+        or k not in (len(shard.columns), _padded(shard.columns))
+    ):
+        raise ValueError(f"shard must describe a weight of shape {list(weight.shape)}; got {shard}")
+    return shard
+
+
+def _padded(channels: range) -> int:
+    return round_up(len(channels), TILE) or TILE
+
+
+def _channels(shard: Shard, n: int) -> np.ndarray:
+    """Say which of the whole weight's channels each of a shard's `n` is, or that it is padding."""
+    sizes = [len(rows) or TILE for rows in shard.rows]
+    if sum(sizes) != n:
+        sizes = [_padded(rows) for rows in shard.rows]
+    sections = zip(shard.rows, sizes, strict=True)
+    return np.array([c for rows, size in sections for c in [*rows, *[_PADDING] * size][:size]])
+
+
+def _from_every_rank(value: Any, group: Group | None) -> list[Any]:
+    if not dist.is_initialized() or dist.get_world_size(group) == 1:
+        return [value]
+    values: list[Any] = []
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def _is_partial(shard: Shard, group: Group | None) -> bool:
+    """Whether the ranks' results add up to the layer's. If not, each has the whole of it."""
+    whole = Shard.whole(shard.full_shape)
+    parts = _from_every_rank((shard.experts, shard.columns), group)
+    if all(part == (whole.experts, whole.columns) for part in parts):
+        return False
+    covered = sum(len(experts) * len(columns) for experts, columns in parts)
+    repeated = any(all(map(_overlap, a, b)) for a, b in combinations(parts, 2))
+    if repeated or covered != len(whole.experts) * len(whole.columns):
+        raise ValueError(
+            f"group must hold each part of a weight of shape {list(shard.full_shape)} once; "
+            f"its ranks hold these experts and input channels: {parts}"
+        )
+    return True
+
+
+def _overlap(a: range, b: range) -> bool:
+    return max(a.start, b.start) < min(a.stop, b.stop)
