@@ -1,0 +1,158 @@
+"""Running calibration samples through a model, one block at a time.
+
+The model's own forward pass always runs, so each block gets its true masks, positions and caches.
+The blocks that are finished only hand back the last one's recorded output, and the pass stops after
+the block at work. A sample thus costs each block a few runs, and holds one activation.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import nn
+
+from .._tensors import to_numpy
+
+_REPLAY_TOLERANCE = 0.01  # of the output's norm: a GPU's own operators need not repeat exactly
+
+
+class Block(NamedTuple):
+    linears: list[str]
+    run: Callable[[], object]  # passes every sample through these linears
+
+
+class _Progress(NamedTuple):
+    """A sample has passed `finished` blocks of a stack, and the last of them gave `output`."""
+
+    finished: int = 0
+    output: Any = None
+
+
+class _Stop(BaseException):
+    """Ends a forward pass early. A model's own `except Exception` must not catch it."""
+
+
+def in_blocks(model: nn.Layer, linears: Sequence[str], samples: Sequence[Any]) -> Iterator[Block]:
+    """Yield the linears by block. What the caller does to one shapes the next one's inputs."""
+    places = {name: _place_of(model, name) for name in linears}
+    whole_passes = partial(_run_all, model, samples)
+    for stack in dict.fromkeys(stack for stack, _ in places.values()):
+        members: dict[int, list[str]] = {}
+        for name, (its_stack, index) in places.items():
+            if its_stack is stack:
+                members.setdefault(index, []).append(name)
+        last = max(members)
+        if stack is None or not _is_chain(model, stack, last, samples[0]):
+            yield from (Block(names, whole_passes) for names in members.values())
+            continue
+        progress = [_Progress()] * len(samples)
+        for index in range(last + 1):
+            step = partial(_advance, model, stack, index)
+            if index in members:
+                yield Block(members[index], partial(_step_all, step, samples, progress))
+            if index < last:
+                for number, sample in enumerate(samples):
+                    progress[number] = step(sample, progress[number])
+
+
+def _place_of(model: nn.Layer, name: str) -> tuple[nn.Layer | None, int]:
+    """Return the outermost list of layers that holds this one, and the position in it."""
+    layer = model
+    for part in name.split("."):
+        if isinstance(layer, nn.LayerList | nn.Sequential):
+            return layer, list(layer._sub_layers).index(part)
+        layer = layer._sub_layers[part]
+    return None, 0
+
+
+def _is_chain(model: nn.Layer, stack: nn.Layer, last: int, sample: Any) -> bool:
+    """Try whether a block needs nothing of the earlier ones but the output of the one before.
+
+    It is not so with skip connections, loops or experts. Those stacks get whole passes.
+    """
+    outputs: list[Any] = []
+    with _on_output(stack[last], outputs.append):
+        _run(model, sample)
+    progress = _Progress()
+    try:
+        for index in range(last + 1):
+            progress = _advance(model, stack, index, sample, progress)
+        return len(outputs) == 1 and _agree(progress.output, outputs[0])
+    except Exception:  # the model ran a moment ago, so it is the replay that it cannot take
+        return False
+
+
+def _agree(replayed: Any, real: Any) -> bool:
+    got, wanted = (
+        np.concatenate([to_numpy(leaf).astype(np.float32).ravel() for leaf in _tensors_of(output)])
+        for output in (replayed, real)
+    )
+    return bool(np.linalg.norm(got - wanted) <= _REPLAY_TOLERANCE * np.linalg.norm(wanted))
+
+
+def _tensors_of(output: Any) -> list[paddle.Tensor]:
+    return [leaf for leaf in paddle.utils.flatten(output) if isinstance(leaf, paddle.Tensor)]
+
+
+def _advance(
+    model: nn.Layer, stack: nn.Layer, index: int, sample: Any, progress: _Progress
+) -> _Progress:
+    def stop(output: Any) -> None:
+        raise _Stop(output)
+
+    with ExitStack() as patches:
+        for finished in range(progress.finished):
+            patches.enter_context(_returning(stack[finished], progress.output))
+        patches.enter_context(_on_output(stack[index], stop))
+        try:
+            _run(model, sample)
+        except _Stop as stopped:
+            return _Progress(index + 1, stopped.args[0])
+    return progress  # this sample goes around the block
+
+
+def _step_all(step: Callable[..., Any], samples: Sequence[Any], progress: list[_Progress]) -> None:
+    for sample, so_far in zip(samples, progress, strict=True):
+        step(sample, so_far)
+
+
+def _run_all(model: nn.Layer, samples: Sequence[Any]) -> None:
+    for sample in samples:
+        _run(model, sample)
+
+
+def _run(model: nn.Layer, sample: Any) -> None:
+    if isinstance(sample, Mapping):
+        model(**sample)
+    elif isinstance(sample, tuple | list):
+        model(*sample)
+    else:
+        model(sample)
+
+
+@contextmanager
+def _on_output(block: nn.Layer, receive: Callable[[Any], None]) -> Iterator[None]:
+    hook = block.register_forward_post_hook(lambda _layer, _inputs, output: receive(output))
+    try:
+        yield
+    finally:
+        hook.remove()
+
+
+@contextmanager
+def _returning(block: nn.Layer, output: Any) -> Iterator[None]:
+    def copy(leaf: Any) -> Any:  # the next block may work in place
+        return leaf.clone() if isinstance(leaf, paddle.Tensor) else leaf
+
+    attributes = vars(block)
+    own_forward = attributes.get("forward")
+    attributes["forward"] = lambda *_args, **_kwargs: paddle.utils.map_structure(copy, output)
+    try:
+        yield
+    finally:
+        del attributes["forward"]
+        if own_forward is not None:
+            attributes["forward"] = own_forward

@@ -1,0 +1,194 @@
+"""save_model and load_model, with their own checkpoints and with the converter's."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from safetensors.numpy import save_file
+
+import paddle_qgemm as pq
+from paddle_qgemm import formats
+from paddle_qgemm.convert.pipeline import convert
+from paddle_qgemm.convert.plan import Options
+from paddle_qgemm.convert.selection import Selection
+from support.tensors import download
+from support.toy_model import HIDDEN, Toy
+
+pytestmark = pytest.mark.host
+
+IDS = np.arange(40).reshape(2, 20)
+
+
+def logits(model):
+    return model(paddle.to_tensor(IDS)).numpy()
+
+
+def pruning_for(format):
+    return "magnitude" if format == "sparse_fp8" else None
+
+
+def converted(tmp_path, tensors, format, **options):
+    """Run the converter on a Hugging Face checkpoint of these tensors."""
+    source, dest = tmp_path / "source", tmp_path / "converted"
+    source.mkdir()
+    tensors = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    (source / "config.json").write_text(json.dumps({"hidden_size": HIDDEN}))
+    convert(source, dest, Options(Selection(format), pruning_for(format), **options))
+    return dest
+
+
+def as_hugging_face(model):
+    turned = {f"{name}.weight" for name, one in model.named_sublayers() if type(one) is nn.Linear}
+    state = model.state_dict().items()
+    return {name: value.numpy().T if name in turned else value.numpy() for name, value in state}
+
+
+@pytest.mark.parametrize("format", formats.NAMES)
+def test_a_saved_model_comes_back_bit_for_bit(tmp_path, format):
+    model, fresh = Toy(seed=1), Toy(seed=2)
+    report = pq.quantize_model(model, format, prune=pruning_for(format), exclude="layers.1")
+    pq.save_model(model, tmp_path / "saved")
+    pq.load_model(fresh, tmp_path / "saved")
+    np.testing.assert_array_equal(logits(fresh), logits(model))
+    assert set(pq.load(tmp_path / "saved")) == {f"{name}.weight" for name in report}
+
+
+@pytest.mark.parametrize("format", formats.NAMES)
+def test_converting_and_loading_equals_quantizing_the_model(tmp_path, format):
+    model, fresh = Toy(seed=1), Toy(seed=2)
+    pq.load_model(fresh, converted(tmp_path, as_hugging_face(model), format))
+    pq.quantize_model(model, format, prune=pruning_for(format))
+    np.testing.assert_array_equal(logits(fresh), logits(model))
+
+
+@pytest.mark.parametrize("stored", [ml_dtypes.bfloat16, np.float32])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_plain_tensors_take_the_models_dtype(tmp_path, stored, dtype):
+    tensors = {name: array.astype(stored) for name, array in as_hugging_face(Toy(seed=1)).items()}
+    model = Toy(seed=2).to(dtype=dtype)
+    pq.load_model(model, converted(tmp_path, tensors, "fp8"))
+    wanted = tensors["lm_head.weight"].astype(dtype).T
+    np.testing.assert_array_equal(download(model.lm_head.weight), wanted, strict=True)
+
+
+def test_tied_weights_and_shared_layers_are_stored_once(tmp_path):
+    def build():
+        shared, first, second = nn.Linear(16, 16), nn.LayerNorm(16), nn.LayerNorm(16)
+        first.weight.set_value(paddle.randn([16]))
+        second.weight = first.weight
+        return nn.Sequential(shared, first, shared, second)
+
+    model, fresh, x = build(), build(), paddle.randn([4, 16])
+    pq.quantize_model(model, "fp8")
+    pq.save_model(model, tmp_path / "saved")
+    pq.load_model(fresh, tmp_path / "saved")
+    checkpoint = pq.load(tmp_path / "saved")
+    assert {*checkpoint, *checkpoint.tensors} == {
+        "0.weight",
+        "0.bias",
+        "1.weight",
+        "1.bias",
+        "3.bias",
+    }
+    np.testing.assert_array_equal(fresh(x).numpy(), model(x).numpy())
+
+
+def mixture(width, **sizes):
+    """Two experts, with linears of these names and so many times `width` channels."""
+
+    def expert():
+        layers = {name: nn.Linear(HIDDEN, n * width, bias_attr=False) for name, n in sizes.items()}
+        return nn.LayerDict({**layers, "down_proj": nn.Linear(width, HIDDEN, bias_attr=False)})
+
+    return nn.LayerDict({"experts": nn.LayerList([expert(), expert()])})
+
+
+@pytest.mark.parametrize("format", formats.NAMES)
+@pytest.mark.parametrize("width", [128, 200])
+def test_stacked_experts_go_back_to_their_own_layers(tmp_path, format, width):
+    model, fresh = (mixture(width, gate_proj=1, up_proj=1) for _ in range(2))
+    pq.load_model(fresh, converted(tmp_path, as_hugging_face(model), format))
+    for name in pq.quantize_model(model, format, prune=pruning_for(format)):
+        got, wanted = (each.get_sublayer(name).weight.dequantize() for each in (fresh, model))
+        np.testing.assert_array_equal(got, wanted, name)
+
+
+@pytest.mark.parametrize("format", ["w4a8", "block_fp8"])
+def test_experts_fill_paddles_fused_layers_gate_first(tmp_path, format):
+    tensors = as_hugging_face(mixture(128, w1=1, w3=1))
+    fused = mixture(128, up_gate_proj=2)
+    pq.load_model(fused, converted(tmp_path, tensors, format))
+    gate_up = np.concatenate([tensors["experts.1.w1.weight"], tensors["experts.1.w3.weight"]])
+    got = fused.experts[1].up_gate_proj.weight.dequantize()
+    np.testing.assert_array_equal(got, pq.pack_weight(gate_up, format).dequantize())
+
+
+def test_block_scales_are_never_cut_or_joined_inside_a_block(tmp_path):
+    padded = converted(tmp_path, as_hugging_face(mixture(200, w1=1, w3=1)), "block_fp8")
+    with pytest.raises(ValueError, match="another format"):
+        pq.load_model(mixture(200, up_gate_proj=2), padded)
+
+    fused = mixture(200, up_gate_proj=2)
+    pq.quantize_model(fused, "block_fp8")
+    pq.save_model(fused, tmp_path / "fused")
+    with pytest.raises(ValueError, match="another format"):
+        pq.load_model(mixture(200, gate_proj=1, up_proj=1), tmp_path / "fused")
+
+
+def test_a_moe_layer_is_saved_under_the_converters_names(tmp_path, rng):
+    gate_up = pq.pack_weight(rng.normal(size=(2, 256, HIDDEN)), "w4a8")
+    down = pq.pack_weight(rng.normal(size=(2, HIDDEN, 128)), "fp8")
+    pq.save_model(nn.LayerDict({"experts": pq.QuantMoE(gate_up, down)}), tmp_path / "saved")
+    checkpoint = pq.load(tmp_path / "saved")
+    assert not checkpoint.tensors
+    for name, weight in {"gate_up_proj": gate_up, "down_proj": down}.items():
+        got = checkpoint[f"experts.{name}.weight"]
+        np.testing.assert_array_equal(got.dequantize(), weight.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        ("layers.2.norm.bias", None, "lacks layers.2.norm.bias of model"),
+        ("layers.2.up_proj.weight", None, "lacks layers.2.up_proj.weight of model"),
+        ("layers.2.norm.bias", (7,), r"norm.bias is \[48\] in model, but the checkpoint gives \[7"),
+        ("layers.2.up_proj.weight", (8, HIDDEN), r"up_proj.weight is \[48, 136\] in model"),
+        (
+            "layers.3.up_proj.weight",
+            (8, HIDDEN),
+            "layers.3.up_proj.weight packed, but model has no",
+        ),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path, name, shape, message):
+    tensors = as_hugging_face(Toy(seed=1))
+    if shape:
+        tensors[name] = np.ones(shape, np.float32)
+    else:
+        del tensors[name]
+    dest, model = converted(tmp_path, tensors, "fp8"), Toy(seed=2)
+    with pytest.raises(ValueError, match=message):
+        pq.load_model(model, dest)
+    np.testing.assert_array_equal(logits(model), logits(Toy(seed=2)))
+
+
+def test_a_plain_tensor_with_no_place_is_a_warning(tmp_path):
+    tensors = as_hugging_face(Toy()) | {"rotary.inv_freq": np.ones(4, np.float32)}
+    with pytest.warns(UserWarning, match="no place for rotary.inv_freq"):
+        pq.load_model(Toy(), converted(tmp_path, tensors, "fp8"))
+
+
+def test_calls_in_the_wrong_order_and_sharded_checkpoints_are_refused(tmp_path):
+    model = Toy()
+    sharded = converted(tmp_path, as_hugging_face(model), "fp8", tensor_parallel=2)
+    with pytest.raises(ValueError, match="cut for 2 ranks"):
+        pq.load_model(model, sharded)
+    with pytest.raises(ValueError, match="call quantize_model first"):
+        pq.save_model(model, tmp_path / "saved")
+    pq.quantize_model(model, "fp8")
+    with pytest.raises(ValueError, match="quantized already"):
+        pq.load_model(model, sharded)
