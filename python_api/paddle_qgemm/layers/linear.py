@@ -4,6 +4,7 @@ import paddle
 
 from .. import _native
 from .._arguments import check_dtype, check_shape, contiguous
+from .._static import untranslated
 from ..weight import PackedWeight
 from .packed import PackedLayer, weight_shape
 
@@ -35,14 +36,16 @@ class QuantLinear(PackedLayer):
             bias = contiguous("bias", bias)
         self._keep("bias", bias)
 
+    @untranslated
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         self._check_input(x)
         x = contiguous("x", x)
         granularity = "block" if self._block_scales else "token"
-        column_major = x.ndim == 2  # with more axes, the operator would transpose only the last two
-        xq, xs = _native.run("qgemm_quantize", x, None, None, granularity, column_major, False)
+        # Column-major scales are read fastest, but only a matrix has one axis of rows.
+        xs_axes = "kr" if self._block_scales and x.ndim == 2 else "rk" if x.ndim > 1 else "k"
+        xq, xs = _native.run("qgemm_quantize", x, None, None, granularity, xs_axes == "kr", False)
         out_dtype = "float16" if x.dtype == paddle.float16 else "bfloat16"
-        y = self._multiply(xq, xs, column_major=column_major, out_dtype=out_dtype, bias=self.bias)
+        y = self._multiply(xq, xs, xs_axes, out_dtype=out_dtype, bias=self.bias)
         if x.dtype == paddle.float32:
             y = _native.run("qgemm_combine", x, y, None, None)[0]
         return y

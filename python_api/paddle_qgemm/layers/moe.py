@@ -7,6 +7,7 @@ from paddle import nn
 
 from .. import _native
 from .._arguments import DYNAMIC, check_shape, contiguous, integer, shape_of
+from .._static import untranslated
 from ..formats.checks import MAX_EXPERTS
 from ..weight import PackedWeight
 from .packed import PackedLayer, weight_shape
@@ -53,10 +54,11 @@ class QuantMoE(nn.Layer):
         self.gate_up = PackedLayer(gate_up, promote, batch_invariant)
         self.down = PackedLayer(down, promote, batch_invariant)
 
+    @untranslated
     def forward(
         self, x: paddle.Tensor, topk_ids: paddle.Tensor, topk_weights: paddle.Tensor
     ) -> paddle.Tensor:
-        """Return a tensor like `x`, [..., H]. The int32 or int64 ids and their weights: [..., k]."""
+        """Return a tensor like `x`, [..., H]. The ids and their weights are [..., top_k]."""
         gate_up, down = self.gate_up, self.down
         gate_up._check_input(x)
         slots = shape_of("topk_ids", topk_ids)
@@ -68,7 +70,14 @@ class QuantMoE(nn.Layer):
         q, scale, offsets, rows = _native.run(
             "qgemm_dispatch", x, topk_ids, self._first, self._experts, gate_up._block_scales
         )
-        y = gate_up._multiply(q, scale, column_major=True, offsets=offsets, expected_rows=hint)
+        y = _by_expert(gate_up, q, scale, offsets, hint)
         q, scale = _native.run("qgemm_swiglu", y, offsets, down._block_scales)
-        y = down._multiply(q, scale, column_major=True, offsets=offsets, expected_rows=hint)
+        y = _by_expert(down, q, scale, offsets, hint)
         return _native.run("qgemm_combine", x, y, rows, topk_weights)[0]
+
+
+def _by_expert(
+    weight: PackedLayer, q: paddle.Tensor, scale: paddle.Tensor, offsets: paddle.Tensor, hint: int
+) -> paddle.Tensor:
+    axes = "kr" if weight._block_scales else "rk"
+    return weight._multiply(q, scale, axes, offsets=offsets, expected_rows=hint)

@@ -1,0 +1,69 @@
+"""Weights, inputs and NumPy references for the layers' tests."""
+
+import numpy as np
+
+import paddle_qgemm as pq
+from support import reference
+from support.numbers import BF16, BLOCK, FP8, FP32, blocks
+
+
+def granularity(format):
+    return "block" if format == "block_fp8" else "token"
+
+
+def integer_weight(rng, format, *shape):
+    """Small integers times powers of two: the packed weight, and its values in float64."""
+    *experts, n, k = shape
+    values = rng.integers(-3, 4, shape)
+    if format == "sparse_fp8":
+        kept = rng.random((*experts, n, k // 4, 4)).argsort() < 2
+        values *= kept.reshape(shape)
+    rows = blocks(n) if format == "block_fp8" else n
+    columns = blocks(k) if format in ("block_fp8", "w4a8") else 1
+    scales = rng.choice(FP32.type([1, 2, -1, -2]) / 64, (*experts, rows, columns))
+    spread = scales.repeat(BLOCK if format == "block_fp8" else 1, axis=-2)[..., :n, :]
+    spread = spread.repeat(BLOCK, axis=-1)[..., :k] if columns > 1 else spread
+    codes = values.astype(np.int8 if format == "w4a8" else FP8)
+    return pq.pack_quantized(codes, scales, format), values * spread.astype(np.float64)
+
+
+def integer_input(rng, *shape, dtype=BF16):
+    """FP8 holds these exactly, since every scale comes out as a power of two."""
+    x = rng.integers(-3, 4, shape).astype(FP32)
+    x[..., ::BLOCK] = 448 / 128
+    return (x * rng.choice([0.5, 1, 2], (*shape[:-1], 1))).astype(dtype)
+
+
+def routing(rng, tokens, experts, top_k, id_dtype=np.int32):
+    ids = rng.random((tokens, experts)).argsort()[:, :top_k].astype(id_dtype)
+    return ids, rng.uniform(0.25, 1, ids.shape).astype(FP32)
+
+
+def through_fp8(x, format):
+    codes, scales = reference.quantize(x, granularity(format))
+    if format == "block_fp8":
+        scales = scales.repeat(BLOCK, axis=-1)[..., : x.shape[-1]]
+    return codes.astype(np.float64) * scales
+
+
+def swiglu(y):
+    gate, up = np.split(y.astype(np.float64), 2, axis=-1)
+    return gate * (1 + np.tanh(gate / 2)) / 2 * up
+
+
+def mixture(x, ids, weights, gate_up, down, *, first_expert=0, down_format=None):
+    """Experts in float64. With `down_format`, hidden values are rounded as the layer's are."""
+    out = np.zeros(x.shape)
+    for expert in range(len(down)):
+        tokens, slots = np.nonzero(ids == first_expert + expert)
+        y = x[tokens].astype(np.float64) @ gate_up[expert].T
+        hidden = through_fp8(swiglu(y.astype(BF16)), down_format) if down_format else swiglu(y)
+        weight = weights[tokens, slots, None].astype(np.float64)
+        np.add.at(out, tokens, weight * (hidden @ down[expert].T))
+    return out
+
+
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    expected = expected.astype(np.float64)
+    return np.linalg.norm(actual.astype(np.float64) - expected) / np.linalg.norm(expected)

@@ -1,0 +1,50 @@
+"""One rank of test_parallel_layers.py. Its argument is the folder with that test's files."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+import paddle_qgemm as pq
+
+
+def linear(layer, checkpoint, name, **options):
+    weight = f"{name}.weight"
+    bias = checkpoint.tensors[f"{name}.bias"]
+    return layer(checkpoint[weight], checkpoint.shards[weight], bias, **options)
+
+
+def run(checkpoint, x, ids, weights):
+    """Yields each layer's name and result. It runs just as well on one unsharded checkpoint."""
+    for mlp in ("wide", "narrow"):
+        up = linear(pq.ColumnParallelQuantLinear, checkpoint, f"{mlp}.up_proj")
+        down = linear(pq.RowParallelQuantLinear, checkpoint, f"{mlp}.down_proj")
+        yield mlp, down(up(x))
+    for name in ("fused.gate_up_proj", "narrow.up_proj"):
+        yield name, linear(pq.ColumnParallelQuantLinear, checkpoint, name, gather_output=True)(x)
+
+    gate_up, down = "moe.experts.gate_up_proj.weight", "moe.experts.down_proj.weight"
+    moe = pq.ParallelQuantMoE(checkpoint[gate_up], checkpoint[down], checkpoint.shards[down])
+    yield "moe", moe(x, ids, weights)
+    yield "no_tokens", moe(x[:0], ids[:0], weights[:0])
+
+
+def results(folder, name, rank=None):
+    x, ids, weights = map(paddle.to_tensor, np.load(folder / "inputs.npz").values())
+    outputs = run(pq.load(folder / name, rank=rank), x.astype("bfloat16"), ids, weights)
+    return {layer: y.astype("float32").numpy() for layer, y in outputs}
+
+
+if __name__ == "__main__":
+    paddle.set_device("cpu")
+    dist.init_parallel_env()
+    folder, rank = Path(sys.argv[1]), dist.get_rank()
+    for sharded in sorted(folder.glob("*_parallel")):
+        np.savez(f"{sharded}_{rank}.npz", **results(folder, sharded.name, rank))
+    try:
+        results(folder, "fp8_tensor_parallel", rank=0)
+    except ValueError as error:
+        (folder / f"same_shard_{rank}.txt").write_text(str(error))
+    dist.barrier()

@@ -1,0 +1,121 @@
+"""The parallel layers in two real processes, over gloo on the loopback address."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import parallel_rank
+import pytest
+from layer_cases import relative_error, routing
+from safetensors.numpy import save_file
+
+import paddle_qgemm as pq
+from paddle_qgemm.convert.pipeline import convert
+from paddle_qgemm.convert.plan import Options
+from paddle_qgemm.convert.selection import Selection
+from support.numbers import FP32
+from support.problems import FORMATS
+
+pytestmark = [pytest.mark.host, pytest.mark.cpu]
+
+HIDDEN, EXPERTS = 200, 5
+SPLITS = ("tensor_parallel", "expert_parallel")
+
+# Each rank rounds its part of a sum to bfloat16, and the sum is rounded again.
+ROUNDING_ERROR = 0.005
+# Cutting K gives a token a scale on each rank: two independent roundings to FP8, of 0.027 each.
+REQUANTIZATION_ERROR = 0.05
+
+
+def write_source(rng, path):
+    """Widths of 2.5 blocks, which two ranks share unevenly, and of 0.75, which leaves one idle."""
+    shapes = {"fused.gate_up_proj": (768, HIDDEN), "fused.down_proj": (HIDDEN, 384)}
+    for mlp, width in ("wide", 320), ("narrow", 96):
+        shapes |= {f"{mlp}.up_proj": (width, HIDDEN), f"{mlp}.down_proj": (HIDDEN, width)}
+    tensors = {f"{name}.bias": rng.standard_normal(n, FP32) for name, (n, _) in shapes.items()}
+    for expert in range(EXPERTS):
+        for name in "gate", "up", "down":
+            shape = (HIDDEN, 320) if name == "down" else (320, HIDDEN)
+            shapes[f"moe.experts.{expert}.{name}_proj"] = shape
+    for name, shape in shapes.items():
+        tensors[f"{name}.weight"] = rng.standard_normal(shape, FP32) / 16
+    save_file(tensors, path, {"format": "pt"})
+
+
+def run_two_ranks(folder):
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        endpoints = [f"127.0.0.1:{free.getsockname()[1]}" for free in (a, b)]
+    shared = {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PADDLE_DISTRI_BACKEND": "gloo",
+        "PADDLE_MASTER": endpoints[0],
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": endpoints[0].split(":")[1],
+        "PADDLE_TRAINERS_NUM": "2",
+        "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+    }
+    with contextlib.ExitStack() as cleanup:
+        ranks = []
+        for rank, endpoint in enumerate(endpoints):
+            own = {"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": endpoint}
+            command = [sys.executable, parallel_rank.__file__, folder]
+            ranks.append(subprocess.Popen(command, env=os.environ | shared | own))
+            cleanup.callback(ranks[-1].kill)
+        assert [process.wait(timeout=180) for process in ranks] == [0, 0]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("ranks"), np.random.default_rng(0)
+    source = folder / "model.safetensors"
+    write_source(rng, source)
+    x = rng.standard_normal((23, HIDDEN), FP32)
+    np.savez(folder / "inputs.npz", x, *routing(rng, 23, EXPERTS, 2))
+    for format in FORMATS:
+        options = Selection(format), "magnitude" if format == "sparse_fp8" else None
+        convert(source, folder / format, Options(*options))
+        for split in SPLITS:
+            convert(source, folder / f"{format}_{split}", Options(*options, **{split: 2}))
+    run_two_ranks(folder)
+    return folder
+
+
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("format", FORMATS)
+def test_two_ranks_agree_with_one_process(folder, format, split):
+    expected = parallel_rank.results(folder, format)
+    first, second = (np.load(folder / f"{format}_{split}_{rank}.npz") for rank in (0, 1))
+    for name in expected:
+        np.testing.assert_array_equal(first[name], second[name], name)
+    for name in "fused.gate_up_proj", "narrow.up_proj", "narrow", "no_tokens":
+        np.testing.assert_array_equal(first[name], expected[name], name, strict=True)
+    same_scales = split == "expert_parallel" or format == "block_fp8"
+    for name in "wide", "moe":
+        bound = ROUNDING_ERROR if same_scales else REQUANTIZATION_ERROR
+        assert relative_error(first[name], expected[name]) < bound, name
+
+
+def test_ranks_that_load_the_same_shard_are_refused(folder):
+    for rank in 0, 1:
+        assert "group must hold each part" in (folder / f"same_shard_{rank}.txt").read_text()
+
+
+def test_a_shard_in_the_wrong_place_is_refused(folder):
+    checkpoint = pq.load(folder / "fp8_tensor_parallel", rank=0)
+    up, down = (
+        (checkpoint[name], checkpoint.shards[name])
+        for name in ("wide.up_proj.weight", "wide.down_proj.weight")
+    )
+    with pytest.raises(ValueError, match="use ColumnParallelQuantLinear"):
+        pq.RowParallelQuantLinear(*up)
+    with pytest.raises(ValueError, match="use RowParallelQuantLinear"):
+        pq.ColumnParallelQuantLinear(*down)
+    with pytest.raises(ValueError, match="shard must describe a weight of shape"):
+        pq.RowParallelQuantLinear(down[0], up[1])
+    with pytest.raises(ValueError, match="group must hold each part"):
+        pq.RowParallelQuantLinear(*down)
+    with pytest.raises(ValueError, match="group must hold all 320 channels"):
+        pq.ColumnParallelQuantLinear(*up, gather_output=True)
