@@ -68,8 +68,10 @@ def contiguous(name: str, tensor: Any) -> Any:
     """Return an input in row-major order, copying it if it is a strided view."""
     if not is_strided(name, tensor):
         return tensor
+    # contiguous() works in place, and would cut the caller's view loose from its buffer.
+    second_view = paddle._C_ops.transpose(tensor, list(range(tensor.ndim)))
     try:
-        return tensor.detach().contiguous()
+        return second_view.contiguous()
     except RuntimeError as error:  # a device without Paddle's kernel for such copies
         raise _strided_error(name, tensor) from error
 

@@ -1,0 +1,90 @@
+"""`paddle-qgemm check` passes on a sound installation, and on no other."""
+
+import numpy as np
+import paddle
+import pytest
+from typer.testing import CliRunner
+
+from paddle_qgemm import __version__, _native, _selftest
+from paddle_qgemm.cli import app
+from support.tensors import download, overwrite, upload
+
+
+def run_check():
+    return CliRunner().invoke(app, ["check"], catch_exceptions=False)
+
+
+def test_a_sound_installation_passes(device):
+    result = run_check()
+    assert result.exit_code == 0, result.output
+    for text in (__version__, paddle.__version__, device, "19 of 19 checks passed"):
+        assert text in result.output
+
+
+def one_value_off(out):
+    values = download(out)
+    values.flat[0] += 8
+    overwrite(out, values)
+
+
+def padding_written(out):
+    overwrite(out, np.nan_to_num(download(out).astype(np.float32)))
+
+
+def unwritten(out):
+    overwrite(out, np.full(out.shape, np.nan))
+
+
+def wrong_gpu(out):
+    raise RuntimeError("needs a Hopper GPU")
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "fault, complaint",
+    [
+        (one_value_off, "1 of 2400 values are outside the accuracy bound"),
+        (padding_written, "rows of no expert were written"),
+        (unwritten, "2400 of 2400 values are outside the accuracy bound"),
+        (wrong_gpu, "needs a Hopper GPU"),
+    ],
+)
+def test_a_faulty_gemm_fails(monkeypatch, fault, complaint):
+    matmul = _selftest.matmul
+
+    def faulty(x, x_scale, weight, **options):
+        out = matmul(x, x_scale, weight, **options)
+        if weight.format == "fp8":
+            fault(out)
+
+    monkeypatch.setattr(_selftest, "matmul", faulty)
+    monkeypatch.setattr(_selftest, "GROUPINGS", ["offsets"])
+    result = run_check()
+    assert result.exit_code == 1
+    [failure] = [line for line in result.output.splitlines() if "FAILED" in line]
+    assert failure.startswith("fp8, offsets") and failure.endswith(complaint)
+
+
+@pytest.mark.host
+def test_a_faulty_quantizer_fails(monkeypatch):
+    quantize = _selftest.quantize
+
+    def faulty(x, granularity):
+        xq, xs = quantize(x, granularity)
+        return xq, upload(np.nextafter(download(xs), 0))
+
+    monkeypatch.setattr(_selftest, "quantize", faulty)
+    monkeypatch.setattr(_selftest, "GROUPINGS", [])
+    result = run_check()
+    assert (result.exit_code, result.output.count("FAILED")) == (1, 3)
+
+
+@pytest.mark.host
+def test_a_broken_installation_shows_the_fix(monkeypatch):
+    def load():
+        raise ImportError("not built. Run:\n  python setup_ops.py install")
+
+    monkeypatch.setattr(_native, "load", load)
+    result = run_check()
+    assert result.exit_code == 1
+    assert "\n  python setup_ops.py install" in result.output
