@@ -29,6 +29,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs --gpu")
     config.addinivalue_line("markers", "cpu: about the CPU path alone; skipped with --gpu")
     config.addinivalue_line("markers", "host: gives the same result whatever the device")
+    config.addinivalue_line("markers", "grid(points): all with --full, else a seeded sample")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -36,6 +37,21 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker(absent):
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_exception_interact(node):
+    """After a kernel's fault every CUDA call of the process fails, so no test may follow it."""
+    if not (node.config.option.gpu and isinstance(node, pytest.Item)):
+        return
+    import paddle
+
+    try:
+        if paddle.get_device() != "cpu":
+            paddle.device.synchronize()
+    except OSError:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)  # the controller starts a fresh worker
+        node.session.shouldstop = "a kernel faulted"
 
 
 @pytest.fixture(scope="session", autouse=True)

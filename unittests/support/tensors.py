@@ -5,14 +5,10 @@ Paddle's own operators lack FP8 kernels on some devices, so the tests compute no
 
 import contextlib
 
-import ml_dtypes
 import numpy as np
 import paddle
 
-FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
-BF16 = np.dtype(ml_dtypes.bfloat16)
-FP16 = np.dtype(np.float16)
-FP32 = np.dtype(np.float32)
+from .numbers import BF16, FP8, bits
 
 
 def paddle_dtype(dtype):
@@ -23,20 +19,15 @@ def numpy_dtype(tensor):
     return np.dtype(str(tensor.dtype).removeprefix("paddle."))
 
 
-def bits(array):
-    """The same memory as unsigned integers, in which NaNs and signed zeros compare exactly."""
-    return array.view(f"u{array.itemsize}")
-
-
 def current_place():
     return paddle.framework._current_expected_place()
 
 
 def borrow(array):
     """A CPU tensor over the memory of a contiguous array."""
-    if array.dtype in (FP8, BF16):
-        return borrow(array.view(f"i{array.itemsize}")).view(paddle_dtype(array.dtype))
-    return paddle.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)
+    raw = bits(array) if array.dtype in (FP8, BF16) else array  # Paddle reads uint16 as bfloat16
+    tensor = paddle.Tensor(value=raw, place=paddle.CPUPlace(), zero_copy=True)
+    return tensor.view(paddle.float8_e4m3fn) if array.dtype == FP8 else tensor
 
 
 def upload(array):
@@ -48,7 +39,37 @@ def upload(array):
 
 
 def download(tensor):
-    return tensor.numpy().view(numpy_dtype(tensor))
+    if not tensor.is_contiguous() or 0 in tensor.shape:
+        return tensor.numpy().view(numpy_dtype(tensor))
+    array = np.empty(tensor.shape, numpy_dtype(tensor))
+    borrow(array).copy_(
+        tensor, True
+    )  # numpy() would copy the whole buffer that a slice is cut from
+    return array
+
+
+def shifted(array):
+    """Uploads to a contiguous tensor that starts one element into its buffer."""
+    buffer = upload(np.concatenate([array.ravel()[:1], array.ravel()]))
+    return buffer._slice(1, 1 + array.size).reshape(array.shape)
+
+
+def left_part(array):
+    """Uploads to `wide[..., :width]`, where the rest of `wide` is 0xFF bytes."""
+    wide = np.concatenate([array, (~np.zeros_like(bits(array))).view(array.dtype)], axis=-1)
+    strides = [stride // wide.itemsize for stride in wide.strides]
+    return paddle.as_strided(upload(wide), list(array.shape), strides)
+
+
+@contextlib.contextmanager
+def refusable(name, tensor):
+    """A plug-in device cannot copy a strided input, so there an error that names it is right."""
+    try:
+        yield
+    except ValueError as error:
+        if tensor.is_contiguous() or not tensor.place.is_custom_place():
+            raise
+        assert f"{name} must be contiguous" in str(error)
 
 
 def overwrite(tensor, array):

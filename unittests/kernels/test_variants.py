@@ -1,0 +1,48 @@
+"""Every compiled kernel runs, with K split in every way that the cost model may split it."""
+
+import numpy as np
+import pytest
+
+from paddle_qgemm._native import KERNEL_LIBRARY
+from support import variants
+from support.calls import run_and_check
+from support.problems import GROUPINGS, SGLANG, Case, draw
+
+pytestmark = pytest.mark.skipif(not KERNEL_LIBRARY.exists(), reason="built without nvcc")
+every_family = pytest.mark.parametrize(("format", "promote"), variants.FAMILIES)
+
+
+@pytest.mark.gpu
+@every_family
+@pytest.mark.parametrize("least_k", [1, variants.LONGER_THAN_ANY_RING])
+def test_each_kernel_is_exact(rng, format, promote, least_k):
+    failures = []
+    for kernel, case in variants.cheapest_cases(format, promote, least_k).items():
+        try:
+            run_and_check(draw(rng, case))
+        except AssertionError as failure:
+            failures.append(f"{kernel}: {failure}")
+    assert not failures, "\n".join(failures)
+
+
+@pytest.mark.host
+def test_the_cases_reach_every_kernel_unsplit():
+    reached = {
+        choice for family in variants.FAMILIES for choice in variants.cheapest_cases(*family)
+    }
+    assert {name for name, splits in reached if splits == 1} == set(variants.names())
+
+
+@pytest.mark.host
+@every_family
+def test_the_cases_split_every_kernel_that_other_shapes_split(rng, format, promote):
+    def split_kernels(choices):
+        return {name for name, splits in choices if splits > 1}
+
+    def random_case():
+        experts, rows, n, k = np.exp2(rng.uniform(0, [6, 12, 8, 8])).astype(int).tolist()
+        grouping = "offsets" if format == SGLANG else rng.choice(GROUPINGS)
+        return Case(format, grouping, (rows,) * experts, 128 * n, 128 * k, 0, promote=promote)
+
+    met = split_kernels(variants.choice(random_case()) for _ in range(3000))
+    assert met and met <= split_kernels(variants.cheapest_cases(format, promote))

@@ -1,0 +1,1 @@
+"""Runs every kernel under compute-sanitizer: `python -m sanitizer`, from unittests/."""

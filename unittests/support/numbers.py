@@ -1,0 +1,55 @@
+"""The number formats, and random values in them."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+
+FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
+BF16 = np.dtype(ml_dtypes.bfloat16)
+FP16 = np.dtype(np.float16)
+FP32 = np.dtype(np.float32)
+
+BLOCK = 128
+
+# Each kind of value, as a function of a generator and a count.
+_KINDS = {
+    "normal": lambda rng, count: rng.standard_normal(count).astype(FP8),
+    "uniform": lambda rng, count: rng.uniform(-448, 448, count).astype(FP8),
+    # Sums of 16,384 such products stay within the 13 bits that the tensor core keeps.
+    "integers": lambda rng, count: rng.integers(-3, 4, count).astype(FP8),
+    "int4": lambda rng, count: rng.integers(-8, 8, count, np.int8),
+    "bytes": lambda rng, count: rng.integers(-128, 128, count, np.int8),
+    "sparse_codes": lambda rng, count: rng.integers(0, 6, count, np.uint8),
+}
+
+
+def blocks(length):
+    return -(-length // BLOCK)
+
+
+def bits(array):
+    """The same memory as unsigned integers, in which NaNs and signed zeros compare exactly."""
+    return array.view(f"u{array.itemsize}")
+
+
+@functools.cache
+def _table(kind):
+    return _KINDS[kind](np.random.default_rng(0), 1 << 16)
+
+
+def random_values(rng, kind, shape):
+    """Drawn from a table, which is ten times as fast as rounding each to FP8."""
+    return _table(kind).take(rng.integers(0, 1 << 16, shape, np.uint16))
+
+
+def random_scales(rng, shape):
+    """Of both signs and within a factor of three, so that every output counts in the norm."""
+    scales = rng.random(shape, np.float32) - np.float32(0.5)
+    return scales + np.copysign(np.float32(0.25), scales)
+
+
+def exact_scales(rng, shape):
+    """Powers of two of both signs, and now and then a zero."""
+    choices = np.array([0, *[0.25, 0.5, 1, 2, -0.25, -0.5, -1, -2] * 4], np.float32)
+    return rng.choice(choices if np.prod(shape) > 32 else choices[1:], shape)

@@ -1,0 +1,93 @@
+"""What the operators must compute, in NumPy and float64. Nothing here comes from the package."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .numbers import BF16, BLOCK, FP8, bits, blocks
+
+_FP8_VALUES = np.arange(256, dtype=np.uint8).view(FP8).astype(np.float64)
+
+# FastDeploy's codes 0 to 5: which two of four weights are kept.
+KEPT_POSITIONS = np.array([(2, 3), (1, 3), (1, 2), (0, 3), (0, 2), (0, 1)])
+
+
+@dataclass
+class Operand:
+    """Quantized matrices [E, rows, K]. Activations have E = 1.
+
+    `scales` is [E, rows / rows_per_scale, K / 128], and any of its axes may be 1 instead.
+    """
+
+    values: np.ndarray  # or anything with a shape that `values[expert, rows]` can index
+    scales: np.ndarray
+    rows_per_scale: int = 1
+
+    def dequantize(self, expert, rows):
+        values = self.values[expert, rows]
+        real = _FP8_VALUES.take(bits(values)) if values.dtype == FP8 else values.astype(np.float64)
+        scales = self.scales[expert if len(self.scales) > 1 else 0]
+        scales = scales.take(rows // self.rows_per_scale, axis=0, mode="clip")
+        real *= scales.repeat(BLOCK, axis=1)[:, : real.shape[1]] if scales.shape[1] > 1 else scales
+        return real
+
+
+def unquantized(weight):
+    """A float weight [N, K] or [E, N, K] as an operand."""
+    return Operand(weight.reshape(-1, *weight.shape[-2:]), np.ones((1, 1, 1)))
+
+
+@dataclass
+class Product:
+    """A grouped GEMM: row r of `a` times expert `expert_of_row[r]` of `w`, or unused for -1."""
+
+    a: Operand
+    w: Operand
+    expert_of_row: np.ndarray
+    bias: np.ndarray | None = None  # [N] or [E, N]
+
+    def evaluate(self, rows, columns):
+        result = np.empty((len(rows), len(columns)))
+        experts = self.expert_of_row[rows]
+        for expert in np.unique(experts):
+            mine = experts == expert
+            part = self.a.dequantize(0, rows[mine]) @ self.w.dequantize(expert, columns).T
+            if self.bias is not None:
+                bias = self.bias if self.bias.ndim == 1 else self.bias[expert]
+                part += bias[columns].astype(np.float64)
+            result[mine] = part
+        return result
+
+
+def experts_of_spans(rows, starts, sizes):
+    """Each row's expert, when expert e has `sizes[e]` rows from `starts[e]`."""
+    expert_of_row = np.full(rows, -1, np.int32)
+    for expert, (start, size) in enumerate(zip(starts, sizes, strict=True)):
+        expert_of_row[start : start + size] = expert
+    return expert_of_row
+
+
+def sglang_scales(scales):
+    """Int4 group scales [E, N, K / 128] in SGLang's order."""
+    experts, n, groups = scales.shape
+    together = 1 if groups % 4 else 4
+    interleaved = scales.reshape(experts, n, -1, together).swapaxes(1, 2)
+    return interleaved.reshape(experts, -1, n * together).astype(BF16)
+
+
+def quantize(x, granularity, *, scale=None, power_of_two=False):
+    """FP8 codes and float32 scales of x [..., K]: [1], [..., 1] or [..., K / 128]."""
+    x = x.astype(np.float32)
+    k = x.shape[-1]
+    if scale is None:
+        if granularity == "tensor":
+            amax = np.abs(x).max(initial=0).reshape(1)
+        else:
+            width = BLOCK if granularity == "block" else k
+            amax = np.maximum.reduceat(np.abs(x), np.arange(0, k, width), axis=-1)
+        scale = np.maximum(amax, np.float32(1e-30)) / np.float32(448)
+        if power_of_two:
+            scale = np.exp2(np.ceil(np.log2(scale.astype(np.float64)))).astype(np.float32)
+    divisor = scale.repeat(BLOCK, axis=-1)[..., :k] if scale.shape[-1] == blocks(k) else scale
+    with np.errstate(over="ignore"):
+        return (x / divisor).clip(-448, 448).astype(FP8), scale

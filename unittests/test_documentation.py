@@ -1,0 +1,37 @@
+"""The Python examples of each page run, top to bottom, as one script in an empty folder."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.host
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def script_of(page):
+    """Each example keeps its line numbers, so that a traceback points into the page."""
+    text, script = page.read_text(), ""
+    for example in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        script += "\n" * (text.count("\n", 0, example.start(1)) - script.count("\n")) + example[1]
+    return script
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page.name == "README.md" or script_of(page)],
+    ids=lambda page: page.name,
+)
+def test_the_examples_run(page, tmp_path):
+    script = script_of(page)
+    assert script, f"{page.name} has no example"
+    if "paddleformers" in script:
+        pytest.importorskip("paddleformers")
+    path = tmp_path / f"{page.stem}_examples.py"
+    path.write_text(script)
+    run = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
