@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "errors.h"
+#include "paddle/common/ddim.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
-#include "paddle/phi/api/include/api.h"
 #include "qgemm.h"
 #include "sizes.h"
 
@@ -49,10 +49,6 @@ T* data_or_null(const Tensor& tensor) {
 template <class T = void>
 T* data_or_null(const OptionalTensor& tensor) {
   return tensor ? data_or_null<T>(*tensor) : nullptr;
-}
-
-inline Tensor allocate(const Shape& shape, DataType dtype, const Tensor& beside) {
-  return paddle::experimental::empty(shape, dtype, beside.place());
 }
 
 }  // namespace qgemm::ops

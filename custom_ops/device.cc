@@ -1,10 +1,25 @@
 #include "device.h"
 
+#include "paddle/phi/api/include/context_pool.h"
+#include "paddle/phi/core/dense_tensor.h"
+#include "paddle/phi/core/device_context.h"
+
 #ifdef QGEMM_WITH_KERNELS
 #include <cuda_runtime.h>
 #endif
 
 namespace qgemm::ops {
+
+// Not paddle::empty: on a plug-in device that lacks its kernel, it allocates on the CPU and then
+// makes a blocking copy, which a CUDA graph cannot capture.
+Tensor allocate(const Shape& shape, DataType dtype, const Tensor& beside) {
+  auto tensor = std::make_shared<phi::DenseTensor>();
+  tensor->Resize(common::make_ddim(shape));
+  paddle::experimental::DeviceContextPool::Instance()
+      .Get(beside.place())
+      ->Alloc(tensor.get(), dtype);
+  return Tensor(std::move(tensor));
+}
 
 #ifdef QGEMM_WITH_KERNELS
 

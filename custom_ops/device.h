@@ -13,6 +13,9 @@
 
 namespace qgemm::ops {
 
+// An uninitialized tensor on the same device as `beside`.
+Tensor allocate(const Shape& shape, DataType dtype, const Tensor& beside);
+
 // Makes x's GPU the thread's current one while it lives. Refuses a device that this build cannot
 // run on, so a GPU tensor never reaches the CPU path.
 class Device {
