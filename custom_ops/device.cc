@@ -1,8 +1,12 @@
 #include "device.h"
 
+#include "paddle/phi/api/include/api.h"
+
+#ifdef PADDLE_WITH_CUSTOM_DEVICE
 #include "paddle/phi/api/include/context_pool.h"
 #include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/device_context.h"
+#endif
 
 #ifdef QGEMM_WITH_KERNELS
 #include <cuda_runtime.h>
@@ -10,15 +14,19 @@
 
 namespace qgemm::ops {
 
-// Not paddle::empty: on a plug-in device that lacks its kernel, it allocates on the CPU and then
-// makes a blocking copy, which a CUDA graph cannot capture.
 Tensor allocate(const Shape& shape, DataType dtype, const Tensor& beside) {
+#ifdef PADDLE_WITH_CUSTOM_DEVICE
+  // Where a plug-in has no kernel for it, paddle::empty allocates on the CPU and makes a blocking
+  // copy, which a CUDA graph cannot capture.
   auto tensor = std::make_shared<phi::DenseTensor>();
   tensor->Resize(common::make_ddim(shape));
   paddle::experimental::DeviceContextPool::Instance()
       .Get(beside.place())
       ->Alloc(tensor.get(), dtype);
   return Tensor(std::move(tensor));
+#else
+  return paddle::experimental::empty(shape, dtype, beside.place());
+#endif
 }
 
 #ifdef QGEMM_WITH_KERNELS
