@@ -59,15 +59,26 @@ def is_strided(name: str, tensor: Any) -> bool:
 
 
 def check_contiguous(name: str, tensor: Any) -> None:
-    """For outputs, which Paddle would leave unwritten, and weights, which it would copy."""
+    """For weights, which Paddle would copy on every call."""
     if is_strided(name, tensor):
         raise _strided_error(name, tensor)
+
+
+def writable(name: str, tensor: Any) -> Any:
+    """Return an output for an operator. Paddle would leave a strided view unwritten."""
+    if not is_strided(name, tensor):
+        return tensor
+    if 0 not in tensor.shape:
+        raise _strided_error(name, tensor)
+    return contiguous(name, tensor)
 
 
 def contiguous(name: str, tensor: Any) -> Any:
     """Return an input in row-major order, copying it if it is a strided view."""
     if not is_strided(name, tensor):
         return tensor
+    if 0 in tensor.shape:  # Paddle calls an empty tensor contiguous if its strides equal its shape
+        return paddle._C_ops.as_strided(tensor, list(tensor.shape), list(tensor.shape), 0)
     # contiguous() works in place, and would cut the caller's view loose from its buffer.
     second_view = paddle._C_ops.transpose(tensor, list(range(tensor.ndim)))
     try:

@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 
 from . import _native
-from ._arguments import check_contiguous, contiguous, fits, integer, is_strided
+from ._arguments import contiguous, fits, integer, is_strided, writable
 from ._tensors import dtype_name
 from .formats.checks import MAX_ROWS
 from .formats.tiling import Shape
@@ -57,8 +57,7 @@ def launch(
     inputs = (x, x_scale, w, w_meta, w_scale, groups, span_sizes, bias)
     if out is None:
         return _native.run("qgemm_matmul", *inputs, options)[0]
-    check_contiguous("out", out)
-    (result,) = _native.run("qgemm_matmul_out", *inputs, out, options)
+    (result,) = _native.run("qgemm_matmul_out", *inputs, writable("out", out), options)
     return out if paddle.in_dynamic_mode() else result
 
 
@@ -74,11 +73,9 @@ def in_place(name: str, scales: Any, axes: str) -> tuple[Any, str]:
 
 @lru_cache(maxsize=1024)
 def _span(shape: Shape, strides: Shape, axes: str) -> tuple[int | None, str]:
-    if 0 in shape:
-        return 0, ""
     if set(shape) == {1}:
         return 1, ""
-    if len(shape) != len(axes) or min(strides) < 0:
+    if 0 in shape or len(shape) != len(axes) or min(strides) < 0:
         return None, axes
     last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
     return last + 1, ",".join([axes, *map(str, strides)])

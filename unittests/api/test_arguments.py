@@ -171,3 +171,15 @@ def test_inputs_may_ask_for_gradients():
     x.stop_gradient = bias.stop_gradient = False
     out = pq.matmul(*pq.quantize(x, "token"), weight_of("fp8"), bias=bias)
     assert (download(out) == np.arange(N)).all()
+
+
+@pytest.mark.parametrize("format, granularity", [("fp8", "token"), ("block_fp8", "block")])
+def test_empty_slices_of_buffers_are_no_work(format, granularity):
+    """Paddle calls such a slice non-contiguous."""
+    x, out, index = ones(4, K), ones(4, N, dtype=BF16), np.int32([0, 0, 1, 1])
+    x, out, index = (upload(array) for array in (x, out, index))
+    xq, xs = pq.quantize(x, granularity)
+    assert pq.quantize(x[:0], granularity)[0].shape == [0, 304]
+    result = pq.matmul(xq[:0], xs[:0], weight_of(format, 2), expert_index=index[:0], out=out[:0])
+    assert result.shape == [0, N]
+    assert (download(out) == 1).all()

@@ -272,3 +272,9 @@ def test_deep_gemm_takes_no_rows():
 def test_the_index_conversion_refuses(codes, sizes, message):
     with pytest.raises((ValueError, TypeError), match=re.escape(message)):
         fastdeploy.wfp8afp8_gemm_sparse_idx_convert(upload(codes), *sizes)
+
+
+def test_sglangs_quantizer_takes_empty_slices():
+    buffers = arguments_of(sglang.sgl_per_token_quant_fp8)
+    sglang.sgl_per_token_quant_fp8(*(buffer[:0] for buffer in buffers.values()))
+    assert not download(buffers["output_q"]).astype(FP32).any()

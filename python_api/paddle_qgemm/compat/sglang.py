@@ -13,6 +13,7 @@ from .._arguments import (
     contiguous,
     is_strided,
     shape_of,
+    writable,
 )
 from ..formats.tiling import TILE
 from ._names import known_as
@@ -63,10 +64,9 @@ def sgl_per_token_quant_fp8(
 @known_as(x="input", q="output_q", scale="output_s")
 def _quantize(input: Any, output_q: Any, output_s: Any, granularity: str) -> None:
     check_shape("output_q", output_q, *shape_of("input", input))
-    check_contiguous("output_q", output_q)
-    check_contiguous("output_s", output_s)
+    outputs = writable("output_q", output_q), writable("output_s", output_s)
     x = contiguous("input", input)
-    _native.run("qgemm_quantize_out", x, None, output_q, output_s, granularity, False, False)
+    _native.run("qgemm_quantize_out", x, None, *outputs, granularity, False, False)
 
 
 @known_as(
