@@ -21,7 +21,7 @@ def arrays(problem):
     """The inputs of `pq.matmul` other than the weight, by name."""
     case, scales = problem.case, problem.a.scales[0]
     inputs = {"x": problem.a.values.reshape(case.shape(case.k))}
-    if case.x_scale == "tensor":
+    if case.x_scale_kind == "tensor":
         inputs["x_scale"] = scales.reshape(1)
     elif case.x_scale != "none":
         inputs["x_scale"] = scales.reshape(case.shape(scales.shape[-1]))
@@ -104,7 +104,7 @@ def run_from_floats(problem, x, weight, **pruning):
     )
     xq, xs = pq.quantize(upload(x.reshape(case.shape(case.k))), case.x_scale_kind)
     codes = download(xq).reshape(1, case.rows, -1)[..., : case.k]
-    scales = download(xs).reshape(1, 1 if case.x_scale == "tensor" else case.rows, -1)
+    scales = download(xs).reshape(1, 1 if case.x_scale_kind == "tensor" else case.rows, -1)
     a = reference.Operand(codes, scales)
     problem = replace(problem, a=a, w=reference.unquantized(packed.dequantize()))
     out = Call(problem, packed).result(x=xq, x_scale=xs)
