@@ -38,6 +38,12 @@ def options(
     )
 
 
+def packed_scale_layout(format: str, shape: Shape) -> str:
+    """Name the axes of a packed weight's scales. Those of the other formats lie in tiles."""
+    axes = {"fp8": "r", "block_fp8": "rk"}.get(format)
+    return "e" * (len(shape) - 2) + axes if axes else ""
+
+
 def launch(
     options: str,
     x: Any,

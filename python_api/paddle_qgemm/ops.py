@@ -11,9 +11,6 @@ from ._static import untranslated
 from .formats.tiling import ALIGNMENT, TILE, Shape, round_up, tiles
 from .weight import PackedWeight
 
-# The axes of one expert's scales. The other formats keep theirs in tiles.
-_WEIGHT_SCALE_AXES = {"fp8": "r", "block_fp8": "rk"}
-
 
 @untranslated
 def quantize(
@@ -154,7 +151,7 @@ def _plan(
     strided_layout: str | None = None,
 ) -> tuple[str, str]:
     """Check the shapes of a call. Return the axes of `x_scale`, and the operator's options."""
-    *experts, n, k = weight
+    n, k = weight[-2:]
     rows = x[:-1]
     if not x or x[-1] not in (k, round_up(k, ALIGNMENT), DYNAMIC):
         raise ValueError(f"x must have the weight's K, {k}, as its last axis; got {list(x)}")
@@ -173,7 +170,6 @@ def _plan(
     else:
         axes = _gemm.row_scale_axes("x_scale", x_scale, rows, row_axes)
 
-    w_axes = _WEIGHT_SCALE_AXES.get(format)
     return axes, _gemm.options(
         format,
         n,
@@ -182,7 +178,7 @@ def _plan(
         grouping=grouping,
         x_scale_layout=axes if strided_layout is None else strided_layout,
         x_scale_rows=shared_rows,
-        w_scale_layout="e" * len(experts) + w_axes if w_axes else "",
+        w_scale_layout=_gemm.packed_scale_layout(format, weight),
         promote=promote,
         batch_invariant=batch_invariant,
         expected_rows=expected_rows,

@@ -22,13 +22,17 @@ def run(checkpoint, x, ids, weights):
         up = linear(pq.ColumnParallelQuantLinear, checkpoint, f"{mlp}.up_proj")
         down = linear(pq.RowParallelQuantLinear, checkpoint, f"{mlp}.down_proj")
         yield mlp, down(up(x))
+    yield "no_rows", down(up(x[:0]))
     for name in ("fused.gate_up_proj", "narrow.up_proj"):
-        yield name, linear(pq.ColumnParallelQuantLinear, checkpoint, name, gather_output=True)(x)
+        gathering = linear(pq.ColumnParallelQuantLinear, checkpoint, name, gather_output=True)
+        yield name, gathering(x)
+    yield "no_rows_gathered", gathering(x[:0])
 
     gate_up, down = "moe.experts.gate_up_proj.weight", "moe.experts.down_proj.weight"
     moe = pq.ParallelQuantMoE(checkpoint[gate_up], checkpoint[down], checkpoint.shards[down])
     yield "moe", moe(x, ids, weights)
     yield "no_tokens", moe(x[:0], ids[:0], weights[:0])
+    yield "static_moe", paddle.jit.to_static(moe)(x, ids, weights)
 
 
 def results(folder, name, rank=None):

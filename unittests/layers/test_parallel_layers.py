@@ -90,8 +90,9 @@ def test_two_ranks_agree_with_one_process(folder, format, split):
     first, second = (np.load(folder / f"{format}_{split}_{rank}.npz") for rank in (0, 1))
     for name in expected:
         np.testing.assert_array_equal(first[name], second[name], name)
-    for name in "fused.gate_up_proj", "narrow.up_proj", "narrow", "no_tokens":
+    for name in expected.keys() - {"wide", "moe", "static_moe"}:  # nothing is summed from two ranks
         np.testing.assert_array_equal(first[name], expected[name], name, strict=True)
+    np.testing.assert_array_equal(first["static_moe"], first["moe"])
     same_scales = split == "expert_parallel" or format == "block_fp8"
     for name in "wide", "moe":
         bound = ROUNDING_ERROR if same_scales else REQUANTIZATION_ERROR

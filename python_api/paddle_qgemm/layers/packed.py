@@ -8,11 +8,17 @@ from paddle import nn
 
 from .. import _gemm, formats
 from .._arguments import DYNAMIC, shape_of
-from ..ops import _WEIGHT_SCALE_AXES
 from ..weight import PackedWeight
 
 
-class PackedLayer(nn.Layer):
+class UncastLayer(nn.Layer):
+    """Moves with a model but keeps its dtypes: `model.to(dtype=...)` casts even integer buffers."""
+
+    def _apply(self, func: Callable[..., Any], device: Any, dtype: Any, *rest: Any) -> None:
+        super()._apply(func, device, None, *rest)
+
+
+class PackedLayer(UncastLayer):
     """Holds a weight's tensors as buffers, without copying them, and multiplies by it."""
 
     def __init__(self, weight: PackedWeight, promote: bool, batch_invariant: bool) -> None:
@@ -48,10 +54,6 @@ class PackedLayer(nn.Layer):
         buffer.name = f"{self.full_name()}.{name}"  # a saved model tells tensors apart by name
         self.register_buffer(name, buffer)
 
-    def _apply(self, func: Callable[..., Any], device: Any, dtype: Any, *rest: Any) -> None:
-        """Moves with a model, but keeps its dtypes: `model.to(dtype=...)` would ruin the bytes."""
-        super()._apply(func, device, None, *rest)
-
     def _check_input(self, x: paddle.Tensor) -> None:
         shape, k = shape_of("x", x), self._shape[-1]
         if not shape or shape[-1] not in (k, DYNAMIC):
@@ -68,8 +70,7 @@ class PackedLayer(nn.Layer):
         offsets: paddle.Tensor | None = None,
         expected_rows: int = 0,
     ) -> paddle.Tensor:
-        *experts, n, k = self._shape
-        w_axes = _WEIGHT_SCALE_AXES.get(self._format)
+        n, k = self._shape[-2:]
         options = _gemm.options(
             self._format,
             n,
@@ -77,7 +78,7 @@ class PackedLayer(nn.Layer):
             out_dtype=out_dtype,
             grouping="dense" if offsets is None else "offsets",
             x_scale_layout=xs_axes,
-            w_scale_layout="e" * len(experts) + w_axes if w_axes else "",
+            w_scale_layout=_gemm.packed_scale_layout(self._format, self._shape),
             promote=self._promote,
             batch_invariant=self._batch_invariant,
             expected_rows=expected_rows,

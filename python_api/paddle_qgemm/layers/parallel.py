@@ -13,13 +13,14 @@ import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
 from .._arguments import check_shape
+from .._static import untranslated
 from .._tensors import to_numpy, to_paddle
 from ..convert.stored import Shard
 from ..formats.tiling import TILE, round_up
 from ..weight import PackedWeight
 from .linear import QuantLinear
 from .moe import QuantMoE
-from .packed import weight_shape
+from .packed import UncastLayer, weight_shape
 
 _PADDING = -1
 
@@ -56,29 +57,12 @@ class ColumnParallelQuantLinear(QuantLinear):
             own[channels == _PADDING] = 0
             bias = to_paddle(own, bias.place)
         super().__init__(weight, bias, **options)
-        self._group, self._gathers = group, gather_output
-        if gather_output:
-            everyone = _from_every_rank(channels, group)
-            width = max(map(len, everyone))
-            gathered = [np.pad(c, (0, width - len(c)), constant_values=_PADDING) for c in everyone]
-            found, positions = np.unique(gathered, return_index=True)
-            order = positions[found != _PADDING]
-            if len(order) != full_n:
-                raise ValueError(f"group must hold all {full_n} channels; it holds {len(order)}")
-            self._ranks, self._missing = len(everyone), width - n
-            self.register_buffer("order", to_paddle(order, self.data.place), persistable=False)
+        self.gather = _Gather(channels, full_n, group, self.data.place) if gather_output else None
 
+    @untranslated
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         y = super().forward(x)
-        if not self._gathers:
-            return y
-        if self._missing:  # shards are uneven, and a collective wants equal sizes
-            y = paddle.concat([y, paddle.zeros([*y.shape[:-1], self._missing], y.dtype)], axis=-1)
-        if self._ranks > 1:
-            parts: list[paddle.Tensor] = []
-            dist.all_gather(parts, y, group=self._group)
-            y = paddle.concat(parts, axis=-1)
-        return paddle.index_select(y, self.order, axis=-1)
+        return y if self.gather is None else self.gather(y)
 
 
 class RowParallelQuantLinear(QuantLinear):
@@ -106,11 +90,10 @@ class RowParallelQuantLinear(QuantLinear):
         super().__init__(weight, bias if 0 in shard.columns else None, **options)
         self._group, self._partial = group, _is_partial(shard, group)
 
+    @untranslated
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         y = super().forward(x)
-        if self._partial:
-            dist.all_reduce(y, group=self._group)
-        return y
+        return _sum(y, self._group) if self._partial else y
 
 
 class ParallelQuantMoE(QuantMoE):
@@ -141,13 +124,44 @@ class ParallelQuantMoE(QuantMoE):
         super().__init__(gate_up, down, first_expert=first, total_experts=total, **options)
         self._group, self._partial = group, _is_partial(shard, group)
 
+    @untranslated
     def forward(
         self, x: paddle.Tensor, topk_ids: paddle.Tensor, topk_weights: paddle.Tensor
     ) -> paddle.Tensor:
         y = super().forward(x, topk_ids, topk_weights)
-        if self._partial and 0 not in y.shape:
-            dist.all_reduce(y, group=self._group)
-        return y
+        return _sum(y, self._group) if self._partial else y
+
+
+class _Gather(UncastLayer):
+    """Puts the ranks' channels together in the whole layer's order."""
+
+    def __init__(self, channels: np.ndarray, total: int, group: Group | None, place: Any) -> None:
+        super().__init__()
+        everyone = _from_every_rank(channels, group)
+        self._group, self._ranks = group, len(everyone)
+        width = max(map(len, everyone))  # shards are uneven, and a collective wants equal sizes
+        gathered = [np.pad(c, (0, width - len(c)), constant_values=_PADDING) for c in everyone]
+        found, positions = np.unique(gathered, return_index=True)
+        order = positions[found != _PADDING]
+        if len(order) != total:
+            raise ValueError(f"group must hold all {total} channels; it holds {len(order)}")
+        widening = np.arange(width) % len(channels)
+        self.register_buffer("widening", to_paddle(widening, place), persistable=False)
+        self.register_buffer("order", to_paddle(order, place), persistable=False)
+
+    def forward(self, y: paddle.Tensor) -> paddle.Tensor:
+        y = paddle.index_select(y, self.widening, axis=-1)
+        parts = [y] * self._ranks
+        if self._ranks > 1 and 0 not in y.shape:
+            parts.clear()
+            dist.all_gather(parts, y, group=self._group)
+        return paddle.index_select(paddle.concat(parts, axis=-1), self.order, axis=-1)
+
+
+def _sum(y: paddle.Tensor, group: Group | None) -> paddle.Tensor:
+    if 0 not in y.shape:  # gloo fails on an empty tensor
+        dist.all_reduce(y, group=group)
+    return y
 
 
 def _checked(shard: Any, weight: PackedWeight) -> Shard:
