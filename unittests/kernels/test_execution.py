@@ -127,11 +127,11 @@ def test_a_graph_of_quantizer_and_gemm_equals_eager(rng, format, granularity):
 class Rewriter:
     """Holds a call's inputs at the end of one buffer, which a single kernel fills with new ones.
 
-    With a static scale of 1, the quantizer writes any bytes but FP8's NaNs. The filler before the
-    inputs keeps it busy until well after the GEMM has been allowed to start.
+    With a static scale of 1, the quantizer writes any bytes but FP8's NaNs. One block works through
+    one long row, so it reaches the inputs well after the GEMM has been allowed to start.
     """
 
-    FILLER = 8 << 20
+    FILLER = 1 << 18
 
     def __init__(self, calls):
         parts = [{**call.inputs, **call.weight.tensors} for call in calls]
@@ -154,7 +154,7 @@ class Rewriter:
         raw = np.concatenate([np.pad(piece, (0, -len(piece) % 1024)) for piece in pieces])
         assert (raw & 0x7F != 0x7F).all()
         values = np.pad(bits(raw.view(FP8).astype(BF16)), (self.FILLER, 0)).view(BF16)
-        return upload(values.reshape(-1, 1024))
+        return upload(values[None])
 
     def write(self, version):
         sglang.sgl_per_tensor_quant_fp8(self.sources[version], self.buffer, self.one, True)
