@@ -52,10 +52,17 @@ void launch(void (*kernel)(Parameters...), const LaunchShape& shape, void* strea
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 
-// Waits for the previous kernel's results, then lets the next kernel begin its own set-up.
-__device__ inline void await_previous_kernel() {
+__device__ inline void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// The next kernel may begin its set-up once a thread of every CTA has come here.
+__device__ inline void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// For a short kernel: both at once.
+__device__ inline void await_previous_kernel() {
+  wait_for_previous_kernel();
+  start_next_kernel();
 }
 
 }  // namespace qgemm

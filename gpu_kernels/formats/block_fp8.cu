@@ -1,55 +1,57 @@
 // FP8 with a scale for each 128x128 block of weights and each 1x128 block of activations.
 #include "formats/row_major_fp8.cuh"
+#include "gemm/tokens_as_a.cuh"
 
 namespace qgemm {
 namespace {
 
 struct BlockFp8 : RowMajorFp8 {
-  static constexpr StepCost kCost = {kTileBytes, 2.4f, 200};
-  static constexpr bool kBlockScales = true;
-  static constexpr int kTokenScales = 4;  // a stage's scales: the weight tiles', then the tokens'
+  static constexpr StepCost kCost = {kTileBytes, 79, 2.03, 27};
+  static constexpr int kTokenScales = 2;  // a stage's scales: two weight tiles', then the tokens'
 
-  // The producer's lanes copy the scales one by one, so any strides do and nothing is aligned.
+  static constexpr int scale_bytes(int rows) { return (kTokenScales + rows) * 4; }
+
+  // The token loader's lanes copy the scales one by one, so any strides do and nothing is aligned.
+  template <int kMaxRows>
   class ScaleLoader {
    public:
-    __device__ ScaleLoader(const Params& p, const Work& work)
-        : p_(p),
-          work_(work),
-          weight_(
-              p.w_scale(work.expert, min(work.first_channel / kBlock + lane(), p.n_tiles - 1))) {}
+    __device__ ScaleLoader(const Params& p, const Work& work, int block)
+        : p_(p), rows_(work.rows), first_row_(p.own_row(work.expert, work.first_row)) {
+      const int tile = min(work.first_channel / kBlock + lane(), p.n_tiles - 1);
+      weight_ = p.w_scale(work.expert, tile) + block * p.args.w_scale.block_stride;
+      tokens_ = p.a_scales(work.expert) + block * p.args.a_scale.block_stride;
+    }
 
-    __device__ void load(float* scales, int block, uint64_t* barrier) const {
-      if (lane() < 2) copy(scales + lane(), weight_ + block * p_.args.w_scale.block_stride);
-#pragma unroll 1
-      for (int token = lane(); token < work_.rows; token += 32) {
-        copy(scales + kTokenScales + token, p_.a_scale(work_.expert, work_.first_row + token) +
-                                                block * p_.args.a_scale.block_stride);
+    __device__ void load_next(float* scales, uint64_t* barrier) {
+      if (lane() < kTokenScales) copy_async(scales + lane(), weight_);
+#pragma unroll
+      for (int first = 0; first < kMaxRows; first += 32) {
+        const int token = first + lane();
+        if (token < rows_)
+          copy_async(scales + kTokenScales + token,
+                     tokens_ + p_.a_scale_offset(first_row_ + token));
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(barrier);
+      weight_ += p_.args.w_scale.block_stride;
+      tokens_ += p_.args.a_scale.block_stride;
     }
 
    private:
-    __device__ static void copy(float* to, const float* from) {
-      asm volatile(
-          "cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(cute::cast_smem_ptr_to_uint(to)),
-          "l"(from)
-          : "memory");
-    }
-
     const Params& p_;
-    const Work& work_;
-    const float* weight_;
+    const int rows_, first_row_;
+    const float *weight_, *tokens_;
   };
 
   template <int kRows, int kSlabs, int kSize>
   __device__ __forceinline__ static void step(const Params&, const Operands& in,
                                               float (&sums)[kSlabs][kSize]) {
     const float weight_scale = in.scales[in.tile];
+    const auto* pairs =
+        reinterpret_cast<const float2*>(in.scales + kTokenScales + fragment_column());
     float scales[kRows / 4];
 #pragma unroll
     for (int j = 0; j < kRows / 8; ++j) {
-      const float2 pair =
-          *reinterpret_cast<const float2*>(in.scales + kTokenScales + 8 * j + fragment_token());
+      const float2 pair = pairs[4 * j];
       scales[2 * j] = pair.x * weight_scale, scales[2 * j + 1] = pair.y * weight_scale;
     }
 #pragma unroll
@@ -60,12 +62,37 @@ struct BlockFp8 : RowMajorFp8 {
   }
 };
 
+// The same sums, bit for bit, with the operands' roles exchanged.
+struct BlockFp8ManyTokens : BlockFp8 {
+  static constexpr StepCost kCost = {kTileBytes, 195, 1.43, 162};
+
+  template <int kChannels, int kMaxRows>
+  using Orientation = TokensAsA<kChannels, kMaxRows>;
+
+  template <int kRows, int kSlabs, int kSize>
+  __device__ __forceinline__ static void step(const Params&, const Operands& in,
+                                              float (&sums)[kSlabs][kSize]) {
+    const SharedMatrix tokens(in.tokens + in.consumer * kSlab * kBlock);
+    const float* token_scales = in.scales + kTokenScales + in.consumer * kSlab + fragment_row();
+#pragma unroll
+    for (int row = 0; row < kConsumers * kRows; row += kConsumers * kSlab) {
+      const float scales[] = {token_scales[row] * in.scales[0],
+                              token_scales[row + 8] * in.scales[0]};
+      BlockProduct<kBlock>([&](int step) { return tokens.at(row * kBlock + step * kDenseStep); },
+                           SharedMatrix(in.weights))
+          .add_to(sums[row / (kConsumers * kSlab)], [&](int i) { return scales[i / 2 % 2]; });
+    }
+  }
+};
+
 }  // namespace
 
 const Variants& block_fp8_variants() {
-  static const Variants variants = {instantiate<BlockFp8, 128, 64, 2>("block_fp8 128x64"),
-                                    instantiate<BlockFp8, 128, 160, 1>("block_fp8 128x160"),
-                                    instantiate<BlockFp8, 256, 128, 1>("block_fp8 256x128")};
+  static const Variants variants = {
+      instantiate<BlockFp8, 128, 64, 2>("block_fp8 128x64"),
+      instantiate<BlockFp8, 128, 128, 1>("block_fp8 128x128"),
+      instantiate<BlockFp8, 256, 128, 1>("block_fp8 256x128"),
+      instantiate<BlockFp8ManyTokens, 128, 256, 1>("block_fp8 128x256")};
   return variants;
 }
 

@@ -7,7 +7,7 @@
 namespace qgemm {
 
 // A slab's K block as wgmma takes it. In step s, register 2 w + h of lane l holds channel
-// fragment_channel() + 8 h at the four k from 32 s + 16 w + 4 (l % 4).
+// fragment_row() + 8 h at the four k from 32 s + 16 w + 4 (l % 4).
 using Fragments = uint32_t[kBlock / kDenseStep][4];
 
 template <class Layout>
@@ -19,16 +19,17 @@ struct Int4 : FormatDefaults {
                                               float (&sums)[kSlabs][kSize]) {
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) {
-      const int slab = in.first_slab + i, channel = slab * kSlab + fragment_channel();
-      const float scales[] = {Layout::group_scale(p, in, channel),
-                              Layout::group_scale(p, in, channel + 8)};
+      const int slab = in.first_slab + i, channel = slab * kSlab + fragment_row();
+
       Fragments fragments;
       Layout::decode(in.weights, slab, fragments);
 #pragma unroll
       for (auto& fragment : fragments) pin<4>(fragment);
-      BlockProduct<kRows>([&](int step) -> auto& { return fragments[step]; },
-                          SharedMatrix(in.tokens))
-          .add_to(sums[i], [&](int element) { return scales[element / 2 % 2]; });
+      BlockProduct<kRows> product([&](int step) -> auto& { return fragments[step]; },
+                                  SharedMatrix(in.tokens));
+      const float scales[] = {Layout::group_scale(p, in, channel),
+                              Layout::group_scale(p, in, channel + 8)};
+      product.add_to(sums[i], [&](int element) { return scales[element / 2 % 2]; });
     }
   }
 };

@@ -16,8 +16,8 @@ struct RowMajorFp8 : FormatDefaults {
   }
 
   template <class Copy>
-  __device__ static void fetch(const Params& p, const WeightTile& at, Copy& copy) {
-    copy.box(0, kTileBytes, p.weights, at.expert, at.tile * kBlock, at.block * kBlock);
+  __device__ static void fetch(const Params& p, const WeightTile& at, int offset, Copy& copy) {
+    copy.box(offset, kTileBytes, p.weights, at.expert, at.tile * kBlock, at.block * kBlock);
   }
 
   // The descriptors of one of a consumer's slabs, by K step.

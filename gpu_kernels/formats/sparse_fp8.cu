@@ -10,8 +10,8 @@ namespace {
 struct SparseFp8 : FormatDefaults {
   static constexpr int kValueBytes = kBlock * kBlock / 2, kPositionBytes = kBlock * kBlock / 8;
   static constexpr int kTileBytes = kValueBytes + kPositionBytes;
-  static constexpr StepCost kCost = {kTileBytes, 1.15f, 100};
-  static constexpr bool kChannelScales = true;
+
+  static constexpr StepCost kCost = {kTileBytes, 86, 0.64, 54};
 
   static void describe(Params& p) {
     p.weights = tensor_map({p.args.w, CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -20,9 +20,9 @@ struct SparseFp8 : FormatDefaults {
   }
 
   template <class Copy>
-  __device__ static void fetch(const Params& p, const WeightTile& at, Copy& copy) {
-    copy.box(0, kValueBytes, p.weights, at.expert * p.n_tiles + at.tile, at.block * kSlab, 0);
-    copy.piece(kValueBytes, kPositionBytes, p.args.w_meta, at.index(p));
+  __device__ static void fetch(const Params& p, const WeightTile& at, int offset, Copy& copy) {
+    copy.box(offset, kValueBytes, p.weights, at.expert * p.n_tiles + at.tile, at.block * kSlab, 0);
+    copy.piece(offset + kValueBytes, kPositionBytes, p.args.w_meta, at.index(p));
   }
 
   template <int kRows, int kSlabs, int kSize>
@@ -38,26 +38,30 @@ struct SparseFp8 : FormatDefaults {
     pin<kSteps * kSlabs>(positions);
 
     const SharedMatrix weights(in.weights + in.first_slab * 64), tokens(in.tokens);
-    run_wgmmas<kRows>(sums, [&] {
+    start_wgmmas<kRows>(sums, [&] {
 #pragma unroll
       for (int i = 0; i < kSteps * kSlabs; ++i) {
         const int k = i / kSlabs * kSparseStep, slab = i % kSlabs;
         sparse_wgmma<kRows>(weights.at(slab * 64 + k / 2), positions[i], tokens.at(k), sums[slab]);
       }
     });
+    await_wgmmas<kRows>(sums);
   }
 
   // Each 16 channels are stored as 0, 8, 1, 9, ... 7, 15.
-  __device__ static const float* channel_scale(const Params& p, int expert, int channel) {
-    return static_cast<const float*>(p.args.w_scale.data) + int64_t{expert} * p.n_tiles * kBlock +
-           channel / 16 * 16 + channel % 8 * 2 + channel / 8 % 2;
+  __device__ static void fetch_channel_scale(const Params& p, int expert, int channel,
+                                             float* scale) {
+    const float* scales =
+        static_cast<const float*>(p.args.w_scale.data) + int64_t{expert} * p.n_tiles * kBlock;
+    copy_async(scale, scales + ((channel & ~15) + (channel & 7) * 2 + (channel >> 3 & 1)));
   }
 };
 
 }  // namespace
 
 const Variants& sparse_fp8_variants() {
-  static const Variants variants = {instantiate<SparseFp8, 128, 128, 2>("sparse_fp8 128x128"),
+  static const Variants variants = {instantiate<SparseFp8, 128, 96, 2>("sparse_fp8 128x96"),
+                                    instantiate<SparseFp8, 128, 192, 1>("sparse_fp8 128x192"),
                                     instantiate<SparseFp8, 256, 192, 1>("sparse_fp8 256x192")};
   return variants;
 }

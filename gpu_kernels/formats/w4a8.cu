@@ -9,22 +9,26 @@ namespace {
 
 struct W4a8 : Int4<W4a8> {
   static constexpr int kTileBytes = kValueBytes + kBlock * 4;
-  static constexpr StepCost kCost = {kValueBytes + kBlock * 2, 2.3f, 300};
-  static constexpr float kUnit = 256;
+
+  static constexpr StepCost kCost = {kValueBytes + kBlock * 2, 149, 1.59, 145};
 
   static void describe(Params&) {}
 
   template <class Copy>
-  __device__ static void fetch(const Params& p, const WeightTile& at, Copy& copy) {
+  __device__ static void fetch(const Params& p, const WeightTile& at, int offset, Copy& copy) {
     const int scale_bytes = p.args.w_scale_dtype == QGEMM_FP32 ? 4 : 2;
-    copy.piece(0, kValueBytes, p.args.w, at.index(p));
-    copy.piece(kValueBytes, kBlock * scale_bytes, p.args.w_scale.data, at.index(p));
+    copy.piece(offset, kValueBytes, p.args.w, at.index(p));
+    copy.piece(offset + kValueBytes, kBlock * scale_bytes, p.args.w_scale.data, at.index(p));
   }
 
   // The e4m3 bytes 0 to 16 are exactly n / 512. Adding 0x81 to an odd nibble makes it 2 |v| and
   // sets the sign, so every byte becomes v / 256.
   __device__ static uint32_t low_nibbles(uint32_t word) {
     return (word & 0x0f0f0f0f) + (word & 0x01010101) * 0x81;
+  }
+
+  __device__ static void fetch_channel_scale(const Params&, int, int, float* scale) {
+    *scale = 256;
   }
 
   __device__ __forceinline__ static void decode(const uint8_t* tile, int slab, Fragments& out) {

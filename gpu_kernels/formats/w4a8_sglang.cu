@@ -8,7 +8,8 @@ namespace {
 struct W4a8Sglang : Int4<W4a8Sglang> {
   static constexpr int kRowBytes = kBlock / 2;
   static constexpr int kTileBytes = kValueBytes + kBlock * 4 * 2;
-  static constexpr StepCost kCost = {kValueBytes + kBlock * 2, 2.5f, 400};
+
+  static constexpr StepCost kCost = {kValueBytes + kBlock * 2, 260, 1.59, 220};
 
   // Log2 of the K blocks whose scales are interleaved.
   __host__ __device__ static int interleave(const Params& p) { return p.args.k % 512 ? 0 : 2; }
@@ -26,10 +27,10 @@ struct W4a8Sglang : Int4<W4a8Sglang> {
   }
 
   template <class Copy>
-  __device__ static void fetch(const Params& p, const WeightTile& at, Copy& copy) {
+  __device__ static void fetch(const Params& p, const WeightTile& at, int offset, Copy& copy) {
     const int pairs = kBlock / 2 << interleave(p);
-    copy.box(0, kValueBytes, p.weights, at.expert, at.tile * kBlock, at.block * kRowBytes);
-    copy.box(kValueBytes, 4 * pairs, p.weight_scales, at.expert, at.block >> interleave(p),
+    copy.box(offset, kValueBytes, p.weights, at.expert, at.tile * kBlock, at.block * kRowBytes);
+    copy.box(offset + kValueBytes, 4 * pairs, p.weight_scales, at.expert, at.block >> interleave(p),
              at.tile * pairs);
   }
 
@@ -42,7 +43,7 @@ struct W4a8Sglang : Int4<W4a8Sglang> {
   }
 
   __device__ __forceinline__ static void decode(const uint8_t* tile, int slab, Fragments& out) {
-    const int channel = slab * kSlab + fragment_channel();
+    const int channel = slab * kSlab + fragment_row();
     const uint8_t* row = tile + channel * kRowBytes + lane() % 4 * 2;
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
@@ -66,6 +67,7 @@ struct W4a8Sglang : Int4<W4a8Sglang> {
 
 const Variants& w4a8_sglang_variants() {
   static const Variants variants = {instantiate<W4a8Sglang, 128, 48, 2>("w4a8 sglang 128x48"),
+                                    instantiate<W4a8Sglang, 128, 192, 1>("w4a8 sglang 128x192"),
                                     instantiate<W4a8Sglang, 256, 128, 1>("w4a8 sglang 256x128")};
   return variants;
 }

@@ -1,34 +1,53 @@
-// Where a format's weights go. A format names the pieces of a tile once, for either destination.
+// Asynchronous copies from global memory. A format names the pieces of a weight tile once, for
+// either StageCopy or L2Prefetch.
 #pragma once
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
+#include "gemm/ring.cuh"
+
 namespace qgemm {
 
-// Into a pipeline stage, signalling its barrier.
-struct StageCopy {
-  uint8_t* destination;
-  uint64_t* barrier;
-  cute::TMA::CacheHintSm90 hint;
-  int bytes = 0;  // issued so far
+// One scale, which needs neither a register nor the copy engine's alignment.
+__device__ inline void copy_async(float* shared, const float* global) {
+  asm volatile(
+      "cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(cute::cast_smem_ptr_to_uint(shared)),
+      "l"(global)
+      : "memory");
+}
+
+// Into the ring's current stage, by one thread.
+class StageCopy {
+  using Hint = cute::TMA::CacheHintSm90;
+
+ public:
+  __device__ StageCopy(const Ring& ring, bool read_once)
+      : ring_(ring), hint_(uint64_t(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL)) {}
 
   __device__ void box(int offset, int size, const CUtensorMap& map, int plane, int row,
                       int column) {
-    cute::SM90_TMA_LOAD_3D::copy(&map, barrier, static_cast<uint64_t>(hint), destination + offset,
-                                 column, row, plane);
-    bytes += size;
+    cute::SM90_TMA_LOAD_3D::copy(&map, ring_.full(), hint_, ring_.buffer() + offset, column, row,
+                                 plane);
+    bytes_ += size;
   }
 
   // Piece `index` of an array whose pieces are `size` bytes each.
   __device__ void piece(int offset, int size, const void* array, int64_t index) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1], %2, [%3], %4;" ::"r"(cute::cast_smem_ptr_to_uint(destination + offset)),
+        " [%0], [%1], %2, [%3], %4;" ::"r"(cute::cast_smem_ptr_to_uint(ring_.buffer() + offset)),
         "l"(static_cast<const uint8_t*>(array) + index * size), "r"(size),
-        "r"(cute::cast_smem_ptr_to_uint(barrier)), "l"(static_cast<uint64_t>(hint))
+        "r"(cute::cast_smem_ptr_to_uint(ring_.full())), "l"(hint_)
         : "memory");
-    bytes += size;
+    bytes_ += size;
   }
+
+  __device__ void commit() const { Barrier::arrive_and_expect_tx(ring_.full(), bytes_); }
+
+ private:
+  const Ring& ring_;
+  uint64_t hint_;
+  int bytes_ = 0;
 };
 
 // Into L2 only. That is safe while an earlier kernel may still be writing the weights.

@@ -26,6 +26,12 @@ inline Params make_params(const qgemm_matmul_args& args, const Plan& plan) {
     p.out = tensor_map({args.out, CU_TENSOR_MAP_DATA_TYPE_UINT16, 1, args.rows, args.n, 2 * args.n},
                        kChunk, kSlab);
   }
+  p.a_scale_shift = args.a_scale_rows == kBlock ? 7 : 0;
+  p.channel_tiles = ceil_div(args.n, plan.variant->channels);
+  p.by_tile_rows = cutlass::FastDivmod(plan.tile_rows);
+  p.by_band_tiles = cutlass::FastDivmod(kBand * p.channel_tiles);
+  for (int i = 0; i <= plan.splits; ++i) p.block_cuts[i] = p.k_blocks * i / plan.splits;
+  for (int bit = 0; bit < 32; bit += plan.splits) p.every_splits_bits |= 1u << bit;
   return p;
 }
 
@@ -39,16 +45,24 @@ void launch_gemm(const qgemm_matmul_args& args, const Plan& plan, void* stream) 
   Params p = make_params(args, plan);
   Tile::Format::describe(p);
   launch(gemm_kernel<Tile>,
-         {unsigned(plan.ctas), Tile::kThreads, plan.shared_bytes, unsigned(plan.splits)}, stream,
-         p);
+         {unsigned(plan.ctas), kThreads, plan.shared_bytes, unsigned(plan.splits)}, stream, p);
 }
 
 template <class Format, int kChannels, int kMaxRows, int kCtasPerSm>
 Variant instantiate(const char* name) {
   using Shape = Tile<Format, kChannels, kMaxRows, kCtasPerSm>;
   static_assert(kMaxRows < kChunk << kTokenMaps);
-  return {name,          kChannels,         kMaxRows, kCtasPerSm, Shape::kTokensOffset,
-          Format::kCost, launch_gemm<Shape>};
+  return {name,
+          kChannels,
+          kMaxRows,
+          Shape::kRowStep,
+          Shape::kSplitsK ? kMaxSplits : 1,
+          kCtasPerSm,
+          sizeof(Shape),
+          Shape::kTokensOffset,
+          kConsumers * Shape::kSlotBytes,
+          Format::kCost,
+          launch_gemm<Shape>};
 }
 
 }  // namespace qgemm

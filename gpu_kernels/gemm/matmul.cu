@@ -70,6 +70,8 @@ void check_operands(const qgemm_matmul_args& args) {
                                        : args.w_scale_dtype == QGEMM_BF16 && int4,
       "w_scale must be float32 for FP8 weights, bfloat16 in SGLang's layout, or either for int4");
   require(args.format != QGEMM_BLOCK_FP8 || args.a_scale.data, "block FP8 needs a_scale");
+  require(args.a_scale.row_stride == static_cast<int32_t>(args.a_scale.row_stride),
+          "a_scale's row stride must fit in 32 bits");
   require(args.grouping == QGEMM_DENSE || args.groups, "this grouping needs groups");
   require(args.grouping != QGEMM_SPANS || args.span_sizes, "spans need span_sizes");
   require(args.grouping != QGEMM_ROW_INDEX || args.workspace, "a row index needs a workspace");

@@ -2,26 +2,40 @@
 #pragma once
 
 #include <cuda.h>
+#include <cutlass/fast_math.h>
+
+#include <cute/arch/cluster_sm90.hpp>
 
 #include "gemm/plan.h"
 
 namespace qgemm {
 
-constexpr int kTokenMaps = 4;  // boxes of 16, 32, 64 and 128 rows add up to any tile
+constexpr unsigned kBand = 12;  // row tiles; a wave of 132 tiles is then about square
+constexpr int kTokenMaps = 5;   // boxes of 16, 32, 64, 128 and 256 rows add up to any tile
 
 struct Params {
-  CUtensorMap weights, weight_scales, tokens[kTokenMaps], out;
   qgemm_matmul_args args;
   Plan plan;
-  int n_tiles, k_blocks;
-  int capacity;      // rows set aside for each expert; 0 unless masked
-  bool out_aligned;  // every row of the output starts on 16 bytes
+  int n_tiles, k_blocks;  // of 128
+  int tile_channels, channel_tiles;
+  cutlass::FastDivmod by_tile_rows, by_band_tiles;
+  int block_cuts[kMaxSplits + 1];  // where each CTA of a cluster starts along K
+  unsigned every_splits_bits;      // bits 0, splits, 2 splits...
+  int capacity;                    // rows set aside for each expert; 0 unless masked
+  bool out_aligned;                // every row of the output starts on 16 bytes
 
-  // The scale of activation row `row`, for K block 0.
-  __device__ const float* a_scale(int expert, int row) const {
-    const int own_row = row - expert * capacity;
-    return static_cast<const float*>(args.a_scale.data) + expert * args.a_scale.expert_stride +
-           (args.a_scale_rows == kBlock ? own_row / kBlock : own_row) * args.a_scale.row_stride;
+  int a_scale_shift;  // log2 of the rows that share a scale
+  CUtensorMap weights, weight_scales, tokens[kTokenMaps], out;
+
+  // An activation's scale for K block 0 is a_scales(expert)[a_scale_offset(own_row(expert, row))].
+  __device__ int own_row(int expert, int row) const { return row - expert * capacity; }
+
+  __device__ const float* a_scales(int expert) const {
+    return static_cast<const float*>(args.a_scale.data) + expert * args.a_scale.expert_stride;
+  }
+
+  __device__ int64_t a_scale_offset(int own_row) const {
+    return int64_t{own_row >> a_scale_shift} * static_cast<int>(args.a_scale.row_stride);
   }
 
   // The scale of a channel, or of a block of channels, for K block 0.
@@ -32,7 +46,7 @@ struct Params {
 };
 
 // One output tile. No rows means that there is no more work.
-struct alignas(16) Work {
+struct Work {
   int expert, first_row, rows, first_channel;
 };
 
@@ -50,18 +64,18 @@ struct WeightTile {
 struct Operands {
   const uint8_t* weights;  // its weight tile
   const uint8_t* tokens;
-  const float* scales;  // what the format's stage_scales wrote
+  const float* scales;  // what the format's ScaleLoader wrote
   int tile;             // of the stage's tiles
   int first_slab;       // of the tile's two
-  int block;
+  int consumer, block;
 };
 
-// Where a thread's accumulators lie in a slab: element 4 j + 2 h + c is channel
-// fragment_channel() + 8 h of token 8 j + fragment_token() + c.
+// A thread's first accumulator in a wgmma's 64 rows. It also holds the row 8 below, the next
+// column, and the same four in every further 8 columns.
 __device__ inline int lane() { return threadIdx.x % 32; }
 __device__ inline int warpgroup_thread() { return threadIdx.x % 128; }
-__device__ inline int fragment_channel() { return warpgroup_thread() / 32 * 16 + lane() / 4; }
-__device__ inline int fragment_token() { return lane() % 4 * 2; }
+__device__ inline int fragment_row() { return warpgroup_thread() / 32 * 16 + lane() / 4; }
+__device__ inline int fragment_column() { return lane() % 4 * 2; }
 
 // Tells the compiler that the whole warp holds `value`, which wgmma's operands and branches need.
 __device__ inline int uniform(int value) { return __shfl_sync(~0u, value, 0); }

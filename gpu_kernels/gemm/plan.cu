@@ -7,8 +7,9 @@ namespace qgemm {
 namespace {
 
 constexpr int kMinStages = 3;
-constexpr int kBand = 12;                 // a wave of 132 tiles is then about square
-constexpr int kPrefetchBytes = 16 << 20;  // well inside the L2, beside the running kernel's data
+
+constexpr int kPrefetchBytes = 6 << 20;  // what memory delivers in the gap between two launches
+constexpr int kCachedBytes = 14 << 20;
 
 // No grouping of these rows has more row tiles.
 int64_t most_row_tiles(const qgemm_matmul_args& args, int tile_rows) {
@@ -30,39 +31,44 @@ int64_t most_row_tiles(const qgemm_matmul_args& args, int tile_rows) {
 
 }  // namespace
 
-Plan make_plan(const qgemm_matmul_args& args, const Variant& variant, int tile_rows, int splits,
-               int ctas_per_sm, int multiprocessors) {
-  Plan plan = {&variant, tile_rows, splits};
-  const int64_t tiles = most_row_tiles(args, tile_rows) * ceil_div(args.n, variant.channels);
-  const int resident = multiprocessors * ctas_per_sm;
-  if (splits > 1 && tiles * splits > 8 * multiprocessors) return plan;
-  plan.ctas = splits > 1 ? tiles * splits : std::min<int64_t>(tiles, resident);
-
-  // Operand stages come first, up to a depth that hides the L2's latency; then output slots.
-  const int room = shared_bytes_per_cta(variant.ctas_per_sm) - kControlBytes;
-  const int slot_bytes = variant.channels / kSlab * kSlabChunkBytes;
-  plan.stage_bytes = variant.stage_head_bytes + tile_rows * kBlock;
-  const int stages = std::min((room - 2 * slot_bytes) / plan.stage_bytes, kMaxStages);
-  plan.store_slots = std::min((room - stages * plan.stage_bytes) / slot_bytes / 2 * 2, 6);
-  plan.shared_bytes = stages * plan.stage_bytes + plan.store_slots * slot_bytes + kControlBytes;
-  const int inbox_bytes = ceil_div(tile_rows / kChunk, splits) * splits * 2 * slot_bytes;
-  if (stages < kMinStages || (splits > 1 && inbox_bytes > stages * plan.stage_bytes)) return plan;
-  plan.stages = stages;
-
-  plan.band = kBand;
-  plan.stream_weights = typical_rows(args) <= tile_rows;
-  if (args.grouping == QGEMM_DENSE) {
-    plan.prefetch_blocks =
-        kPrefetchBytes / (plan.ctas * variant.cost.weight_bytes * variant.channels / kBlock);
-  }
-  return plan;
+float expected_rows(const qgemm_matmul_args& args) {
+  const float mean = float(args.rows) / args.experts;
+  return args.expected_rows > 0 ? std::min<float>(args.expected_rows, mean) : mean;
 }
 
-int typical_rows(const qgemm_matmul_args& args) {
-  const int mean = ceil_div(args.rows, args.experts);
-  return args.expected_rows > 0 && args.grouping == QGEMM_MASKED
-             ? std::min(args.expected_rows, mean)
-             : mean;
+Plan make_plan(const qgemm_matmul_args& args, const Variant& variant, int tile_rows, int splits,
+               int multiprocessors) {
+  Plan plan = {&variant, tile_rows, splits};
+  // A split launch is not persistent: it has a cluster for every tile that there could be.
+  const int64_t tiles = most_row_tiles(args, tile_rows) * ceil_div(args.n, variant.channels);
+  if (splits > variant.max_splits || (splits > 1 && tiles * splits > 8 * multiprocessors))
+    return plan;
+  plan.ctas =
+      splits > 1 ? tiles * splits : std::min<int64_t>(tiles, multiprocessors * variant.ctas_per_sm);
+
+  // About a sixth of shared memory goes to output slots, and the rest to operand stages.
+  const int room = shared_bytes_per_cta(variant.ctas_per_sm) - variant.control_bytes;
+  const int chunks = ceil_div(tile_rows / kChunk, splits);
+  const int least_slots = std::max(std::min(chunks, room / 6 / variant.slot_bytes + 1), kMinSlots);
+  plan.stage_bytes = variant.stage_head_bytes + tile_rows * kBlock;
+  const int stages =
+      std::min((room - least_slots * variant.slot_bytes) / plan.stage_bytes, kMaxDepth);
+  const int ring_bytes = stages * plan.stage_bytes;
+  const int inbox_bytes = chunks * splits * kChunk * variant.channels * sizeof(float);
+  if (stages < kMinStages || (splits > 1 && inbox_bytes > ring_bytes)) return plan;
+  plan.stages = stages;
+  plan.slots = std::min((room - ring_bytes) / variant.slot_bytes, kMaxDepth);
+  plan.shared_bytes = variant.control_bytes + ring_bytes + plan.slots * variant.slot_bytes;
+
+  // Weights that pass once or twice should not push small activations and outputs out of the L2.
+  const float rows = expected_rows(args);
+  plan.stream_weights =
+      rows <= 2 * tile_rows && rows * args.experts * (args.k + 2 * args.n) < kCachedBytes;
+  if (args.grouping == QGEMM_DENSE) {
+    plan.prefetch_blocks =
+        std::min(kPrefetchBytes / (plan.ctas * variant.stage_head_bytes), stages);
+  }
+  return plan;
 }
 
 }  // namespace qgemm

@@ -1,4 +1,4 @@
-// The ring of shared-memory stages between the producer warp and the consumer warpgroups.
+// A ring of shared-memory buffers that some warps fill and others empty.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -7,53 +7,47 @@
 
 namespace qgemm {
 
-struct RingControl {
-  uint64_t full[kMaxStages], empty[kMaxStages];
-  Work work[kMaxStages];  // a tile's description rides with its first stage
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+// One arrival for a whole warp, after all that its lanes have read and written.
+__device__ inline void warp_arrive(uint64_t* barrier) {
+  __syncwarp();
+  if (lane() == 0) Barrier::arrive(barrier);
+}
+
+struct RingBarriers {
+  uint64_t full[kMaxDepth], empty[kMaxDepth];
+
+  // By one elected thread: spread over lanes, each barrier would cost a fence of its own.
+  __device__ void initialize(int fillers, int emptiers) {
+#pragma unroll
+    for (int i = 0; i < kMaxDepth; ++i)
+      Barrier::init(&full[i], fillers), Barrier::init(&empty[i], emptiers);
+  }
 };
-static_assert(sizeof(RingControl) <= kControlBytes);
 
-// One warp's position in the ring.
+// One warp's position in a ring.
 class Ring {
-  using Barrier = cutlass::arch::ClusterTransactionBarrier;
-
  public:
-  __device__ Ring(const Plan& plan, uint8_t* shared)
-      : plan_(plan),
-        stages_(shared),
-        control_(*reinterpret_cast<RingControl*>(shared + plan.shared_bytes - kControlBytes)) {}
+  __device__ Ring(RingBarriers& barriers, uint8_t* buffers, int depth, int buffer_bytes)
+      : barriers_(barriers), buffers_(buffers), depth_(depth), buffer_bytes_(buffer_bytes) {}
 
-  // By the whole CTA.
-  __device__ void initialize(int producer_arrivals) {
-    if (threadIdx.x < plan_.stages) {
-      Barrier::init(&control_.full[threadIdx.x], producer_arrivals);
-      Barrier::init(&control_.empty[threadIdx.x], kConsumers * 4);
-      cutlass::arch::fence_view_async_shared();
-    }
-    __syncthreads();
-  }
+  __device__ int index() const { return index_; }
+  __device__ uint8_t* buffer() const { return buffers_ + index_ * buffer_bytes_; }
+  __device__ uint64_t* full() const { return &barriers_.full[index_]; }
 
-  __device__ uint8_t* stage() const { return stages_ + index_ * plan_.stage_bytes; }
-  __device__ Work& work() const { return control_.work[index_]; }
-  __device__ uint64_t* full_barrier() const { return &control_.full[index_]; }
-
-  __device__ void await_empty() const { Barrier::wait(&control_.empty[index_], phase_ ^ 1); }
-  __device__ void commit(int bytes) const { Barrier::arrive_and_expect_tx(full_barrier(), bytes); }
-
-  __device__ void await_full() const { Barrier::wait(full_barrier(), phase_); }
-  __device__ void release() const {
-    __syncwarp();
-    if (lane() == 0) Barrier::arrive(&control_.empty[index_]);
-  }
+  __device__ void await_empty() const { Barrier::wait(&barriers_.empty[index_], phase_ ^ 1); }
+  __device__ void await_full() const { Barrier::wait(full(), phase_); }
+  __device__ void release() const { warp_arrive(&barriers_.empty[index_]); }
 
   __device__ void advance() {
-    if (++index_ == plan_.stages) index_ = 0, phase_ ^= 1;
+    if (++index_ == depth_) index_ = 0, phase_ ^= 1;
   }
 
  private:
-  const Plan& plan_;
-  uint8_t* stages_;
-  RingControl& control_;
+  RingBarriers& barriers_;
+  uint8_t* buffers_;
+  int depth_, buffer_bytes_;
   int index_ = 0, phase_ = 0;
 };
 

@@ -1,6 +1,8 @@
 // Turns any grouping into output tiles, and deals them to the clusters in turn.
 #pragma once
 
+#include <cute/arch/cluster_sm90.hpp>
+
 #include "gemm/params.h"
 
 namespace qgemm {
@@ -40,67 +42,72 @@ __device__ inline Group read_group(const Params& p, int i) {
 
 // Run by one whole warp. Its lanes hold a window of 32 groups, so the number of experts costs
 // neither shared memory nor the consumers' registers.
-template <int kChannels>
+template <class Tile>
 class Scheduler {
  public:
   __device__ explicit Scheduler(const Params& p)
-      : p_(p), groups_(group_count(p.args)), index_(blockIdx.x / p.plan.splits) {}
+      : p_(p), groups_(group_count(p.args)), index_(cute::cluster_id_in_grid().x) {}
 
   __device__ Work next() {
-    while (index_ >= __shfl_sync(~0u, end_, 31)) {
-      if (window_ + 32 >= groups_) return {};
+    while (index_ >= window_tiles_) {
+      if (next_group_ >= groups_) return {};
       slide_window();
     }
-    const int owner = __popc(__ballot_sync(~0u, end_ <= index_));
+    const int owner = 31 - __clz(__ballot_sync(~0u, tiles_before_ <= index_));
     const Group group = {__shfl_sync(~0u, group_.expert, owner),
                          __shfl_sync(~0u, group_.first_row, owner),
                          __shfl_sync(~0u, group_.rows, owner)};
-    const unsigned index = index_ - __shfl_sync(~0u, end_ - tiles(group_), owner);
-    index_ += gridDim.x / p_.plan.splits;
+    const unsigned index = index_ - __shfl_sync(~0u, tiles_before_, owner);
+    index_ += cute::cluster_grid_dims().x;
     return tile_of(group, index);
   }
 
  private:
-  __device__ unsigned channel_tiles() const { return ceil_div(p_.args.n, kChannels); }
-  __device__ unsigned row_tiles(const Group& g) const {
-    return ceil_div(g.rows, p_.plan.tile_rows);
+  __device__ unsigned row_tiles(const Group& group) const {
+    return p_.by_tile_rows.div(group.rows + p_.plan.tile_rows - 1);
   }
-  __device__ unsigned tiles(const Group& g) const { return row_tiles(g) * channel_tiles(); }
 
   __device__ void slide_window() {
-    index_ -= __shfl_sync(~0u, end_, 31);
-    window_ += 32;
-    group_ = window_ + lane() < groups_ ? read_group(p_, window_ + lane()) : Group{};
-    end_ = tiles(group_);
+    index_ -= window_tiles_;
+    group_ = next_group_ + lane() < groups_ ? read_group(p_, next_group_ + lane()) : Group{};
+    next_group_ += 32;
+    const unsigned tiles = row_tiles(group_) * p_.channel_tiles;
+    unsigned sum = tiles;
     for (int distance = 1; distance < 32; distance *= 2) {
-      const unsigned before = __shfl_up_sync(~0u, end_, distance);
-      if (lane() >= distance) end_ += before;
+      const unsigned before = __shfl_up_sync(~0u, sum, distance);
+      if (lane() >= distance) sum += before;
     }
+    tiles_before_ = sum - tiles;
+    window_tiles_ = __reduce_add_sync(~0u, tiles);
   }
 
   // Tiles that run together should share weights and tokens in L2, so a band of row tiles crosses
   // all the channels before the next band starts. Rows are spread evenly over the row tiles.
   __device__ Work tile_of(const Group& group, unsigned index) const {
-    const unsigned count = row_tiles(group), band = p_.plan.band;
-    const unsigned band_start = index / (band * channel_tiles()) * band;
-    const unsigned band_size = min(band, count - band_start);
-    index -= band_start * channel_tiles();
+    constexpr int kChannels = Tile::kChannels, kStep = Tile::kRowStep;
+    if (group.rows <= p_.plan.tile_rows)
+      return {group.expert, group.first_row, group.rows, int(index) * kChannels};
+
+    const unsigned count = row_tiles(group);
+    const unsigned band_start = p_.by_band_tiles.div(index) * kBand;
+    const unsigned band_size = min(kBand, count - band_start);
+    index -= band_start * p_.channel_tiles;
     const unsigned row_tile = band_start + index % band_size;
 
-    const unsigned chunks = ceil_div(group.rows, kChunk);
-    const unsigned each = chunks / count, longer = chunks % count;
-    const int first = (row_tile * each + min(row_tile, longer)) * kChunk;
-    const int rows = (each + (row_tile < longer)) * kChunk;
+    const unsigned steps = ceil_div(group.rows, kStep);
+    const unsigned each = steps / count, longer = steps % count;
+    const int first = (row_tile * each + min(row_tile, longer)) * kStep;
+    const int rows = (each + (row_tile < longer)) * kStep;
     return {group.expert, group.first_row + first, min(rows, group.rows - first),
-            static_cast<int>(index / band_size * kChannels)};
+            int(index / band_size) * kChannels};
   }
 
   const Params& p_;
   const int groups_;
-  int window_ = -32;  // the group of lane 0
-  Group group_ = {};
-  unsigned end_ = 0;  // tiles of the window up to and including this lane's group
-  unsigned index_;    // the next tile, counted from the window's first
+  int next_group_ = 0;  // the first one after the window
+  Group group_ = {};    // this lane's
+  unsigned tiles_before_ = 0, window_tiles_ = 0;
+  unsigned index_;  // the next tile, counted from the window's first
 };
 
 }  // namespace qgemm

@@ -4,7 +4,7 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "gemm/params.h"
+#include "gemm/tile.cuh"
 
 namespace qgemm {
 
@@ -14,57 +14,74 @@ struct BlockRange {
 
 __device__ inline BlockRange own_blocks(const Params& p) {
   const int rank = cute::block_rank_in_cluster();
-  return {p.k_blocks * rank / p.plan.splits, p.k_blocks * (rank + 1) / p.plan.splits};
+  return {p.block_cuts[rank], p.block_cuts[rank + 1]};
 }
 
-// Chunk c of the tile belongs to CTA c % splits. Each CTA sends its part of a chunk to the owner's
-// ring, which is idle because a split launch gives a cluster one tile. Leaves this CTA's chunks in
-// `sums` and returns them as a bit mask.
-template <int kSlabs, int kSize>
-__device__ __forceinline__ unsigned reduce_over_cluster(float (&sums)[kSlabs][kSize], int rows,
-                                                        int splits, uint8_t* ring) {
-  constexpr int kThreads = kConsumers * 128, kQuads = kSlabs * 2;  // a thread's float4s in a chunk
-  const int rank = cute::block_rank_in_cluster();
-  float4* const inbox = reinterpret_cast<float4*>(ring) + threadIdx.x;
-  const auto slot = [&](int part, int quad) { return inbox + (part * kQuads + quad) * kThreads; };
-  const auto own = [&](int chunk, int quad) { return &sums[quad / 2][chunk * 8 + quad % 2 * 4]; };
+// Each CTA sends its part of a chunk to the owner's operand ring, which is idle because a split
+// launch gives a cluster one tile. Leaves the totals of this CTA's own chunks in `sums`.
+template <class Tile>
+__device__ __forceinline__ void reduce_over_cluster(const Params& p, typename Tile::Sums& sums,
+                                                    int rows, Tile& shared) {
+  constexpr int kThreads = kConsumers * 128,
+                kQuads = Tile::kSlabs * 2;  // float4s, a thread and chunk
+  const int rank = cute::block_rank_in_cluster(), splits = p.plan.splits;
+  const unsigned owned = chunks_of_cta(p, rows);
+  float4* const inbox = reinterpret_cast<float4*>(shared.buffers()) + threadIdx.x;
+  const auto letter = [&](int part, int quad) { return inbox + (part * kQuads + quad) * kThreads; };
+  const auto quad_of = [&](int chunk, int quad) {
+    return &sums[quad / 2][chunk * 8 + quad % 2 * 4];
+  };
+  const auto at_peer = [](const void* local, int peer) {
+    return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), peer);
+  };
 
-  cute::cluster_arrive_relaxed();
-  cute::cluster_wait();
-  unsigned owned = 0;
+  if (threadIdx.x == 0) {
+    Barrier::arrive_and_expect_tx(&shared.inbox_full,
+                                  __popc(owned) * (splits - 1) * kQuads * kThreads * 16);
+  }
+  __syncwarp();
+  cute::cluster_wait();  // for the peers' barriers to exist
+  Barrier::arrive(&shared.peers_idle, lane(), lane() < splits);
+  Barrier::wait(&shared.peers_idle, 0);
+
 #pragma unroll
-  for (int chunk = 0, owner = 0; chunk < kSize / 8; ++chunk) {
+  for (int chunk = 0, owner = 0; chunk < Tile::kMaxRows / kChunk; ++chunk) {
     if (chunk * kChunk >= rows) break;
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
-      const float* sum = own(chunk, quad);
-      const uint32_t address = cute::cast_smem_ptr_to_uint(slot(chunk - owner + rank, quad));
-      asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(
-                       cute::set_block_rank(address, owner)),
-                   "f"(sum[0]), "f"(sum[1]), "f"(sum[2]), "f"(sum[3])
-                   : "memory");
+      const float* sum = quad_of(chunk, quad);
+      float4* const to = letter(chunk - owner + rank, quad);
+      if (owner == rank) {
+        *to = {sum[0], sum[1], sum[2], sum[3]};
+      } else {
+        asm volatile(
+            "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+            "[%5];" ::"r"(at_peer(to, owner)),
+            "f"(sum[0]), "f"(sum[1]), "f"(sum[2]), "f"(sum[3]),
+            "r"(at_peer(&shared.inbox_full, owner))
+            : "memory");
+      }
     }
-    owned |= (owner == rank) << chunk;
     if (++owner == splits) owner = 0;
   }
-  cute::cluster_sync();
+  Barrier::wait(&shared.inbox_full, 0);
 
 #pragma unroll
-  for (int chunk = 0; chunk < kSize / 8; ++chunk) {
+  for (int chunk = 0; chunk < Tile::kMaxRows / kChunk; ++chunk) {
+    if (owned >> chunk == 0) break;
     if (!(owned >> chunk & 1)) continue;
 #pragma unroll
-    for (int i = 0; i < kQuads * 4; ++i) own(chunk, i / 4)[i % 4] = 0;
+    for (int i = 0; i < kQuads * 4; ++i) quad_of(chunk, i / 4)[i % 4] = 0;
 #pragma unroll 1
     for (int sender = 0; sender < splits; ++sender) {
 #pragma unroll
       for (int quad = 0; quad < kQuads; ++quad) {
-        const float4 part = *slot(chunk - rank + sender, quad);
-        float* sum = own(chunk, quad);
+        const float4 part = *letter(chunk - rank + sender, quad);
+        float* sum = quad_of(chunk, quad);
         sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
       }
     }
   }
-  return owned;
 }
 
 }  // namespace qgemm

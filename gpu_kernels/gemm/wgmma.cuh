@@ -94,29 +94,34 @@ __device__ __forceinline__ void pin(Register* registers) {
   for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(registers[i]);
 }
 
-// Runs the wgmmas that `issue` starts on `sums` to their end. The tensor core is not left idle by
-// the wait: the other consumer's wgmmas are queued behind these.
+// Starts the wgmmas that `issue` names, on `sums`.
 template <int kRows, int kSlabs, int kSize, class Issue>
-__device__ __forceinline__ void run_wgmmas(float (&sums)[kSlabs][kSize], Issue issue) {
+__device__ __forceinline__ void start_wgmmas(float (&sums)[kSlabs][kSize], Issue issue) {
 #pragma unroll
   for (auto& slab : sums) pin<kRows / 2>(slab);
   cute::warpgroup_arrive();
   issue();
   cute::warpgroup_commit_batch();
+}
+
+// Waiting does not leave the tensor core idle: the other consumer's wgmmas are queued behind these.
+template <int kRows, int kSlabs, int kSize>
+__device__ __forceinline__ void await_wgmmas(float (&sums)[kSlabs][kSize]) {
   cute::warpgroup_wait<0>();
 #pragma unroll
   for (auto& slab : sums) pin<kRows / 2>(slab);
 }
 
 // One slab's product over one K block, apart from the running sums, so that it can be scaled and
-// added in FP32. `weights(step)` is a descriptor or a register fragment.
+// added in FP32. It runs from its construction until add_to. `weights(step)` is a descriptor or a
+// register fragment.
 template <int kRows>
 struct BlockProduct {
   float sums[1][kRows / 2];
 
   template <class Weights>
   __device__ __forceinline__ BlockProduct(Weights weights, SharedMatrix tokens) {
-    run_wgmmas<kRows>(sums, [&] {
+    start_wgmmas<kRows>(sums, [&] {
 #pragma unroll
       for (int step = 0; step < kBlock / kDenseStep; ++step) {
         wgmma<kRows>(weights(step), tokens.at(step * kDenseStep), sums[0], step > 0);
@@ -126,7 +131,8 @@ struct BlockProduct {
 
   // `scale(i)` is the factor of accumulator element i.
   template <class Scale>
-  __device__ __forceinline__ void add_to(float* total, Scale scale) const {
+  __device__ __forceinline__ void add_to(float* total, Scale scale) {
+    await_wgmmas<kRows>(sums);
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) total[i] = fmaf(sums[0][i], scale(i), total[i]);
   }

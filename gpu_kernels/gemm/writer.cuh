@@ -1,0 +1,108 @@
+// A consumer's writer warp. It fetches a tile's scales and bias while the tile is multiplied, and
+// stores the tile's output slots while the next one is, so the consumer never touches global
+// memory.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "gemm/copy.cuh"
+#include "gemm/tile.cuh"
+
+namespace qgemm {
+
+__device__ inline float read_bias(const qgemm_matmul_args& args, int expert, int channel) {
+  const int64_t i = expert * args.bias_expert_stride + channel;
+  if (args.bias_dtype == QGEMM_FP32) return static_cast<const float*>(args.bias)[i];
+  const uint16_t bits = static_cast<const uint16_t*>(args.bias)[i];
+  return args.bias_dtype == QGEMM_FP16 ? __half2float(__ushort_as_half(bits))
+                                       : __bfloat162float(__ushort_as_bfloat16(bits));
+}
+
+// Each lane's copies arrive at Output::scales_ready, and then the warp does.
+constexpr int kScaleArrivals = 32 + 1;
+
+template <class Tile, class Output>
+__device__ __forceinline__ void fetch_scales(const Params& p, const Work& work, int first_channel,
+                                             Output& output) {
+  const float* token_scales = p.a_scales(work.expert);
+  const int first_row = p.own_row(work.expert, work.first_row);
+#pragma unroll 1
+  for (int token = lane(); token < work.rows; token += 32) {
+    if (Tile::kBlockScales || !p.args.a_scale.data) {
+      output.token_scales[token] = 1;
+    } else {
+      copy_async(&output.token_scales[token], token_scales + p.a_scale_offset(first_row + token));
+    }
+  }
+#pragma unroll 1
+  for (int i = lane(); i < Tile::kConsumerChannels; i += 32) {
+    const int channel = min(first_channel + i, p.args.n - 1);
+    Tile::Format::fetch_channel_scale(p, work.expert, channel, &output.channels[i].scale);
+    output.channels[i].bias = p.args.bias ? read_bias(p.args, work.expert, channel) : 0;
+  }
+  cutlass::arch::cpasync_barrier_arrive_noinc(&output.scales_ready);
+  warp_arrive(&output.scales_ready);
+}
+
+// The copy engine cannot stop at a group's last row, nor write rows that are not aligned.
+template <class Tile, class Value>
+__device__ __forceinline__ void store_by_lanes(const Params& p, const uint8_t* slot, int row,
+                                               int rows, int first_channel) {
+  constexpr unsigned kWidth = sizeof(Value) / 2, kPerRow = Tile::kConsumerChannels / kWidth;
+  uint16_t* const out =
+      static_cast<uint16_t*>(p.args.out) + int64_t{row} * p.args.n + first_channel;
+#pragma unroll 1
+  for (unsigned i = lane(); i < rows * kPerRow; i += 32) {
+    const int token = i / kPerRow, channel = i % kPerRow * kWidth;
+    if (first_channel + channel >= p.args.n) continue;
+    *reinterpret_cast<Value*>(out + (token * p.args.n + channel)) =
+        *reinterpret_cast<const Value*>(slot + slot_offset(token, channel));
+  }
+}
+
+template <class Tile>
+__device__ __forceinline__ void store_slot(const Params& p, const uint8_t* slot, int row, int rows,
+                                           int first_channel) {
+  if (!p.out_aligned) {
+    store_by_lanes<Tile, uint16_t>(p, slot, row, rows, first_channel);
+  } else if (rows < kChunk) {
+    store_by_lanes<Tile, uint4>(p, slot, row, rows, first_channel);
+  } else if (cute::elect_one_sync()) {
+    cute::tma_store_fence();
+#pragma unroll
+    for (int channel = 0; channel < Tile::kConsumerChannels; channel += kSlab) {
+      cute::SM90_TMA_STORE_3D::copy(&p.out, slot + slot_offset(0, channel), first_channel + channel,
+                                    row, 0);
+    }
+  }
+  cute::tma_store_arrive();
+}
+
+template <class Tile>
+__device__ __forceinline__ void write_tile(const Params& p, const Work& work, Ring& slots,
+                                           Tile& shared, int consumer) {
+  const int first_channel = work.first_channel + Tile::first_channel(consumer);
+  unsigned chunks = Tile::own_chunks(p, work.rows, consumer);
+  if (chunks == 0) return;
+  // The last tile's scales are free: its slots were filled after they were read.
+  fetch_scales<Tile>(p, work, first_channel, shared.outputs[consumer]);
+
+  Ring oldest = slots;  // of those that the copy engine may still be reading
+  int in_flight = 0;
+#pragma unroll 1
+  for (; chunks; chunks &= chunks - 1) {
+    const int row = (__ffs(chunks) - 1) * kChunk;
+    slots.await_full();
+    store_slot<Tile>(p, slots.buffer(), work.first_row + row, min(work.rows - row, kChunk),
+                     first_channel);
+    slots.advance();
+    if (++in_flight < kMinSlots) continue;
+    cute::tma_store_wait<kMinSlots - 1>();
+    oldest.release(), oldest.advance(), --in_flight;
+  }
+  cute::tma_store_wait<0>();
+  for (; in_flight > 0; --in_flight) oldest.release(), oldest.advance();
+}
+
+}  // namespace qgemm
