@@ -29,14 +29,26 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs --gpu")
     config.addinivalue_line("markers", "cpu: about the CPU path alone; skipped with --gpu")
     config.addinivalue_line("markers", "host: gives the same result whatever the device")
+    config.addinivalue_line("markers", "slow: takes seconds, so a parallel run starts with it")
     config.addinivalue_line("markers", "grid(points): all with --full, else a seeded sample")
 
 
+@pytest.hookimpl(trylast=True)  # after -m and -k have deselected
 def pytest_collection_modifyitems(config, items):
     absent, reason = ("cpu", "CPU path only") if config.option.gpu else ("gpu", "needs --gpu")
     for item in items:
         if item.get_closest_marker(absent):
             item.add_marker(pytest.mark.skip(reason=reason))
+    _start_with_slow_tests(items, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+
+
+def _start_with_slow_tests(items, workers):
+    """Each worker is first given an equal run of the tests: deal the slow ones to the heads."""
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    share = -(-len(items) // workers)
+    items[:] = [item for item in items if item not in slow]
+    for worker in range(workers):
+        items[worker * share : worker * share] = slow[worker::workers]
 
 
 def pytest_exception_interact(node):

@@ -19,6 +19,7 @@ from support.numbers import BF16, BLOCK, FP16, FP32, random_scales
 from support.reference import KEPT_POSITIONS, Operand, Product, experts_of_spans, sglang_scales
 from support.tensors import borrow, download, paddle_dtype, upload
 
+SLOW_WEIGHT = 400_000_000
 SAMPLED_POINTS = 24
 # The most multiply-adds in a sampled point, for the CPU path and for the GPU.
 SAMPLED_WORK = {False: 1 << 29, True: 1 << 37}
@@ -44,9 +45,16 @@ def pytest_generate_tests(metafunc):
     by_weight = {}
     for point in sorted(chosen, key=lambda p: -p.m):  # later points then fit in cached memory
         by_weight.setdefault((point.e, point.n, point.k), []).append(point)
-    shapes = sorted(by_weight)
-    ids = ["x".join(map(str, shape)) for shape in shapes]
-    metafunc.parametrize(("shape", "cases"), [(s, by_weight[s]) for s in shapes], ids=ids)
+    tests = [
+        pytest.param(
+            shape,
+            by_weight[shape],
+            id="x".join(map(str, shape)),
+            marks=[pytest.mark.slow] if np.prod(shape) > SLOW_WEIGHT else [],
+        )
+        for shape in sorted(by_weight)
+    ]
+    metafunc.parametrize(("shape", "cases"), tests)
 
 
 @pytest.fixture(autouse=True)

@@ -54,6 +54,7 @@ def cases(format, grouping):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("grouping", GROUPINGS)
 def test_any_gemm_of_small_integers_is_exact(request, full, format, grouping):

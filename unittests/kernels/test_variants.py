@@ -13,11 +13,16 @@ every_family = pytest.mark.parametrize(("format", "promote"), variants.FAMILIES)
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @every_family
-@pytest.mark.parametrize("least_k", [1, variants.LONGER_THAN_ANY_RING])
-def test_each_kernel_is_exact(rng, format, promote, least_k):
+def test_each_kernel_is_exact(rng, format, promote):
+    cases = {
+        case: kernel
+        for least_k in (1, variants.LONGER_THAN_ANY_RING)
+        for kernel, case in variants.cheapest_cases(format, promote, least_k).items()
+    }
     failures = []
-    for kernel, case in variants.cheapest_cases(format, promote, least_k).items():
+    for case, kernel in cases.items():
         try:
             run_and_check(draw(rng, case))
         except AssertionError as failure:

@@ -2,11 +2,13 @@
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-TOOLS = ("memcheck", "racecheck", "synccheck")
+TOOLS = ("memcheck", "synccheck", "racecheck")
 SHOWN_LINES = 25
 
 
@@ -16,11 +18,12 @@ def start(tool, share, shares, log):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *options]
     with log.open("w") as output:
         return subprocess.Popen(
-            [*sanitizer, sys.executable, "-m", "sanitizer.workload", str(share), str(shares)],
+            [*sanitizer, sys.executable, "-m", "sanitizer.workload", tool, str(share), str(shares)],
             cwd=Path(__file__).parents[1],
             env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
             stdout=output,
             stderr=subprocess.STDOUT,
+            start_new_session=True,  # so that a hung run can be ended with its child
         )
 
 
@@ -31,10 +34,24 @@ def first_report(lines):
     return "\n".join(lines[first : first + SHOWN_LINES])
 
 
+def report(log, process, deadline):
+    """Waits for a run, says how it went, and returns whether it was clean."""
+    try:
+        outcome = "FAILED" if process.wait(max(deadline - time.monotonic(), 0)) else "clean"
+    except subprocess.TimeoutExpired:
+        outcome = "UNFINISHED"
+    lines = log.read_text().splitlines() or [""]
+    print(f"{outcome}: {log}: {lines[-1].strip('= ')}", flush=True)
+    if outcome == "FAILED":
+        print(first_report(lines), flush=True)
+    return outcome == "clean"
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m sanitizer", description=__doc__)
     parser.add_argument("--tool", action="append", choices=TOOLS, help="only this tool")
     parser.add_argument("--logs", type=Path, default=Path(__file__).parents[2] / "build/sanitizer")
+    parser.add_argument("--timeout", type=float, default=300, help="seconds for all the runs")
     options = parser.parse_args()
     options.logs.mkdir(parents=True, exist_ok=True)
 
@@ -45,13 +62,15 @@ def main():
             log = options.logs / f"{tool}-{share}.log"
             runs[log] = start(tool, share, shares, log)
 
-    for log, process in runs.items():
-        failed = process.wait()
-        lines = log.read_text().splitlines()
-        print(f"{'FAILED' if failed else 'clean'}: {log}: {lines[-1].strip('= ')}", flush=True)
-        if failed:
-            print(first_report(lines), flush=True)
-    sys.exit(any(process.returncode for process in runs.values()))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # leave no kernel spinning
+    deadline = time.monotonic() + options.timeout
+    try:
+        clean = [report(log, process, deadline) for log, process in runs.items()]
+    finally:
+        for process in runs.values():
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+    sys.exit(not all(clean))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""Launches every kernel through the C interface. Arguments: this process's share, of how many."""
+"""Launches every kernel through the C interface. Arguments: the tool, a share, of how many."""
 
 import itertools
 import sys
+import time
 from functools import partial
 
 import numpy as np
@@ -140,18 +141,23 @@ def moe(rng, granularity, dtype, k, id_dtype):
         assert (out.read().astype(FP32) == held.reshape(tokens, -1).sum(1, keepdims=True)).all()
 
 
-def steps():
-    """Each kernel unsplit and split; then the edges of every buffer; then the small kernels."""
+def kernel_cases(family, tool):
+    """Each kernel's smallest problem, unsplit and split, and one that goes round its ring."""
+    cases = {}
+    for least_k in (1, variants.LONGER_THAN_ANY_RING):
+        for (kernel, splits), case in variants.cheapest_cases(*family, least_k).items():
+            # Racecheck stalls in a split launch, and records every access of a long one.
+            if tool != "racecheck" or (splits == 1 and (least_k == 1 or case.n <= 128)):
+                cases.setdefault((kernel, splits > 1, least_k), case)
+    return dict.fromkeys(cases.values())
+
+
+def steps(tool):
+    """Every GEMM kernel; then the edges of every buffer; then the small kernels."""
     for family in variants.FAMILIES:
-        cases = {}
-        for least_k in (variants.LONGER_THAN_ANY_RING, 1):
-            for (kernel, splits), case in variants.cheapest_cases(*family, least_k).items():
-                cases.setdefault((kernel, splits > 1), case)
-        yield from (partial(gemm, case=case) for case in cases.values())
+        yield from (partial(gemm, case=case) for case in kernel_cases(family, tool))
 
     for format in FORMATS:
-        several_tiles_a_block = Case(format, "offsets", (17,) * 300, n=64, k=16, spare=0)
-        yield partial(gemm, case=several_tiles_a_block)
         for grouping, rows in itertools.product(GROUPINGS, (1, 17, 129, 257)):
             n = 72 if rows == 17 or grouping == "dense" else 131
             case = Case(format, grouping, (0, rows), n, k=133, spare=0, bias="expert")
@@ -167,12 +173,16 @@ def steps():
         for k, id_dtype in [(272, np.int32), (77, np.int64)]:
             yield partial(moe, granularity=granularity, dtype=dtype, k=k, id_dtype=id_dtype)
 
+    for format in FORMATS:  # several tiles for a block
+        yield partial(gemm, case=Case(format, "offsets", (17,) * 300, n=64, k=16, spare=0))
+
 
 def main():
-    share, shares = map(int, sys.argv[1:])
+    tool, share, shares = sys.argv[1], *map(int, sys.argv[2:])
+    start = time.monotonic()
     memory.use_first_gpu()
-    for index, step in list(enumerate(steps()))[share::shares]:
-        print(step.func.__name__, step.keywords, flush=True)
+    for index, step in list(enumerate(steps(tool)))[share::shares]:
+        print(f"{time.monotonic() - start:5.1f} s", step.func.__name__, step.keywords, flush=True)
         step(np.random.default_rng(index))
         memory.synchronize()
 
