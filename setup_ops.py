@@ -38,8 +38,8 @@ def main() -> None:
 
     libraries.require_paddle()
     if toolchain.find_cuda() and not toolchain.find_cutlass():
-        # Only its headers are used.
-        pip_install("--no-deps", toolchain.CUTLASS_REQUIREMENT)
+        target = f"--target={toolchain.CUTLASS_DOWNLOAD}"
+        pip_install("--no-deps", target, toolchain.CUTLASS_REQUIREMENT)
     libraries.build(options.into if options.command == "build" else libraries.IN_TREE)
     if options.command == "install" and not is_installed_from_here():
         pip_install("--editable", str(libraries.ROOT))

@@ -13,6 +13,8 @@ from pathlib import Path
 
 CUTLASS_VERSION = "4.2.0.0"
 CUTLASS_REQUIREMENT = f"nvidia-cutlass=={CUTLASS_VERSION}"
+# Where setup_ops.py unpacks that package, whose own dependencies the headers do not need.
+CUTLASS_DOWNLOAD = Path(__file__).resolve().parent.parent / "build" / f"cutlass-{CUTLASS_VERSION}"
 OLDEST_CUDA = (12, 6)
 
 
@@ -78,7 +80,7 @@ def _package_folders(package: str) -> Iterator[Path]:
 
 def find_cutlass() -> Path | None:
     """The folder of CUTLASS's headers."""
-    for folder in _package_folders("cutlass_library"):
+    for folder in (CUTLASS_DOWNLOAD / "cutlass_library", *_package_folders("cutlass_library")):
         if (folder.parent / f"nvidia_cutlass-{CUTLASS_VERSION}.dist-info").exists():
             return folder / "source" / "include"
     return None
