@@ -7,11 +7,11 @@ namespace {
 
 struct BlockFp8 : RowMajorFp8 {
   static constexpr StepCost kCost = {kTileBytes, 79, 2.03, 27};
-  static constexpr int kTokenScales = 2;  // a stage's scales: two weight tiles', then the tokens'
+  static constexpr int kTokenScales = 4;  // a stage's scales: two weight tiles', then the tokens'
 
   static constexpr int scale_bytes(int rows) { return (kTokenScales + rows) * 4; }
 
-  // The token loader's lanes copy the scales one by one, so any strides do and nothing is aligned.
+  // The token loader's lanes copy the scales, so any strides do. Aligned columns go four at a time.
   template <int kMaxRows>
   class ScaleLoader {
    public:
@@ -20,16 +20,28 @@ struct BlockFp8 : RowMajorFp8 {
       const int tile = min(work.first_channel / kBlock + lane(), p.n_tiles - 1);
       weight_ = p.w_scale(work.expert, tile) + block * p.args.w_scale.block_stride;
       tokens_ = p.a_scales(work.expert) + block * p.args.a_scale.block_stride;
+      const auto column = reinterpret_cast<uintptr_t>(tokens_ + first_row_);
+      in_fours_ = p.args.a_scale.row_stride == 1 && p.a_scale_shift == 0 &&
+                  (column | p.args.a_scale.block_stride * 4) % 16 == 0;
     }
 
     __device__ void load_next(float* scales, uint64_t* barrier) {
-      if (lane() < kTokenScales) copy_async(scales + lane(), weight_);
+      if (lane() < 2) copy_async(scales + lane(), weight_);
+      scales += kTokenScales;
+      if (in_fours_) {
 #pragma unroll
-      for (int first = 0; first < kMaxRows; first += 32) {
-        const int token = first + lane();
-        if (token < rows_)
-          copy_async(scales + kTokenScales + token,
-                     tokens_ + p_.a_scale_offset(first_row_ + token));
+        for (int first = 0; first < kMaxRows; first += 128) {
+          const int token = first + 4 * lane();
+          if (token < rows_)
+            copy_four_async(scales + token, tokens_ + first_row_ + token, min(rows_ - token, 4));
+        }
+      } else {
+#pragma unroll
+        for (int first = 0; first < kMaxRows; first += 32) {
+          const int token = first + lane();
+          if (token < rows_)
+            copy_async(scales + token, tokens_ + p_.a_scale_offset(first_row_ + token));
+        }
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(barrier);
       weight_ += p_.args.w_scale.block_stride;
@@ -40,6 +52,7 @@ struct BlockFp8 : RowMajorFp8 {
     const Params& p_;
     const int rows_, first_row_;
     const float *weight_, *tokens_;
+    bool in_fours_;
   };
 
   template <int kRows, int kSlabs, int kSize>
@@ -73,14 +86,19 @@ struct BlockFp8ManyTokens : BlockFp8 {
   __device__ __forceinline__ static void step(const Params&, const Operands& in,
                                               float (&sums)[kSlabs][kSize]) {
     const SharedMatrix tokens(in.tokens + in.consumer * kSlab * kBlock);
-    const float* token_scales = in.scales + kTokenScales + in.consumer * kSlab + fragment_row();
+
+    const float* token_scales = in.scales + kTokenScales + in.consumer * kSlab + in.fragment_row;
+    constexpr int kSlabPitch = kConsumers * kSlab;
+    float scales[kSlabs][2];
 #pragma unroll
-    for (int row = 0; row < kConsumers * kRows; row += kConsumers * kSlab) {
-      const float scales[] = {token_scales[row] * in.scales[0],
-                              token_scales[row + 8] * in.scales[0]};
-      BlockProduct<kBlock>([&](int step) { return tokens.at(row * kBlock + step * kDenseStep); },
-                           SharedMatrix(in.weights))
-          .add_to(sums[row / (kConsumers * kSlab)], [&](int i) { return scales[i / 2 % 2]; });
+    for (int i = 0; i < 2 * kRows / kSlab; ++i)
+      scales[i / 2][i % 2] = token_scales[i / 2 * kSlabPitch + i % 2 * 8] * in.scales[0];
+#pragma unroll
+    for (int slab = 0; slab < kRows / kSlab; ++slab) {
+      BlockProduct<kBlock>(
+          [&](int step) { return tokens.at(slab * kSlabPitch * kBlock + step * kDenseStep); },
+          SharedMatrix(in.weights))
+          .add_to(sums[slab], [&](int i) { return scales[slab][i / 2 % 2]; });
     }
   }
 };

@@ -19,7 +19,7 @@ struct Int4 : FormatDefaults {
                                               float (&sums)[kSlabs][kSize]) {
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) {
-      const int slab = in.first_slab + i, channel = slab * kSlab + fragment_row();
+      const int slab = in.first_slab + i, channel = slab * kSlab + in.fragment_row;
 
       Fragments fragments;
       Layout::decode(in.weights, slab, fragments);

@@ -12,9 +12,13 @@ __device__ __forceinline__ void multiply(const Params& p, typename Tile::Sums& s
                                          int consumer) {
   const unsigned channel = Tile::first_channel(consumer);
   const auto [begin, end] = own_blocks(p);
+  // Through a shuffle, or the compiler works it out again on every step's critical path.
+  const int row = __shfl_sync(~0u, fragment_row(), lane());
+  bool full = true;  // the caller waited for the first stage
 #pragma unroll 1
   for (int block = begin; block < end; ++block, stages.advance()) {
-    stages.await_full();
+    if (!full) stages.await_full();
+    full = stages.next_is_full();  // asked now, so that the answer's latency passes during the step
     const uint8_t* stage = stages.buffer();
     const Operands operands = {stage + channel / kBlock * Tile::Format::kTileBytes,
                                stage + Tile::kTokensOffset,
@@ -22,7 +26,8 @@ __device__ __forceinline__ void multiply(const Params& p, typename Tile::Sums& s
                                int(channel / kBlock),
                                int(channel % kBlock / kSlab),
                                consumer,
-                               block};
+                               block,
+                               row};
     Tile::Format::template step<kRows>(p, operands, sums);
     stages.release();
   }
@@ -32,6 +37,7 @@ template <class Tile>
 __device__ __forceinline__ void consume(const Params& p, Tile& shared, int consumer) {
   Ring stages = shared.operand_ring(p.plan), slots = shared.output_ring(p.plan, consumer);
   auto& output = shared.outputs[consumer];
+
   for (int parity = 0;;) {
     stages.await_full();
     const int rows = uniform(shared.rows[stages.index()]);

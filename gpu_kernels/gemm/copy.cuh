@@ -16,6 +16,14 @@ __device__ inline void copy_async(float* shared, const float* global) {
       : "memory");
 }
 
+// The first `count` of four aligned scales.
+__device__ inline void copy_four_async(float* shared, const float* global, int count) {
+  asm volatile(
+      "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(cute::cast_smem_ptr_to_uint(shared)),
+      "l"(global), "r"(4 * count)
+      : "memory");
+}
+
 // Into the ring's current stage, by one thread.
 class StageCopy {
   using Hint = cute::TMA::CacheHintSm90;

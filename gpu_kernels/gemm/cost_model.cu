@@ -8,86 +8,87 @@
 #include <utility>
 
 #include "gemm/plan.h"
+#include "status.h"
 
 namespace qgemm {
 namespace {
 
-constexpr float kBytesPerNs = 3340;
-constexpr float kRereadShare = 0.118;  // of the weights, fetched again by each further row tile
-constexpr float kLoadLatency = 577;
-constexpr float kTokenLoad = 0.826;  // a row and K block
-constexpr float kTileStart = 359;
-constexpr float kFinishRow = 5.26;  // a row of 128 channels
-constexpr float kSendRow = 26.8;    // the same, to another CTA
-constexpr float kClusterMember = 129;
-constexpr float kOverlapOnIdleSms = 961;  // saved when the next launch can start beside this one
-constexpr float kOverlapOnSharedSms = 427;
+constexpr double kBytesPerNs = 3340;
+constexpr double kRereadShare = 0.118;  // of the weights, fetched again by each further row tile
+constexpr double kLoadLatency = 577;
+constexpr double kTokenLoad = 0.826;  // a row and K block
+constexpr double kTileStart = 359;
+constexpr double kFinishRow = 5.26;  // a row of 128 channels
+constexpr double kSendRow = 26.8;    // the same, to another CTA
+constexpr double kClusterMember = 129;
+constexpr double kOverlapOnIdleSms = 961;  // saved when the next launch can start beside this one
+constexpr double kOverlapOnSharedSms = 427;
 
 // A maximum with a rounded corner: two limits that are nearly equal hinder each other.
-float slowest(float a, float b, float c = 0) {
-  const auto fourth = [](float x) { return x * x * (x * x); };
+double slowest(double a, double b, double c = 0) {
+  const auto fourth = [](double x) { return x * x * (x * x); };
   return std::sqrt(std::sqrt(fourth(a) + fourth(b) + fourth(c)));
 }
 
 // What the host can guess of the groups, whose true sizes are on the device.
 struct Workload {
-  float groups;        // that have any rows
-  float rows, spread;  // of such a group: mean and standard deviation
+  double groups;        // that have any rows
+  double rows, spread;  // of such a group: mean and standard deviation
   int most_rows;
 };
 
 Workload guess_workload(const qgemm_matmul_args& args) {
-  if (args.experts == 1) return {1, float(expected_rows(args)), 0, args.rows};
-  const float mean = expected_rows(args);
-  const float used = 1 - std::exp(-mean);  // as for tokens routed at random
-  return {std::max(args.experts * used, 1.f), mean / used, 1.2f * std::sqrt(mean / used),
+  if (args.experts == 1) return {1, double(expected_rows(args)), 0, args.rows};
+  const double mean = expected_rows(args);
+  const double used = 1 - std::exp(-mean);  // as for tokens routed at random
+  return {std::max(args.experts * used, 1.0), mean / used, 1.2 * std::sqrt(mean / used),
           args.grouping == QGEMM_MASKED ? args.rows / args.experts : args.rows};
 }
 
-float mean_row_tiles(const Workload& load, int tile_rows) {
-  const auto tiles = [&](float deviations) {
+double mean_row_tiles(const Workload& load, int tile_rows) {
+  const auto tiles = [&](double deviations) {
     const int rows = std::clamp<int>(load.rows + deviations * load.spread, 1, load.most_rows);
     return ceil_div(rows, tile_rows);
   };
-  return 0.3f * tiles(-1) + 0.35f * tiles(0) + 0.3f * tiles(1) + 0.05f * tiles(3);
+  return 0.3 * tiles(-1) + 0.35 * tiles(0) + 0.3 * tiles(1) + 0.05 * tiles(3);
 }
 
-float estimate(const qgemm_matmul_args& args, const Workload& load, const Plan& plan,
-               int multiprocessors) {
+double estimate(const qgemm_matmul_args& args, const Workload& load, const Plan& plan,
+                int multiprocessors) {
   const Variant& variant = *plan.variant;
   const StepCost& cost = variant.cost;
-  const float splits = plan.splits, weight_tiles = variant.channels / kBlock,
-              step = variant.row_step;
-  const float blocks = ceil_div(ceil_div(args.k, kBlock), plan.splits);
-  const float row_tiles = mean_row_tiles(load, plan.tile_rows);
-  const float rows =
-      std::clamp<float>(load.spread ? load.rows / row_tiles + step / 2
-                                    : std::ceil(load.rows / step / std::round(row_tiles)) * step,
-                        step, plan.tile_rows);
-  const float ctas = load.groups * (load.spread ? row_tiles : std::round(row_tiles)) *
-                     ceil_div(args.n, variant.channels) * splits;
+  const double splits = plan.splits, weight_tiles = variant.channels / kBlock,
+               step = variant.row_step;
+  const double blocks = ceil_div(ceil_div(args.k, kBlock), plan.splits);
+  const double row_tiles = mean_row_tiles(load, plan.tile_rows);
+  const double rows =
+      std::clamp<double>(load.spread ? load.rows / row_tiles + step / 2
+                                     : std::ceil(load.rows / step / std::round(row_tiles)) * step,
+                         step, plan.tile_rows);
+  const double ctas = load.groups * (load.spread ? row_tiles : std::round(row_tiles)) *
+                      ceil_div(args.n, variant.channels) * splits;
 
   // One CTA's tile.
-  const float throughput = weight_tiles * (cost.fixed + cost.row * rows) + kTokenLoad * rows;
-  const float chain = weight_tiles * (cost.serial + cost.row * rows / 2);
-  const float sending =
+  const double throughput = weight_tiles * (cost.fixed + cost.row * rows) + kTokenLoad * rows;
+  const double chain = weight_tiles * (cost.serial + cost.row * rows / 2);
+  const double sending =
       splits > 1 ? kClusterMember * splits + kSendRow * rows * weight_tiles * (1 - 1 / splits) : 0;
-  const float ends = kTileStart + kFinishRow * rows * weight_tiles / splits + sending;
-  const float bytes =
+  const double ends = kTileStart + kFinishRow * rows * weight_tiles / splits + sending;
+  const double bytes =
       weight_tiles * blocks * cost.weight_bytes * (1 + kRereadShare * (row_tiles - 1)) / row_tiles +
-      load.groups * load.rows * (args.k + 2.f * args.n) / ctas;
+      load.groups * load.rows * (args.k + 2.0 * args.n) / ctas;
 
   // A cluster lies within one GPC, so large ones leave some SMs unused.
-  const float sms = multiprocessors * (splits <= 2 ? 1 : splits <= 4 ? 0.91f : 0.79f);
-  const auto wave = [&](float running) {
-    const float sharers = running > sms ? 2 : 1;
-    const float tile =
+  const double sms = multiprocessors * (splits <= 2 ? 1 : splits <= 4 ? 0.91 : 0.79);
+  const auto wave = [&](double running) {
+    const double sharers = running > sms ? 2 : 1;
+    const double tile =
         blocks * slowest(sharers * throughput, chain, kLoadLatency / plan.stages) + ends;
-    const float memory = running * bytes / kBytesPerNs;
+    const double memory = running * bytes / kBytesPerNs;
     return std::sqrt(slowest(tile * tile, memory * memory));
   };
-  const float resident = sms * variant.ctas_per_sm, full_waves = std::ceil(ctas / resident) - 1;
-  const float idle = std::clamp(float(multiprocessors) / plan.ctas - 1, 0.f, 1.f);
+  const double resident = sms * variant.ctas_per_sm, full_waves = std::ceil(ctas / resident) - 1;
+  const double idle = std::clamp(double(multiprocessors) / plan.ctas - 1, 0.0, 1.0);
   return full_waves * wave(resident) + wave(ctas - full_waves * resident) -
          kOverlapOnIdleSms * idle - kOverlapOnSharedSms * (variant.ctas_per_sm - 1);
 }
@@ -99,12 +100,12 @@ Plan choose_plan(const qgemm_matmul_args& args, const Variants& variants, int mu
   // A tile that is too tall costs only some depth of the ring, so groups get room for skewed
   // routing.
   const int rows =
-      std::min<float>(load.spread ? 2 * (load.rows + 3 * load.spread) : load.rows, load.most_rows);
+      std::min<double>(load.spread ? 2 * (load.rows + 3 * load.spread) : load.rows, load.most_rows);
   // Splitting K changes the order of the additions.
   const int most_splits = args.batch_invariant ? 1 : ceil_div(args.k, kBlock) / 2;
 
   Plan best = {};
-  float best_time = std::numeric_limits<float>::infinity();
+  double best_time = std::numeric_limits<double>::infinity();
   for (const Variant& variant : variants) {
     const int fewest = ceil_div(rows, variant.max_rows);
     int previous = 0;
@@ -114,7 +115,7 @@ Plan choose_plan(const qgemm_matmul_args& args, const Variants& variants, int mu
               ? variant.max_rows
               : ceil_div(ceil_div(rows, variant.row_step), row_tiles) * variant.row_step;
       if (tile_rows == std::exchange(previous, tile_rows)) continue;
-      const float tiles =
+      const double tiles =
           load.groups * ceil_div(load.rows, tile_rows) * ceil_div(args.n, variant.channels);
       if (row_tiles > fewest && load.spread && tiles > multiprocessors) break;
       for (const int splits : {1, 2, 3, 4, 6, 8}) {
@@ -123,11 +124,12 @@ Plan choose_plan(const qgemm_matmul_args& args, const Variants& variants, int mu
           break;
         const Plan plan = make_plan(args, variant, tile_rows, splits, multiprocessors);
         if (plan.stages == 0) continue;
-        const float time = estimate(args, load, plan, multiprocessors);
+        const double time = estimate(args, load, plan, multiprocessors);
         if (time < best_time) best = plan, best_time = time;
       }
     }
   }
+  require(best.variant, "no kernel fits this problem");
   return best;
 }
 

@@ -63,7 +63,8 @@ __device__ __forceinline__ void set_up(const Params& p, Tile& shared, int warp) 
   __syncthreads();
   if (p.plan.splits > 1) {
     cutlass::arch::fence_barrier_init();
-    cute::cluster_arrive_relaxed();  // reduce_over_cluster waits for it
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
   }
 }
 

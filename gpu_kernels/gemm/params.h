@@ -68,6 +68,7 @@ struct Operands {
   int tile;             // of the stage's tiles
   int first_slab;       // of the tile's two
   int consumer, block;
+  int fragment_row;
 };
 
 // A thread's first accumulator in a wgmma's 64 rows. It also holds the row 8 below, the next

@@ -12,7 +12,7 @@ using Barrier = cutlass::arch::ClusterTransactionBarrier;
 // One arrival for a whole warp, after all that its lanes have read and written.
 __device__ inline void warp_arrive(uint64_t* barrier) {
   __syncwarp();
-  if (lane() == 0) Barrier::arrive(barrier);
+  if (cute::elect_one_sync()) Barrier::arrive(barrier);
 }
 
 struct RingBarriers {
@@ -39,6 +39,12 @@ class Ring {
   __device__ void await_empty() const { Barrier::wait(&barriers_.empty[index_], phase_ ^ 1); }
   __device__ void await_full() const { Barrier::wait(full(), phase_); }
   __device__ void release() const { warp_arrive(&barriers_.empty[index_]); }
+
+  __device__ bool next_is_full() const {
+    Ring next = *this;
+    next.advance();
+    return Barrier::test_wait(next.full(), next.phase_, true);
+  }
 
   __device__ void advance() {
     if (++index_ == depth_) index_ = 0, phase_ ^= 1;

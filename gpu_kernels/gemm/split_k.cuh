@@ -40,7 +40,7 @@ __device__ __forceinline__ void reduce_over_cluster(const Params& p, typename Ti
                                   __popc(owned) * (splits - 1) * kQuads * kThreads * 16);
   }
   __syncwarp();
-  cute::cluster_wait();  // for the peers' barriers to exist
+
   Barrier::arrive(&shared.peers_idle, lane(), lane() < splits);
   Barrier::wait(&shared.peers_idle, 0);
 

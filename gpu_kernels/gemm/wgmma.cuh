@@ -99,6 +99,7 @@ template <int kRows, int kSlabs, int kSize, class Issue>
 __device__ __forceinline__ void start_wgmmas(float (&sums)[kSlabs][kSize], Issue issue) {
 #pragma unroll
   for (auto& slab : sums) pin<kRows / 2>(slab);
+
   cute::warpgroup_arrive();
   issue();
   cute::warpgroup_commit_batch();
