@@ -38,6 +38,11 @@ def options(
     )
 
 
+def check_promote(format: str, promote: bool) -> None:
+    if promote and format == "sparse_fp8":
+        raise ValueError("promote is not available for sparse_fp8, which sums in the tensor core")
+
+
 def packed_scale_layout(format: str, shape: Shape) -> str:
     """Name the axes of a packed weight's scales. Those of the other formats lie in tiles."""
     axes = {"fp8": "r", "block_fp8": "rk"}.get(format)

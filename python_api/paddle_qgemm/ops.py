@@ -157,10 +157,15 @@ def _plan(
         raise ValueError(f"x must have the weight's K, {k}, as its last axis; got {list(x)}")
     if out is not None and not fits(out, (*rows, n)):
         raise ValueError(f"out must have shape {[*rows, n]}; got {list(out)}")
-    if promote and format == "sparse_fp8":
-        raise ValueError("promote is not available for sparse_fp8, which sums in the tensor core")
+    # Rows that lie end to end would be taken for equal capacities, and meet the wrong experts.
+    if grouping == "masked" and len(x) != 3:
+        raise ValueError(
+            f"with counts, x must have shape [{(1, *weight)[-3]}, capacity, K]; got {list(x)}. "
+            "For rows with no padding between the experts, give offsets"
+        )
+    _gemm.check_promote(format, promote)
 
-    row_axes = "er" if grouping == "masked" and len(rows) == 2 else "r"
+    row_axes = "er" if grouping == "masked" else "r" if rows else ""
     axes, shared_rows = "", 1
     if x_scale is None:
         if format != "sparse_fp8":
@@ -190,7 +195,7 @@ def _rows_per_block_scale(shape: Shape, rows: Shape, k: int, row_axes: str) -> i
     if fits(shape, per_row):
         return 1
     wanted = f"{list(per_row)} (one per 1x128 block)"
-    if len(rows) == len(row_axes) and rows[-1] != DYNAMIC:
+    if rows and len(rows) == len(row_axes) and rows[-1] != DYNAMIC:
         per_tile = (*rows[:-1], tiles(rows[-1]), tiles(k))
         if fits(shape, per_tile):
             return TILE

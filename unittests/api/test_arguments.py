@@ -41,6 +41,7 @@ def weight_of(format, *experts):
         ("w4a8", {"x_scale": ones(5, 3)}, ValueError, r"x_scale .* \[5, 1\]; got \[5, 3\]"),
         ("block_fp8", {}, ValueError, r"x_scale .* \[5, 3\] .* \[1, 3\] .* got \[5, 1\]"),
         ("block_fp8", {"x_scale": ones(3, 5)}, ValueError, r"x_scale .* got \[3, 5\]"),
+        ("block_fp8", {"x": ones(K, dtype=FP8)}, ValueError, r"x_scale .* shape \[3\]"),
         ("sparse_fp8", {"promote": True}, ValueError, "promote is not available"),
         ("fp8", {"bias": ones(N + 1)}, ValueError, r"bias must have shape \[24\]"),
         ("fp8", {"bias": ones(N, dtype=np.int32)}, TypeError, "bias must be"),
@@ -74,6 +75,21 @@ def test_matmul_refuses_groups(groups, error, message):
     x, x_scale = upload(ones(5, K, dtype=FP8)), upload(ones(1))
     with pytest.raises(error, match=message):
         pq.matmul(x, x_scale, weight_of("fp8", 2), **on_device(groups))
+
+
+def test_counts_are_refused_for_rows_that_lie_end_to_end():
+    """Six rows would also pass for two experts with a capacity of three."""
+    x, x_scale = upload(ones(6, K, dtype=FP8)), upload(ones(6, 1))
+    with pytest.raises(ValueError, match=r"\[2, capacity, K\]; got \[6, 300\].* give offsets"):
+        pq.matmul(x, x_scale, weight_of("fp8", 2), counts=upload(np.int32([2, 3])))
+
+
+@pytest.mark.parametrize("format", ["sparse_fp8", "fp8", "block_fp8", "w4a8"])
+def test_a_vector_is_one_row(rng, format):
+    x, weight = rng.standard_normal((1, K), FP32), weight_of(format)
+    granularity = "block" if format == "block_fp8" else "token"
+    as_row, as_vector = (pq.matmul(*pq.quantize(upload(a), granularity), weight) for a in (x, x[0]))
+    assert_same_bits(download(as_vector), download(as_row)[0])
 
 
 @pytest.mark.parametrize(

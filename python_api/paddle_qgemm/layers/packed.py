@@ -23,10 +23,7 @@ class PackedLayer(UncastLayer):
 
     def __init__(self, weight: PackedWeight, promote: bool, batch_invariant: bool) -> None:
         super().__init__()
-        if promote and weight.format == "sparse_fp8":
-            raise ValueError(
-                "promote is not available for sparse_fp8, which sums in the tensor core"
-            )
+        _gemm.check_promote(weight.format, promote)
         self._format, self._shape = weight.format, weight.shape
         self._promote, self._batch_invariant = bool(promote), bool(batch_invariant)
         self._block_scales = weight.format == "block_fp8"
