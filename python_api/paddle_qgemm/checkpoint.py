@@ -54,7 +54,7 @@ def load(
     files = [name for name, ranks in manifest.files.items() if rank in ranks]
     parts = [stored.read_part(folder / name) for name in files]
     names = {name for part in parts for name in (*part.entries, *part.tensors)}
-    patterns = as_patterns(include)
+    patterns = as_patterns("include", include)
     if names:
         check_patterns(patterns, names)
     wanted = {name for name in names if any(matches(name, pattern) for pattern in patterns)}

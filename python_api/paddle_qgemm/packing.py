@@ -2,19 +2,17 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import paddle
 
 from . import formats
 from ._tensors import to_numpy, to_paddle
-from .formats.checks import check_scales, check_shape
+from .formats.checks import FLOAT_DTYPES, check_scales, check_shape
 from .formats.tiling import ALIGNMENT, Shape
 from .weight import PackedWeight
 
 _ROW_MAJOR_FORMATS = ("fp8", "block_fp8")
 _PER_CHANNEL_FORMATS = ("sparse_fp8", "fp8")
-_SCALE_DTYPES = (np.float32, ml_dtypes.bfloat16, np.float16, np.float64)
 
 
 def pack_weight(
@@ -40,7 +38,7 @@ def pack_weight(
     elif prune is not None or mask is not None:
         raise ValueError(f"prune and mask go with format 'sparse_fp8' only; got {format!r}")
     values, scales = codec.quantize(to_numpy(weight), **options)
-    return _pack(values, scales, format)
+    return pack_arrays(values, scales, format)
 
 
 def pack_quantized(
@@ -63,7 +61,7 @@ def pack_quantized(
     scale_shape = codec.scale_shape(shape)
     is_packed = format in _ROW_MAJOR_FORMATS and shape[-1] % ALIGNMENT == 0
     if not (is_packed and _is_usable(values, paddle.float8_e4m3fn, shape)):
-        return _pack(to_numpy(values), _host_scales(scales, scale_shape, format), format)
+        return pack_arrays(to_numpy(values), _host_scales(scales, scale_shape, format), format)
 
     if not _is_usable(scales, paddle.float32, scale_shape):
         host_scales = _host_scales(scales, scale_shape, format)
@@ -72,9 +70,13 @@ def pack_quantized(
     return PackedWeight(format, shape, {"data": values, "scale": scales})
 
 
-def _pack(values: np.ndarray, scales: np.ndarray, format: str) -> PackedWeight:
+def pack_arrays(
+    values: np.ndarray, scales: np.ndarray, format: str, place: Any = None
+) -> PackedWeight:
+    """Pack what a format's `quantize` returns onto `place`, by default the current device."""
     arrays = formats.get(format).pack(values, scales)
-    return PackedWeight(format, values.shape, {key: to_paddle(arrays[key]) for key in arrays})
+    tensors = {key: to_paddle(array, place) for key, array in arrays.items()}
+    return PackedWeight(format, values.shape, tensors)
 
 
 def _is_usable(tensor: Any, dtype: paddle.dtype, shape: Shape) -> bool:
@@ -89,7 +91,7 @@ def _is_usable(tensor: Any, dtype: paddle.dtype, shape: Shape) -> bool:
 def _host_scales(scales: Any, shape: Shape, format: str) -> np.ndarray:
     """Return float32 scales, with a per-tensor or per-expert one spread over its channels."""
     array = to_numpy(scales)
-    if array.dtype not in _SCALE_DTYPES:
+    if array.dtype not in FLOAT_DTYPES:
         raise TypeError(f"scales must be floating point; got {array.dtype}")
     array = array.astype(np.float32)
     if format not in _PER_CHANNEL_FORMATS:

@@ -169,4 +169,8 @@ def test_bad_arguments(tmp_path):
             pq.save(weights, tmp_path / "out")
     with pytest.raises(TypeError, match="names has"):
         pq.save({"names": np.array(["a"])}, tmp_path / "out")
+    with pytest.raises(ValueError, match="'__metadata__' is reserved"):
+        pq.save({"__metadata__": np.ones(1)}, tmp_path / "out")
+    with pytest.raises(TypeError, match="include must name layers"):
+        pq.load(VERSION_1, rank=0, include=None)
     assert not (tmp_path / "out").exists()

@@ -111,6 +111,8 @@ def open_safetensors(path: Path) -> tuple[dict[str, FileTensor], dict[str, str]]
 def write_safetensors(
     path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str, str]
 ) -> None:
+    if "__metadata__" in arrays:  # the library would write a file that it cannot read
+        raise ValueError("the name '__metadata__' is reserved by safetensors")
     for name, array in arrays.items():
         if array.dtype not in _DTYPES.values():
             raise TypeError(f"{name} has the dtype {array.dtype}, which safetensors cannot hold")

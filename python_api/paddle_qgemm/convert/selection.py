@@ -23,8 +23,12 @@ def matches(name: str, pattern: str) -> bool:
     return any(fnmatchcase(f".{text}.", f"*.{pattern.strip('.')}.*") for text in spellings)
 
 
-def as_patterns(patterns: str | Iterable[str]) -> tuple[str, ...]:
-    return (patterns,) if isinstance(patterns, str) else tuple(patterns)
+def as_patterns(name: str, patterns: str | Iterable[str]) -> tuple[str, ...]:
+    several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+    given = tuple(patterns) if several else (patterns,)
+    if not all(isinstance(pattern, str) for pattern in given):
+        raise TypeError(f"{name} must name layers by strings, such as 'q_proj'; got {patterns!r}")
+    return tuple(map(str, given))
 
 
 def check_patterns(patterns: Iterable[str], names: Collection[str]) -> None:
@@ -51,9 +55,14 @@ class Selection:
         layer_formats: Mapping[str, str] | None = None,
     ) -> None:
         self.format = format
-        self.include = as_patterns(include)
-        self.exclude = as_patterns(exclude)
+        self.include = as_patterns("include", include)
+        self.exclude = as_patterns("exclude", exclude)
+        if not isinstance(layer_formats, Mapping | None):
+            raise TypeError(
+                f"layer_formats must be a dict like {{'experts': 'w4a8'}}; got {layer_formats!r}"
+            )
         self.layer_formats = dict(layer_formats or {})
+        as_patterns("layer_formats", list(self.layer_formats))
         for name in (format, *self.layer_formats.values()):
             formats.get(name)
 

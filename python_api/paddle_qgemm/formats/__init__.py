@@ -21,6 +21,8 @@ NAMES = tuple(_MODULES)
 
 def get(name: str) -> ModuleType:
     """Return the module of the format with this name."""
+    if not isinstance(name, str):
+        raise TypeError(f"format must be one of {', '.join(NAMES)}; got {type(name).__name__}")
     if name not in NAMES:
         raise ValueError(f"format must be one of {', '.join(NAMES)}; got {name!r}")
     return _MODULES[name]

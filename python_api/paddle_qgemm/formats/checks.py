@@ -12,7 +12,11 @@ MAX_EXPERTS = 1 << 16
 MAX_CHANNELS = 1 << 20
 MAX_ROWS = 1 << 26
 
-_WEIGHT_DTYPES = (np.float32, ml_dtypes.bfloat16, np.float16, np.float64)
+FLOAT_DTYPES = (np.float32, ml_dtypes.bfloat16, np.float16, np.float64)
+_ADVICE_BY_DTYPE = {
+    "uint16": "Paddle's .numpy() gives that for bfloat16, so pass the tensor itself",
+    "object": "Pass a NumPy array or a Paddle tensor, such as linear.weight.T",
+}
 
 
 def check_shape(name: str, shape: Shape) -> None:
@@ -25,10 +29,11 @@ def check_shape(name: str, shape: Shape) -> None:
 
 
 def check_weight(weight: np.ndarray) -> None:
-    if weight.dtype not in _WEIGHT_DTYPES:
+    if weight.dtype not in FLOAT_DTYPES:
+        advice = "Values that are quantized already go through pack_quantized"
         raise TypeError(
             f"weight must be float32, bfloat16, float16 or float64; got {weight.dtype}. "
-            "Values that are quantized already go through pack_quantized"
+            + _ADVICE_BY_DTYPE.get(weight.dtype.name, advice)
         )
     check_shape("weight", weight.shape)
 

@@ -2,13 +2,8 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import paddle
 from paddle import nn
-
-from .. import formats
-from .._tensors import to_paddle
-from ..weight import PackedWeight
 
 
 def check_model(model: nn.Layer) -> None:
@@ -60,12 +55,3 @@ def obstacle(linear: nn.Linear) -> str | None:
     if linear.weight.dtype not in (paddle.float32, paddle.bfloat16, paddle.float16):
         return f"is {linear.weight.dtype}"
     return None
-
-
-def pack_for(
-    linear: nn.Linear, values: np.ndarray, scales: np.ndarray, format: str
-) -> PackedWeight:
-    """Pack quantized values on the device of the layer that they stand for."""
-    arrays = formats.get(format).pack(values, scales)
-    tensors = {key: to_paddle(array, linear.weight.place) for key, array in arrays.items()}
-    return PackedWeight(format, values.shape, tensors)

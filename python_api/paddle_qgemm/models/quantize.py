@@ -14,9 +14,10 @@ from .._tensors import to_numpy
 from ..convert.calibration import methods
 from ..convert.selection import Selection
 from ..layers.linear import QuantLinear
+from ..packing import pack_arrays
 from .blocks import in_blocks
 from .inputs import Recorder, record
-from .linears import Linears, obstacle, pack_for
+from .linears import Linears, obstacle
 
 _log = logging.getLogger("paddle_qgemm")
 
@@ -69,11 +70,12 @@ def quantize_model(
     try:
         with _inference(model):
             for name, inputs in _with_inputs(model, linears, plan, samples):
-                linear = linears.layers[name]
-                outcome = _quantize(name, linear, formats[name], plan[name], inputs)
-                weight = pack_for(linear, outcome.values, outcome.scales, formats[name])
+                linear, layer_format = linears.layers[name], formats[name]
+                outcome = _quantize(name, linear, layer_format, plan[name], inputs)
+                place = linear.weight.place
+                weight = pack_arrays(outcome.values, outcome.scales, layer_format, place)
                 linears.replace(name, QuantLinear(weight, linear.bias))
-                report[name] = LayerReport(formats[name], outcome.method, outcome.note)
+                report[name] = LayerReport(layer_format, outcome.method, outcome.note)
                 _log.info("%d of %d: %s by %s", len(report), len(plan), name, outcome.method)
         if noted := [f"{name}: {layer.note}" for name, layer in report.items() if layer.note]:
             _warn(f"the calibration fell short in {len(noted)} of {len(report)} layers", noted, 3)
