@@ -4,7 +4,6 @@ Every rank of the group builds a layer at the same time: they compare their shar
 group is an error and not a wrong sum.
 """
 
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -16,13 +15,11 @@ from .._arguments import check_shape
 from .._static import untranslated
 from .._tensors import to_numpy, to_paddle
 from ..convert.stored import Shard
-from ..formats.tiling import TILE, round_up
 from ..weight import PackedWeight
 from .linear import QuantLinear
 from .moe import QuantMoE
 from .packed import UncastLayer, weight_shape
-
-_PADDING = -1
+from .shards import PADDING, channels_of, checked_shard, from_every_rank, is_partial
 
 
 class ColumnParallelQuantLinear(QuantLinear):
@@ -47,14 +44,14 @@ class ColumnParallelQuantLinear(QuantLinear):
         **options: bool,
     ) -> None:
         n, k = weight_shape("weight", weight, "N", "K")
-        full_n, full_k = _checked(shard, weight).full_shape
+        full_n, full_k = checked_shard(shard, weight).full_shape
         if len(shard.columns) != full_k:
             raise ValueError(f"shard is cut along K, to {k}: use RowParallelQuantLinear")
-        channels = _channels(shard, n)
+        channels = channels_of(shard, n)
         if bias is not None:
             check_shape("bias", bias, full_n)
             own = to_numpy(bias)[channels]
-            own[channels == _PADDING] = 0
+            own[channels == PADDING] = 0
             bias = to_paddle(own, bias.place)
         super().__init__(weight, bias, **options)
         self.gather = _Gather(channels, full_n, group, self.data.place) if gather_output else None
@@ -85,10 +82,10 @@ class RowParallelQuantLinear(QuantLinear):
         **options: bool,
     ) -> None:
         weight_shape("weight", weight, "N", "K")
-        if _checked(shard, weight).rows != (range(shard.full_shape[0]),):
+        if checked_shard(shard, weight).rows != (range(shard.full_shape[0]),):
             raise ValueError("shard is cut along N: use ColumnParallelQuantLinear")
         super().__init__(weight, bias if 0 in shard.columns else None, **options)
-        self._group, self._partial = group, _is_partial(shard, group)
+        self._group, self._partial = group, is_partial(shard, group)
 
     @untranslated
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
@@ -118,11 +115,11 @@ class ParallelQuantMoE(QuantMoE):
         **options: bool,
     ) -> None:
         _, hidden, _ = weight_shape("down", down, "E", "H", "I")
-        if _checked(shard, down).rows != (range(hidden),):
+        if checked_shard(shard, down).rows != (range(hidden),):
             raise ValueError(f"shard must be that of down, with all {hidden} rows; got {shard}")
         first, total = shard.experts.start, shard.full_shape[0]
         super().__init__(gate_up, down, first_expert=first, total_experts=total, **options)
-        self._group, self._partial = group, _is_partial(shard, group)
+        self._group, self._partial = group, is_partial(shard, group)
 
     @untranslated
     def forward(
@@ -137,12 +134,12 @@ class _Gather(UncastLayer):
 
     def __init__(self, channels: np.ndarray, total: int, group: Group | None, place: Any) -> None:
         super().__init__()
-        everyone = _from_every_rank(channels, group)
+        everyone = from_every_rank(channels, group)
         self._group, self._ranks = group, len(everyone)
         width = max(map(len, everyone))  # shards are uneven, and a collective wants equal sizes
-        gathered = [np.pad(c, (0, width - len(c)), constant_values=_PADDING) for c in everyone]
+        gathered = [np.pad(c, (0, width - len(c)), constant_values=PADDING) for c in everyone]
         found, positions = np.unique(gathered, return_index=True)
-        order = positions[found != _PADDING]
+        order = positions[found != PADDING]
         if len(order) != total:
             raise ValueError(f"group must hold all {total} channels; it holds {len(order)}")
         widening = np.arange(width) % len(channels)
@@ -162,58 +159,3 @@ def _sum(y: paddle.Tensor, group: Group | None) -> paddle.Tensor:
     if 0 not in y.shape:  # gloo fails on an empty tensor
         dist.all_reduce(y, group=group)
     return y
-
-
-def _checked(shard: Any, weight: PackedWeight) -> Shard:
-    if not isinstance(shard, Shard):
-        raise TypeError(f"shard must come from a checkpoint's shards; got {type(shard).__name__}")
-    experts, n, k = (1, *weight.shape)[-3:]
-    if (
-        len(shard.full_shape) != len(weight.shape)
-        or experts != len(shard.experts)
-        or n != len(_channels(shard, n))
-        or k not in (len(shard.columns), _padded(shard.columns))
-    ):
-        raise ValueError(f"shard must describe a weight of shape {list(weight.shape)}; got {shard}")
-    return shard
-
-
-def _padded(channels: range) -> int:
-    return round_up(len(channels), TILE) or TILE
-
-
-def _channels(shard: Shard, n: int) -> np.ndarray:
-    """Say which of the whole weight's channels each of a shard's `n` is, or that it is padding."""
-    sizes = [len(rows) or TILE for rows in shard.rows]
-    if sum(sizes) != n:
-        sizes = [_padded(rows) for rows in shard.rows]
-    sections = zip(shard.rows, sizes, strict=True)
-    return np.array([c for rows, size in sections for c in [*rows, *[_PADDING] * size][:size]])
-
-
-def _from_every_rank(value: Any, group: Group | None) -> list[Any]:
-    if not dist.is_initialized() or dist.get_world_size(group) == 1:
-        return [value]
-    values: list[Any] = []
-    dist.all_gather_object(values, value, group)
-    return values
-
-
-def _is_partial(shard: Shard, group: Group | None) -> bool:
-    """Whether the ranks' results add up to the layer's. If not, each has the whole of it."""
-    whole = Shard.whole(shard.full_shape)
-    parts = _from_every_rank((shard.experts, shard.columns), group)
-    if all(part == (whole.experts, whole.columns) for part in parts):
-        return False
-    covered = sum(len(experts) * len(columns) for experts, columns in parts)
-    repeated = any(all(map(_overlap, a, b)) for a, b in combinations(parts, 2))
-    if repeated or covered != len(whole.experts) * len(whole.columns):
-        raise ValueError(
-            f"group must hold each part of a weight of shape {list(shard.full_shape)} once; "
-            f"its ranks hold these experts and input channels: {parts}"
-        )
-    return True
-
-
-def _overlap(a: range, b: range) -> bool:
-    return max(a.start, b.start) < min(a.stop, b.stop)
