@@ -51,6 +51,16 @@ def test_wrong_result_gets_no_time(monkeypatch, spoil):
 
 
 @pytest.mark.host
+def test_a_gpu_that_cannot_run_the_kernels_gets_no_traceback(monkeypatch):
+    def refuse(*arguments, **options):
+        raise RuntimeError("use a Hopper GPU")
+
+    monkeypatch.setattr(operands, "matmul", refuse)
+    result = bench("16x16", "--json")
+    assert (result.exit_code, result.stderr) == (1, "error: use a Hopper GPU\n")
+
+
+@pytest.mark.host
 @pytest.mark.parametrize(
     "arguments, message",
     [

@@ -1,5 +1,7 @@
 """`paddle-qgemm check` passes on a sound installation, and on no other."""
 
+from pathlib import Path
+
 import numpy as np
 import paddle
 import pytest
@@ -10,12 +12,12 @@ from paddle_qgemm.cli import app
 from support.tensors import download, overwrite, upload
 
 
-def run_check():
-    return CliRunner().invoke(app, ["check"], catch_exceptions=False)
+def run(*arguments):
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
 def test_a_sound_installation_passes(device):
-    result = run_check()
+    result = run("check")
     assert result.exit_code == 0, result.output
     for text in (__version__, paddle.__version__, device, "19 of 19 checks passed"):
         assert text in result.output
@@ -59,7 +61,7 @@ def test_a_faulty_gemm_fails(monkeypatch, fault, complaint):
 
     monkeypatch.setattr(_selftest, "matmul", faulty)
     monkeypatch.setattr(_selftest, "GROUPINGS", ["offsets"])
-    result = run_check()
+    result = run("check")
     assert result.exit_code == 1
     [failure] = [line for line in result.output.splitlines() if "FAILED" in line]
     assert failure.startswith("fp8, offsets") and failure.endswith(complaint)
@@ -75,16 +77,33 @@ def test_a_faulty_quantizer_fails(monkeypatch):
 
     monkeypatch.setattr(_selftest, "quantize", faulty)
     monkeypatch.setattr(_selftest, "GROUPINGS", [])
-    result = run_check()
+    result = run("check")
     assert (result.exit_code, result.output.count("FAILED")) == (1, 3)
 
 
 @pytest.mark.host
-def test_a_broken_installation_shows_the_fix(monkeypatch):
+@pytest.mark.parametrize("command", [["check"], ["bench", "16x16"]], ids=["check", "bench"])
+def test_a_broken_installation_shows_the_fix(monkeypatch, command):
     def load():
         raise ImportError("not built. Run:\n  python setup_ops.py install")
 
     monkeypatch.setattr(_native, "load", load)
-    result = run_check()
+    result = run(*command)
     assert result.exit_code == 1
     assert "\n  python setup_ops.py install" in result.output
+
+
+@pytest.mark.host
+def test_a_device_that_is_not_there_is_named():
+    result = run("check", "--device", "abacus")
+    assert result.exit_code == 1
+    assert "error: --device abacus is not available" in result.output
+
+
+@pytest.mark.host
+def test_the_version_is_the_distributions():
+    assert run("--version").output == f"paddle-qgemm {__version__}\n"
+    assert (
+        f'\nversion = "{__version__}"\n'
+        in (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    )

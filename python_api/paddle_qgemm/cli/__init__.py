@@ -1,10 +1,11 @@
 """The `paddle-qgemm` command: one module a subcommand. Only those that need Paddle import it."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+from .. import __version__
 from .bench import bench
 from .check import check
 from .convert import convert
@@ -19,7 +20,9 @@ class _OneLineErrors(TyperGroup):
             return super().invoke(ctx)
         except (ValueError, OSError) as error:
             typer.echo(f"error: {' '.join(str(error).splitlines())}", err=True)
-            raise typer.Exit(1) from None
+        except ImportError as error:  # its lines hold the command that fixes it
+            typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1)
 
 
 app = typer.Typer(
@@ -27,8 +30,18 @@ app = typer.Typer(
 )
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"paddle-qgemm {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _describe() -> None:
+def _describe(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """Quantized GEMM operators for PaddlePaddle on Hopper GPUs."""
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import formats
+from .. import _native, formats
 from ..formats.checks import MAX_ROWS, check_shape
 from ..formats.tiling import Shape
 from .convert import Format
@@ -38,8 +38,6 @@ def bench(
     weights = [_parse_shape(shape, max(row_counts)) for shape in shapes]
     names = [each.value for each in format] if format else formats.NAMES
 
-    from .. import _native
-
     _native.load()
     import paddle
 
@@ -55,7 +53,7 @@ def bench(
                 results.append(result)
                 if not as_json:
                     typer.echo(_line(result))
-    except ArithmeticError as error:
+    except (ArithmeticError, RuntimeError, MemoryError) as error:  # wrong result, GPU or size
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from None
     if as_json:

@@ -17,11 +17,7 @@ def check(
     """Show the versions, the device and the build, and run every format against its reference."""
     _show("paddle-qgemm", __version__)
     _show("Python", platform.python_version())
-    try:
-        _native.load()
-    except ImportError as error:  # its lines hold the command that fixes it
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(1) from None
+    _native.load()
     _show_installation(device)
 
     from .. import _selftest
@@ -52,7 +48,10 @@ def _show_installation(device: str | None) -> None:
     import paddle
 
     if device is not None:
-        paddle.set_device(device)
+        try:
+            paddle.set_device(device)
+        except ValueError as error:
+            raise ValueError(f"--device {device} is not available: {error}") from None
     cuda, build = paddle.version.cuda_version, _native.build_info()
     _show("Paddle", f"{paddle.__version__}, {'CPU' if cuda == 'False' else f'CUDA {cuda}'} wheel")
     kernels = f"sm_90a, CUDA {build['cuda']}, CUTLASS {build['cutlass']}"
