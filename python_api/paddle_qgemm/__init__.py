@@ -30,6 +30,8 @@ __all__ = list(_EXPORTS)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "compat":
+        return import_module(".compat", __name__)
     if name not in _EXPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     _native.load()  # before the module imports Paddle: its error says how to get the right one

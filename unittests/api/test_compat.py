@@ -2,6 +2,8 @@
 
 import inspect
 import re
+import subprocess
+import sys
 from functools import cache
 
 import numpy as np
@@ -278,3 +280,9 @@ def test_sglangs_quantizer_takes_empty_slices():
     buffers = arguments_of(sglang.sgl_per_token_quant_fp8)
     sglang.sgl_per_token_quant_fp8(*(buffer[:0] for buffer in buffers.values()))
     assert not download(buffers["output_q"]).astype(FP32).any()
+
+
+@pytest.mark.host
+def test_the_modules_are_reached_from_the_package():
+    script = "import paddle_qgemm as pq; print(pq.compat.sglang.fp8_scaled_mm.__name__)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "fp8_scaled_mm\n"

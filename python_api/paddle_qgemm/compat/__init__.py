@@ -6,3 +6,7 @@ Each function takes Paddle tensors in its namesake's order, names and layouts: s
 from .. import _native
 
 _native.load()  # before the modules import Paddle: its error says how to get the right one
+
+from . import deep_gemm, fastdeploy, flashinfer, sglang  # noqa: E402
+
+__all__ = ["deep_gemm", "fastdeploy", "flashinfer", "sglang"]
