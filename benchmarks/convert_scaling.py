@@ -58,15 +58,8 @@ def measure(label: str, source: Path, format: str, scratch: Path) -> Run:
     for path in weight_files(source)[0]:
         with path.open("rb") as file, open(os.devnull, "wb") as nowhere:
             shutil.copyfileobj(file, nowhere)
-    command = [
-        sys.executable,
-        "-m",
-        "paddle_qgemm.cli",
-        "convert",
-        str(source),
-        str(scratch / "out"),
-    ]
-    command += ["--json", "--format", format]
+    command = [sys.executable, "-m", "paddle_qgemm.cli", "convert", str(source)]
+    command += [str(scratch / "out"), "--json", "--format", format]
     command += ["--prune", "magnitude"] if format == "sparse_fp8" else []
     peaks: dict[str, int] = {}
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile("w+") as errors:

@@ -42,9 +42,8 @@ def download(tensor):
     if not tensor.is_contiguous() or 0 in tensor.shape:
         return tensor.numpy().view(numpy_dtype(tensor))
     array = np.empty(tensor.shape, numpy_dtype(tensor))
-    borrow(array).copy_(
-        tensor, True
-    )  # numpy() would copy the whole buffer that a slice is cut from
+    # numpy() would copy the whole buffer that a slice is cut from.
+    borrow(array).copy_(tensor, True)
     return array
 
 
