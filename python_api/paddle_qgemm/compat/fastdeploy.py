@@ -64,6 +64,8 @@ def wfp8afp8_sparse_gemm(
     check_contiguous("sparse_idx", sparse_idx)
 
     padding = integer("token_padding_size", token_padding_size)
+    if padding < 0:
+        raise ValueError(f"token_padding_size must be 0 or more; got {padding}")
     hint = _gemm.row_hint("max_tokens", max_tokens)
     x, out = input, ffn_out
     if padding and rows != experts * padding:
