@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CXX_SOURCES = $(shell find custom_ops gpu_kernels -type f -regex '.*\.\(cc\|cu\|cuh\|h\)')
 
-.PHONY: demo test lint build clean
+.PHONY: demo test sanitize lint build clean
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -11,6 +11,10 @@ demo: build
 # On a GPU: make test ARGS=--gpu
 test: build $(VENV)/.has-test
 	$(BIN)/python -m pytest $(ARGS)
+
+sanitize: build $(VENV)/.has-test
+	$(BIN)/python -m build_support.for_racecheck
+	cd unittests && $(abspath $(BIN))/python -m sanitizer $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

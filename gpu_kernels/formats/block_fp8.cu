@@ -6,7 +6,7 @@ namespace qgemm {
 namespace {
 
 struct BlockFp8 : RowMajorFp8 {
-  static constexpr StepCost kCost = {kTileBytes, 79, 2.03, 27};
+  static constexpr StepCost kCost = {kTileBytes, 91, 2.33, 26};
   static constexpr int kTokenScales = 4;  // a stage's scales: two weight tiles', then the tokens'
 
   static constexpr int scale_bytes(int rows) { return (kTokenScales + rows) * 4; }
@@ -77,7 +77,7 @@ struct BlockFp8 : RowMajorFp8 {
 
 // The same sums, bit for bit, with the operands' roles exchanged.
 struct BlockFp8ManyTokens : BlockFp8 {
-  static constexpr StepCost kCost = {kTileBytes, 195, 1.43, 162};
+  static constexpr StepCost kCost = {kTileBytes, 33, 1.77, 49};
 
   template <int kChannels, int kMaxRows>
   using Orientation = TokensAsA<kChannels, kMaxRows>;
@@ -109,7 +109,7 @@ const Variants& block_fp8_variants() {
   static const Variants variants = {
       instantiate<BlockFp8, 128, 64, 2>("block_fp8 128x64"),
       instantiate<BlockFp8, 128, 128, 1>("block_fp8 128x128"),
-      instantiate<BlockFp8, 256, 128, 1>("block_fp8 256x128"),
+      instantiate<BlockFp8, 256, 112, 1>("block_fp8 256x112"),
       instantiate<BlockFp8ManyTokens, 128, 256, 1>("block_fp8 128x256")};
   return variants;
 }

@@ -6,7 +6,7 @@ namespace {
 
 // The sums stay in the tensor core, which keeps about 13 bits below the largest term.
 struct Fp8 : RowMajorFp8 {
-  static constexpr StepCost kCost = {kTileBytes, 69, 1.15, 70};
+  static constexpr StepCost kCost = {kTileBytes, 19, 1.63, 69};
 
   template <int kRows, int kSlabs, int kSize>
   __device__ __forceinline__ static void step(const Params&, const Operands& in,
@@ -30,7 +30,7 @@ struct Fp8 : RowMajorFp8 {
 
 // Each K block's product is added in FP32.
 struct PromotedFp8 : Fp8 {
-  static constexpr StepCost kCost = {kTileBytes, 75, 1.5, 70};
+  static constexpr StepCost kCost = {kTileBytes, 60, 1.8, 70};
 
   template <int kRows, int kSlabs, int kSize>
   __device__ __forceinline__ static void step(const Params&, const Operands& in,

@@ -11,7 +11,7 @@ struct SparseFp8 : FormatDefaults {
   static constexpr int kValueBytes = kBlock * kBlock / 2, kPositionBytes = kBlock * kBlock / 8;
   static constexpr int kTileBytes = kValueBytes + kPositionBytes;
 
-  static constexpr StepCost kCost = {kTileBytes, 86, 0.64, 54};
+  static constexpr StepCost kCost = {kTileBytes, 63, 0.77, 64};
 
   static void describe(Params& p) {
     p.weights = tensor_map({p.args.w, CU_TENSOR_MAP_DATA_TYPE_UINT8,

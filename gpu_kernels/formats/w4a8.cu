@@ -10,7 +10,7 @@ namespace {
 struct W4a8 : Int4<W4a8> {
   static constexpr int kTileBytes = kValueBytes + kBlock * 4;
 
-  static constexpr StepCost kCost = {kValueBytes + kBlock * 2, 149, 1.59, 145};
+  static constexpr StepCost kCost = {kValueBytes + kBlock * 2, 144, 1.73, 240};
 
   static void describe(Params&) {}
 
@@ -54,9 +54,9 @@ struct W4a8 : Int4<W4a8> {
 }  // namespace
 
 const Variants& w4a8_variants() {
-  static const Variants variants = {instantiate<W4a8, 128, 64, 2>("w4a8 128x64"),
+  static const Variants variants = {instantiate<W4a8, 128, 48, 2>("w4a8 128x48"),
                                     instantiate<W4a8, 128, 192, 1>("w4a8 128x192"),
-                                    instantiate<W4a8, 256, 128, 1>("w4a8 256x128")};
+                                    instantiate<W4a8, 256, 112, 1>("w4a8 256x112")};
   return variants;
 }
 

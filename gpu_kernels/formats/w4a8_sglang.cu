@@ -9,7 +9,7 @@ struct W4a8Sglang : Int4<W4a8Sglang> {
   static constexpr int kRowBytes = kBlock / 2;
   static constexpr int kTileBytes = kValueBytes + kBlock * 4 * 2;
 
-  static constexpr StepCost kCost = {kValueBytes + kBlock * 2, 260, 1.59, 220};
+  static constexpr StepCost kCost = {kValueBytes + kBlock * 2, 210, 1.73, 300};
 
   // Log2 of the K blocks whose scales are interleaved.
   __host__ __device__ static int interleave(const Params& p) { return p.args.k % 512 ? 0 : 2; }
@@ -34,13 +34,23 @@ struct W4a8Sglang : Int4<W4a8Sglang> {
              at.tile * pairs);
   }
 
-  // Four nibbles to four e4m3 bytes. prmt looks up three bits; the fourth picks the table.
-  __device__ static uint32_t to_fp8(uint32_t nibbles) {
-    const uint32_t index = nibbles & 0x7777;
-    const uint32_t positive = __byte_perm(0x44403800, 0x4e4c4a48, index);  // 0 to 7
-    const uint32_t negative = __byte_perm(0xcaccced0, 0xb8c0c4c8, index);  // -8 to -1
-    return __byte_perm(positive, negative, (nibbles >> 1 & 0x4444) | 0x3210);
+  // A byte for each of four nibbles: table[nibble] below 8, and otherwise the sign bit of an entry,
+  // which is 0 in the tables here.
+  __device__ static uint32_t look_up(uint64_t table, uint32_t nibbles) {
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;"
+        : "=r"(bytes)
+        : "r"(uint32_t(table)), "r"(uint32_t(table >> 32)), "r"(nibbles));
+    return bytes;
   }
+
+  // The e4m3 bytes of -v: 0x80 plus the byte of v for v >= 0, or less what leaves that of |v|.
+  __device__ static uint32_t to_negated_fp8(uint32_t nibbles) {
+    return 0x80808080 + look_up(0x4e4c4a48'44403800, nibbles) -
+           look_up(0x48403c38'36343230, nibbles ^ 0x8888);
+  }
+
+  __device__ static void fetch_channel_scale(const Params&, int, int, float* scale) { *scale = -1; }
 
   __device__ __forceinline__ static void decode(const uint8_t* tile, int slab, Fragments& out) {
     const int channel = slab * kSlab + fragment_row();
@@ -50,8 +60,8 @@ struct W4a8Sglang : Int4<W4a8Sglang> {
       const uint8_t* piece = row + (step ^ channel / 2 % 4) * 16;  // the 64-byte swizzle
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        out[step][i] =
-            to_fp8(*reinterpret_cast<const uint16_t*>(piece + i % 2 * 8 * kRowBytes + i / 2 * 8));
+        out[step][i] = to_negated_fp8(
+            *reinterpret_cast<const uint16_t*>(piece + i % 2 * 8 * kRowBytes + i / 2 * 8));
       }
     }
   }
@@ -68,7 +78,7 @@ struct W4a8Sglang : Int4<W4a8Sglang> {
 const Variants& w4a8_sglang_variants() {
   static const Variants variants = {instantiate<W4a8Sglang, 128, 48, 2>("w4a8 sglang 128x48"),
                                     instantiate<W4a8Sglang, 128, 192, 1>("w4a8 sglang 128x192"),
-                                    instantiate<W4a8Sglang, 256, 128, 1>("w4a8 sglang 256x128")};
+                                    instantiate<W4a8Sglang, 256, 112, 1>("w4a8 sglang 256x112")};
   return variants;
 }
 

@@ -54,9 +54,9 @@ __device__ __forceinline__ void consume(const Params& p, Tile& shared, int consu
     Barrier::wait(&output.scales_ready, parity);
     parity ^= 1;
     if (p.args.out_dtype == QGEMM_FP16) {
-      Tile::template finish<true>(sums, chunks, output, slots);
+      Tile::template finish<true>(p, sums, chunks, output, slots);
     } else {
-      Tile::template finish<false>(sums, chunks, output, slots);
+      Tile::template finish<false>(p, sums, chunks, output, slots);
     }
   }
 }

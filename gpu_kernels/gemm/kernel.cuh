@@ -52,10 +52,10 @@ template <class Tile>
 __device__ __forceinline__ void set_up(const Params& p, Tile& shared, int warp) {
   if (cute::elect_one_sync()) {
     if (warp < kConsumers) {
-      shared.outputs[warp].slots.initialize(4, 1);
+      shared.outputs[warp].slots.initialize(4 * kWarpArrivals, kWarpArrivals);
       Barrier::init(&shared.outputs[warp].scales_ready, kScaleArrivals);
     } else if (warp == kConsumers) {
-      shared.stages.initialize(kStageArrivals<Tile>, kConsumerWarps);
+      shared.stages.initialize(kStageArrivals<Tile>, kConsumerWarps * kWarpArrivals);
       Barrier::init(&shared.peers_idle, p.plan.splits * kConsumerWarps);
       Barrier::init(&shared.inbox_full, 1);
     }
@@ -87,7 +87,6 @@ __device__ __forceinline__ void serve(const Params& p, Tile& shared, int role) {
   while (true) {
     const Work work = scheduler.next();
     if (early) {
-
       if (role == kWeightLoader) prefetch_weights<Tile>(p, work);
       wait_for_previous_kernel();
       early = false;
@@ -100,12 +99,15 @@ __device__ __forceinline__ void serve(const Params& p, Tile& shared, int role) {
     } else {
       write_tile(p, work, ring, shared, consumer);
     }
+    // A cluster can reduce only once. It would get a second tile only if groups overlapped.
+    if (p.plan.splits > 1) break;
   }
   // With the last weights on their way, the next kernel may start on its own.
   if (role == kWeightLoader) start_next_kernel();
   if (role == kTokenLoader) post_end_of_work(ring, shared);
 }
 
+// Registers move from the serving warps to the consumers, whose sums need nearly all of them.
 template <class Tile>
 __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm)
     gemm_kernel(const __grid_constant__ Params p) {

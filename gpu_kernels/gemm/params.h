@@ -17,7 +17,7 @@ struct Params {
   qgemm_matmul_args args;
   Plan plan;
   int n_tiles, k_blocks;  // of 128
-  int tile_channels, channel_tiles;
+  int channel_tiles;      // of this kernel's width
   cutlass::FastDivmod by_tile_rows, by_band_tiles;
   int block_cuts[kMaxSplits + 1];  // where each CTA of a cluster starts along K
   unsigned every_splits_bits;      // bits 0, splits, 2 splits...
@@ -68,13 +68,14 @@ struct Operands {
   int tile;             // of the stage's tiles
   int first_slab;       // of the tile's two
   int consumer, block;
-  int fragment_row;
+  int fragment_row;  // fragment_row(), held in a register
 };
+
+__device__ inline int lane() { return threadIdx.x % 32; }
+__device__ inline int warpgroup_thread() { return threadIdx.x % 128; }
 
 // A thread's first accumulator in a wgmma's 64 rows. It also holds the row 8 below, the next
 // column, and the same four in every further 8 columns.
-__device__ inline int lane() { return threadIdx.x % 32; }
-__device__ inline int warpgroup_thread() { return threadIdx.x % 128; }
 __device__ inline int fragment_row() { return warpgroup_thread() / 32 * 16 + lane() / 4; }
 __device__ inline int fragment_column() { return lane() % 4 * 2; }
 

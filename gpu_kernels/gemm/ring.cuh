@@ -9,10 +9,28 @@ namespace qgemm {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
-// One arrival for a whole warp, after all that its lanes have read and written.
+// With a time limit, the warp sleeps until the barrier wakes it instead of polling.
+__device__ inline void await_phase(uint64_t* barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000;\n"
+      "@!done bra AGAIN; }" ::"r"(cute::cast_smem_ptr_to_uint(barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+// A warp arrives once, after all that its lanes have read and written. compute-sanitizer's
+// racecheck credits an arrival only to the lane that made it, so it is given a build in which they
+// all do.
+#ifdef QGEMM_RACECHECK
+constexpr int kWarpArrivals = 32;
+#else
+constexpr int kWarpArrivals = 1;
+#endif
+
 __device__ inline void warp_arrive(uint64_t* barrier) {
   __syncwarp();
-  if (cute::elect_one_sync()) Barrier::arrive(barrier);
+  if (kWarpArrivals > 1 || cute::elect_one_sync()) Barrier::arrive(barrier);
 }
 
 struct RingBarriers {
@@ -36,8 +54,8 @@ class Ring {
   __device__ uint8_t* buffer() const { return buffers_ + index_ * buffer_bytes_; }
   __device__ uint64_t* full() const { return &barriers_.full[index_]; }
 
-  __device__ void await_empty() const { Barrier::wait(&barriers_.empty[index_], phase_ ^ 1); }
-  __device__ void await_full() const { Barrier::wait(full(), phase_); }
+  __device__ void await_empty() const { await_phase(&barriers_.empty[index_], phase_ ^ 1); }
+  __device__ void await_full() const { await_phase(full(), phase_); }
   __device__ void release() const { warp_arrive(&barriers_.empty[index_]); }
 
   __device__ bool next_is_full() const {

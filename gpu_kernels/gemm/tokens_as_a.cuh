@@ -39,9 +39,9 @@ struct TokensAsA {
     }
   }
 
-  // A chunk lies in one warp. The others only keep step with the ring.
+  // A chunk lies in one warp; the others only keep step with the ring. The sums are scaled already.
   template <bool kFp16, class Output>
-  __device__ __forceinline__ static void finish(const Sums& sums, unsigned chunks,
+  __device__ __forceinline__ static void finish(const Params& p, const Sums& sums, unsigned chunks,
                                                 const Output& output, Ring& slots) {
 #pragma unroll
     for (int slab = 0; slab < 2; ++slab) {
@@ -49,7 +49,8 @@ struct TokensAsA {
       for (int warp = 0; warp < __popc(chunks >> 8 * slab & 0xff); ++warp) {
         slots.await_empty();
         if (warp == uniform(warpgroup_thread() / 32)) {
-          finish_chunk<kFp16>(sums[slab], output.channels + fragment_column(), slots.buffer());
+          finish_chunk<kFp16>(sums[slab], p.args.bias, output.channels + fragment_column(),
+                              slots.buffer());
         }
         warp_arrive(slots.full());
         slots.advance();
@@ -59,8 +60,8 @@ struct TokensAsA {
 
  private:
   template <bool kFp16>
-  __device__ __forceinline__ static void finish_chunk(const float* sums, const Affine* channels,
-                                                      uint8_t* slot) {
+  __device__ __forceinline__ static void finish_chunk(const float* sums, bool biased,
+                                                      const Affine* channels, uint8_t* slot) {
 #pragma unroll
     for (int first = 0; first < kChannels; first += 16) {
       uint32_t pairs[4];
@@ -68,7 +69,8 @@ struct TokensAsA {
       for (int i = 0; i < 4; ++i) {
         const float* sum = sums + first / 2 + 2 * i;
         const Affine* channel = channels + first + i / 2 * 8;
-        pairs[i] = round_pair<kFp16>(channel[0](sum[0]), channel[1](sum[1]));
+        pairs[i] = round_pair<kFp16>(sum[0] + (biased ? channel[0].bias : 0),
+                                     sum[1] + (biased ? channel[1].bias : 0));
       }
       store_matrices<cute::SM90_U32x4_STSM_N>(
           pairs, slot + slot_offset(lane() % 16, first + lane() / 16 * 8));

@@ -43,7 +43,7 @@ struct WeightsAsA {
 
   // Scales the sums, adds the bias, rounds once, and transposes each chunk into an output slot.
   template <bool kFp16, class Output>
-  __device__ __forceinline__ static void finish(const Sums& sums, unsigned chunks,
+  __device__ __forceinline__ static void finish(const Params&, const Sums& sums, unsigned chunks,
                                                 const Output& output, Ring& slots) {
     Affine channels[kSlabs][2];
 #pragma unroll

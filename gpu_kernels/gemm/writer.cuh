@@ -20,7 +20,7 @@ __device__ inline float read_bias(const qgemm_matmul_args& args, int expert, int
 }
 
 // Each lane's copies arrive at Output::scales_ready, and then the warp does.
-constexpr int kScaleArrivals = 32 + 1;
+constexpr int kScaleArrivals = 32 + kWarpArrivals;
 
 template <class Tile, class Output>
 __device__ __forceinline__ void fetch_scales(const Params& p, const Work& work, int first_channel,

@@ -243,6 +243,15 @@ def test_bad_counts_are_clamped_on_the_gpu(rng, format, grouping, groups):
     run_and_check(problem)
 
 
+@pytest.mark.gpu
+@every_format
+def test_overlapping_groups_do_not_hang_a_launch_that_splits_k(rng, format):
+    """They make more tiles than the launch has clusters, and a cluster can reduce only once."""
+    problem = draw(rng, Case(format, "offsets", (1, 1, 0, 0, 0, 0, 0), k=8192, spare=0))
+    Call(replace(problem, groups=np.array([0, 2] * 4, np.int32))).result()
+    run_and_check(problem)
+
+
 @every_format
 def test_an_expert_index_out_of_range_is_padding(rng, format):
     problem = draw(rng, Case(format, "expert_index"))

@@ -4,11 +4,12 @@ import itertools
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from paddle_qgemm import formats
-from support import reference, variants
+from support import c_interface, reference, variants
 from support.accuracy import assert_same_bits
 from support.c_interface import call, dtype_code, enumerator, matmul_args, structure
 from support.numbers import BF16, FP8, FP16, FP32, blocks
@@ -16,6 +17,8 @@ from support.problems import FORMATS, GROUPINGS, SGLANG, Case, draw
 
 from . import memory
 from .memory import DeviceArray, blank
+
+RACECHECK_LIBRARY = Path(__file__).parents[2] / "build" / "libqgemm_racecheck.so"
 
 
 def scales(array):
@@ -146,8 +149,8 @@ def kernel_cases(family, tool):
     cases = {}
     for least_k in (1, variants.LONGER_THAN_ANY_RING):
         for (kernel, splits), case in variants.cheapest_cases(*family, least_k).items():
-            # Racecheck stalls in a split launch, and records every access of a long one.
-            if tool != "racecheck" or (splits == 1 and (least_k == 1 or case.n <= 128)):
+            # Racecheck records every access, so a large launch takes it minutes.
+            if tool != "racecheck" or (least_k == 1 and splits == 1) or case.n <= 128:
                 cases.setdefault((kernel, splits > 1, least_k), case)
     return dict.fromkeys(cases.values())
 
@@ -179,6 +182,8 @@ def steps(tool):
 
 def main():
     tool, share, shares = sys.argv[1], *map(int, sys.argv[2:])
+    if tool == "racecheck":
+        c_interface.KERNEL_LIBRARY = RACECHECK_LIBRARY
     start = time.monotonic()
     memory.use_first_gpu()
     for index, step in list(enumerate(steps(tool)))[share::shares]:
