@@ -21,26 +21,30 @@ struct BlockFp8 : RowMajorFp8 {
       weight_ = p.w_scale(work.expert, tile) + block * p.args.w_scale.block_stride;
       tokens_ = p.a_scales(work.expert) + block * p.args.a_scale.block_stride;
       const auto column = reinterpret_cast<uintptr_t>(tokens_ + first_row_);
-      in_fours_ = p.args.a_scale.row_stride == 1 && p.a_scale_shift == 0 &&
-                  (column | p.args.a_scale.block_stride * 4) % 16 == 0;
+      in_column_ = p.args.a_scale.row_stride == 1 && p.a_scale_shift == 0;
+      in_fours_ = in_column_ && (column | p.args.a_scale.block_stride * 4) % 16 == 0;
     }
 
     __device__ void load_next(float* scales, uint64_t* barrier) {
       if (lane() < 2) copy_async(scales + lane(), weight_);
-      scales += kTokenScales;
+      const int own = in_fours_ ? 4 * lane() : lane(), left = rows_ - own;
+      const uint32_t to = cute::cast_smem_ptr_to_uint(scales + kTokenScales + own);
+      const float* column = tokens_ + first_row_ + own;
+      // Constant offsets from one address, so that no copy waits for another's registers.
       if (in_fours_) {
 #pragma unroll
-        for (int first = 0; first < kMaxRows; first += 128) {
-          const int token = first + 4 * lane();
-          if (token < rows_)
-            copy_four_async(scales + token, tokens_ + first_row_ + token, min(rows_ - token, 4));
+        for (int i = 0; i < kMaxRows; i += 128) {
+          if (i < left) copy_four_async(to + 4 * i, column + i, min(left - i, 4));
+        }
+      } else if (in_column_) {
+#pragma unroll
+        for (int i = 0; i < kMaxRows; i += 32) {
+          if (i < left) copy_async(to + 4 * i, column + i);
         }
       } else {
 #pragma unroll
-        for (int first = 0; first < kMaxRows; first += 32) {
-          const int token = first + lane();
-          if (token < rows_)
-            copy_async(scales + token, tokens_ + p_.a_scale_offset(first_row_ + token));
+        for (int i = 0; i < kMaxRows; i += 32) {
+          if (i < left) copy_async(to + 4 * i, tokens_ + p_.a_scale_offset(first_row_ + own + i));
         }
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(barrier);
@@ -52,7 +56,7 @@ struct BlockFp8 : RowMajorFp8 {
     const Params& p_;
     const int rows_, first_row_;
     const float *weight_, *tokens_;
-    bool in_fours_;
+    bool in_column_, in_fours_;
   };
 
   template <int kRows, int kSlabs, int kSize>

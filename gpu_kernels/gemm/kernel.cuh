@@ -56,7 +56,7 @@ __device__ __forceinline__ void set_up(const Params& p, Tile& shared, int warp) 
       Barrier::init(&shared.outputs[warp].scales_ready, kScaleArrivals);
     } else if (warp == kConsumers) {
       shared.stages.initialize(kStageArrivals<Tile>, kConsumerWarps * kWarpArrivals);
-      Barrier::init(&shared.peers_idle, p.plan.splits * kConsumerWarps);
+      Barrier::init(&shared.peers_idle, p.plan.splits);
       Barrier::init(&shared.inbox_full, 1);
     }
   }

@@ -39,9 +39,8 @@ __device__ __forceinline__ void reduce_over_cluster(const Params& p, typename Ti
     Barrier::arrive_and_expect_tx(&shared.inbox_full,
                                   __popc(owned) * (splits - 1) * kQuads * kThreads * 16);
   }
-  __syncwarp();
-
-  Barrier::arrive(&shared.peers_idle, lane(), lane() < splits);
+  cutlass::arch::NamedBarrier::sync(kThreads, 0);  // both consumers have left the ring
+  Barrier::arrive(&shared.peers_idle, threadIdx.x, threadIdx.x < splits);
   Barrier::wait(&shared.peers_idle, 0);
 
 #pragma unroll
