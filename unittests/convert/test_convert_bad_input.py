@@ -52,6 +52,13 @@ def test_a_git_lfs_pointer(source, name):
     assert_refused(source, name, "git lfs pull")
 
 
+@pytest.mark.parametrize("name", [SHARD, INDEX, "config.json", "tokenizer.json"])
+def test_a_link_that_broke_when_the_folder_was_copied(source, name):
+    (source / name).unlink(missing_ok=True)
+    (source / name).symlink_to("../../blobs/4d7a")
+    assert_refused(source, name, "missing" if name == SHARD else "broken link")
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -159,6 +166,10 @@ def test_bad_tensors(tmp_path, rng, changes, words):
         (lambda path: path.write_text("<html>"), "not a readable"),
         (lambda path: paddle.save({"a": np.ones(1)}, str(path), protocol=2), "protocol=4"),
         (lambda path: paddle.save({"model": {"a": np.ones(1)}}, str(path)), "model is not a"),
+        (lambda path: paddle.save([paddle.ones([2])], str(path)), "state dict"),
+        (lambda path: paddle.save({0: paddle.ones([2])}, str(path)), "state dict"),
+        (lambda path: paddle.save({"a": np.ones(1, complex)}, str(path)), "dtype complex128"),
+        (lambda path: paddle.save({"a": np.ones(1, ">f4")}, str(path)), "dtype >f4"),
     ],
 )
 def test_a_bad_pdparams_file(tmp_path, damage, complaint):
@@ -180,3 +191,15 @@ def test_sources_that_are_not_checkpoints(tmp_path, monkeypatch):
     assert_refused(tmp_path / "absent", "absent", "does not exist")
     line = refusal("convert", "owner/model", tmp_path / "out", "--format", "fp8")
     assert "owner/model" in line and line.endswith("no route")
+
+
+def test_a_hub_model_with_no_weights_that_we_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: tmp_path / "cache")
+    line = refusal("convert", "owner/model", tmp_path / "out", "--format", "fp8")
+    assert "owner/model on the hub holds no" in line
+
+
+def test_inspecting_what_is_no_converted_folder(source):
+    assert "does not exist" in refusal("inspect", source / "absent")
+    assert "is a file" in refusal("inspect", source / SHARD)
+    assert "not a converted checkpoint" in refusal("inspect", source)

@@ -79,14 +79,16 @@ def test_the_source_is_never_a_destination(tmp_path, source):
 def test_force_replaces_the_weights_and_keeps_other_files(tmp_path, source):
     dest = tmp_path / "out"
     convert(source, dest, *FP8, "--tensor-parallel", 2)
-    (dest / "notes.txt").write_text("mine")
+    mine = {Path("notes.txt"): b"mine", Path("qgemm-backup.safetensors"): b"mine too"}
+    for name, content in mine.items():
+        (dest / name).write_bytes(content)
     before = contents(dest)
     assert "--force" in refusal("convert", source, dest, "--format", "w4a8")
     refusal("convert", source, dest, "--format", "sparse_fp8", "--force")
     assert contents(dest) == before
     convert(source, dest, "--format", "w4a8", "--force")
     convert(source, tmp_path / "fresh", "--format", "w4a8")
-    assert contents(dest) == contents(tmp_path / "fresh") | {Path("notes.txt"): b"mine"}
+    assert contents(dest) == contents(tmp_path / "fresh") | mine
 
 
 @pytest.mark.parametrize("replacing", [False, True])

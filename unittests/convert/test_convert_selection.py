@@ -147,6 +147,15 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, source):
     assert f"{size:.1f}/{size:.1f} kB".encode() in shown
 
 
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_reader_that_stops_early_is_no_error_to_report(tmp_path, source, options):
+    command = [*COMMAND, "convert", source, tmp_path / "out", "--format", "fp8", *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+    assert len(read(tmp_path / "out")[0]) == 6
+
+
 def test_converting_imports_neither_paddle_nor_pytorch():
     code = "import sys, paddle_qgemm.cli; assert not {'paddle', 'torch'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)

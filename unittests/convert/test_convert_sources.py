@@ -200,21 +200,56 @@ def test_json_as_other_programs_save_it(tmp_path, rng, encoding):
     assert_same_weights(read(tmp_path / "out")[0], expected_weights(tensors, "fp8"))
 
 
-def test_a_hub_name_downloads_only_the_indexed_weights_into_a_cache_of_links(
-    tmp_path, rng, monkeypatch
-):
-    tensors, config = moe_model(rng)
-    hub = write_source(tmp_path / "hub", tensors, config, shards=2)
-    (hub / "consolidated.safetensors").touch()
-    (cache := tmp_path / "cache").mkdir()
+def test_a_named_file_is_read_even_beside_converted_weights(tmp_path, rng):
+    folder, weight = tmp_path / "converted", normal(rng, 8, 16)
+    convert(write_source(tmp_path / "first", *moe_model(rng)), folder, "--format", "fp8")
+    second = write_source(tmp_path / "second", {"fc.weight": weight})
+    file = (second / "model.safetensors").rename(folder / "model.safetensors")
+    convert(file, tmp_path / "out", "--format", "fp8")
+    assert_same_weights(read(tmp_path / "out")[0], {"fc.weight": rounded(weight, "fp8")})
+    assert f"not read: {file}" in run("convert", folder, tmp_path / "b", "--format", "fp8").stderr
+    for ours in ("qgemm.json", "qgemm-00000.safetensors"):
+        assert len(convert(folder / ours, tmp_path / ours, "--format", "fp8")["weights"]) == 6
+
+
+def test_one_shard_alone_is_converted_with_a_warning(tmp_path, rng):
+    tensors = {f"layers.{index}.fc.weight": normal(rng, 8, 16) for index in range(2)}
+    shard = (
+        write_source(tmp_path / "source", tensors, shards=2) / "model-00001-of-00002.safetensors"
+    )
+    result = run("convert", shard, tmp_path / "out", "--format", "fp8")
+    assert "one shard of several" in result.stderr
+    assert list(read(tmp_path / "out")[0]) == ["layers.0.fc.weight"]
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """Serves the folder `hub` as the hub does: by links, in a folder that the first file makes."""
+    cache = tmp_path / "cache"
 
     def download(name, allow_patterns, ignore_patterns):
         assert name == "owner/model-1.5"
-        for path in {path for pattern in allow_patterns for path in hub.glob(pattern)}:
+        for path in {path for p in allow_patterns for path in (tmp_path / "hub").glob(p)}:
+            cache.mkdir(exist_ok=True)
             (cache / path.name).symlink_to(path)
         return str(cache)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    return cache
+
+
+@pytest.mark.usefixtures("cache")
+def test_a_hub_model_that_has_nothing_but_weights(tmp_path, rng):
+    tensors, _ = moe_model(rng)
+    write_source(tmp_path / "hub", tensors)
+    convert("owner/model-1.5", tmp_path / "out", "--format", "fp8")
+    assert_same_weights(read(tmp_path / "out")[0], expected_weights(tensors, "fp8"))
+
+
+def test_a_hub_name_downloads_only_the_indexed_weights(tmp_path, rng, cache):
+    tensors, config = moe_model(rng)
+    hub = write_source(tmp_path / "hub", tensors, config, shards=2)
+    (hub / "consolidated.safetensors").touch()
     convert("owner/model-1.5", tmp_path / "out", "--format", "fp8")
     assert_same_weights(read(tmp_path / "out")[0], expected_weights(tensors, "fp8"))
     assert not (cache / "consolidated.safetensors").exists()

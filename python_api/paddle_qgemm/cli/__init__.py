@@ -18,6 +18,8 @@ class _OneLineErrors(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
+        except BrokenPipeError:  # a reader such as `head` has had enough; Typer ends quietly
+            raise
         except (ValueError, OSError) as error:
             typer.echo(f"error: {' '.join(str(error).splitlines())}", err=True)
         except ImportError as error:  # its lines hold the command that fixes it

@@ -1,5 +1,6 @@
 """`paddle-qgemm convert`."""
 
+from contextlib import nullcontext
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -93,7 +94,7 @@ def _parse_rules(rules: list[str]) -> dict[str, str]:
 def _execute_with_progress(plan: Plan, dest: Path, force: bool, jobs: int | None) -> None:
     console = Console(stderr=True)
     columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
-    quiet = not console.is_terminal
-    with progress.Progress(*columns, console=console, transient=True, disable=quiet) as bar:
-        task = bar.add_task("", total=sum(batch.nbytes for batch in plan.batches))
+    bar = progress.Progress(*columns, console=console, transient=True)
+    task = bar.add_task("", total=sum(batch.nbytes for batch in plan.batches))
+    with bar if console.is_terminal else nullcontext():
         pipeline.execute(plan, dest, force, jobs, lambda done: bar.advance(task, done))

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .stored import MANIFEST, PART_GLOB, UNFINISHED, Manifest
+from .stored import MANIFEST, UNFINISHED, Manifest, is_part_name
 
 
 class Destination:
@@ -37,7 +37,7 @@ class Destination:
     def commit(self, manifest: Manifest) -> None:
         with self.create(MANIFEST) as path:
             path.write_bytes(manifest.encode())
-        for old in [self.folder / MANIFEST, *self.folder.glob(PART_GLOB)]:
+        for old in [self.folder / MANIFEST, *_parts_in(self.folder)]:
             old.unlink(missing_ok=True)
         for path in sorted(self.staged.iterdir(), key=lambda path: path.name == MANIFEST):
             path.replace(self.folder / path.name)
@@ -73,7 +73,7 @@ def open_destination(
         lock.seek(0)
         earlier = lock.read().decode()
         if earlier != fingerprint:
-            if earlier and any(destination.staged.glob(PART_GLOB)) and not force:
+            if earlier and _parts_in(destination.staged) and not force:
                 raise FileExistsError(
                     f"{folder} holds an unfinished conversion of another source or with other "
                     f"options; repeat that command, or pass {option} to start again"
@@ -91,6 +91,10 @@ def open_destination(
             if created:
                 folder.rmdir()
             raise
+
+
+def _parts_in(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("*") if is_part_name(path.name)]
 
 
 @contextmanager

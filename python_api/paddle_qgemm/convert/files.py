@@ -14,7 +14,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-_DTYPES: dict[str, Any] = {
+DTYPES: dict[str, Any] = {
     "BOOL": np.bool_,
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -100,9 +100,9 @@ def open_safetensors(path: Path) -> tuple[dict[str, FileTensor], dict[str, str]]
     # The library has verified that the tensors fill the end of the file, with no gaps.
     tensors, offset = {}, path.stat().st_size
     for name, dtype, shape in reversed(specs):
-        if dtype not in _DTYPES:
+        if dtype not in DTYPES:
             raise ValueError(f"{name} in {path} has the unsupported dtype {dtype}")
-        tensor = FileTensor(name, path, 0, np.dtype(_DTYPES[dtype]), tuple(shape))
+        tensor = FileTensor(name, path, 0, np.dtype(DTYPES[dtype]), tuple(shape))
         offset -= tensor.nbytes
         tensors[name] = replace(tensor, offset=offset)
     return tensors, metadata
@@ -114,7 +114,7 @@ def write_safetensors(
     if "__metadata__" in arrays:  # the library would write a file that it cannot read
         raise ValueError("the name '__metadata__' is reserved by safetensors")
     for name, array in arrays.items():
-        if array.dtype not in _DTYPES.values():
+        if array.dtype not in DTYPES.values():
             raise TypeError(f"{name} has the dtype {array.dtype}, which safetensors cannot hold")
     try:
         save_file({name: np.asarray(a, order="C") for name, a in arrays.items()}, path, metadata)

@@ -20,7 +20,7 @@ _NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)")
 
 def companions(folder: Path) -> list[Path]:
     """Return the config, tokenizer and licence files."""
-    return [path for path in _files(folder) if any(fnmatch(path.name, p) for p in _COMPANIONS)]
+    return _files(folder, *_COMPANIONS)
 
 
 def weight_files(folder: Path) -> tuple[list[Path], dict[str, Path]]:
@@ -46,7 +46,13 @@ def indexed_files(index: Path) -> tuple[list[Path], dict[str, Path]]:
 
 
 def other_weight_files(folder: Path, used: list[Path]) -> list[Path]:
-    return [path for path in _files(folder) if path.suffix == used[0].suffix and path not in used]
+    files = _files(folder, *(f"*{suffix}" for suffix in WEIGHT_SUFFIXES))
+    return [path for path in files if path not in used]
+
+
+def is_one_of_several(file: Path) -> bool:
+    match = _NUMBERED.fullmatch(file.name)
+    return match is not None and int(match[4]) > 1
 
 
 def locate(source: str) -> Path:
@@ -63,8 +69,8 @@ def locate(source: str) -> Path:
             source, sorted({*_weight_map(indexes[0]).values()}) if indexes else [f"*{suffix}"]
         )
         if _preferred(folder, suffix):
-            break
-    return folder
+            return folder
+    raise FileNotFoundError(f"{source} on the hub holds no .safetensors or .pdparams file")
 
 
 def _download(name: str, patterns: list[str]) -> Path:
@@ -80,13 +86,22 @@ def _download(name: str, patterns: list[str]) -> Path:
     return Path(folder)
 
 
-def _files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
+def _files(folder: Path, *patterns: str) -> list[Path]:
+    # Unlike iterdir, glob takes a missing folder, which a download that matched nothing returns.
+    visible = sorted(folder.glob("[!.]*"))
+    paths = [path for path in visible if any(fnmatch(path.name, p) for p in patterns)]
+    for path in paths:
+        if not path.exists():
+            raise FileNotFoundError(
+                f"{path} is a broken link to {path.readlink()}; "
+                "to copy a folder out of the hub's cache, use `cp -rL`"
+            )
+    return [path for path in paths if path.is_file()]
 
 
 def _preferred(folder: Path, ending: str) -> list[Path]:
     """Return the files with this ending, or only the usual one if it is there, as loaders do."""
-    files = [path for path in _files(folder) if path.name.endswith(ending)]
+    files = _files(folder, f"*{ending}")
     return [path for path in files if path.name.removesuffix(ending) in _USUAL_STEMS] or files
 
 

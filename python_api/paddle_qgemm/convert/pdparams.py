@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from .files import FileTensor, refuse_lfs_pointer
+from .files import DTYPES, FileTensor, refuse_lfs_pointer
 
 _NAME_TABLE = "StructuredToParameterName@@"
 
@@ -58,6 +58,8 @@ def open_pdparams(path: Path) -> dict[str, FileTensor]:
     with path.open("rb") as file:
         try:
             state = _Scanner(file).load()
+            if not isinstance(state, dict) or not all(isinstance(name, str) for name in state):
+                raise ValueError("it must hold a state dict, of tensors by name")
             state.pop(_NAME_TABLE, None)
             return {name: _locate(path, name, value) for name, value in state.items()}
         except EOFError:
@@ -68,8 +70,10 @@ def open_pdparams(path: Path) -> dict[str, FileTensor]:
 
 def _locate(path: Path, name: str, value: Any) -> FileTensor:
     array = value[1] if isinstance(value, tuple) else value  # a tensor may be (its name, array)
-    if not isinstance(array, _Array) or array.dtype.kind not in "biufc" or not array.dtype.isnative:
-        raise ValueError(f"{name} is not a tensor")
+    if not isinstance(array, _Array):
+        raise ValueError(f"{name} is not a tensor; save the model's state dict alone")
+    if array.dtype not in DTYPES.values():
+        raise ValueError(f"{name} has the unsupported dtype {array.dtype}")
     if array.fortran_order and len(array.shape) != 2:
         raise ValueError(f"{name} is in Fortran order; save a contiguous copy")
     return FileTensor(name, path, array.span.start, array.dtype, array.shape, array.fortran_order)

@@ -97,7 +97,10 @@ def natural_order(name: str) -> list[str]:
 def make_plan(source: Source, options: Options) -> Plan:
     parallel = options.tensor_parallel, options.expert_parallel
     if min(parallel) < 1 or parallel[0] * parallel[1] > MAX_RANKS:
-        raise ValueError(f"there must be from 1 to {MAX_RANKS} ranks; got {parallel} of each kind")
+        raise ValueError(
+            f"--tensor-parallel times --expert-parallel must be from 1 to {MAX_RANKS} ranks; "
+            f"got {parallel[0]} x {parallel[1]}"
+        )
     groups = group_names(source.weights)
     options.selection.check([*groups, *source.tensors])
     chosen = {name: format for name in groups if (format := options.selection.format_of(name))}

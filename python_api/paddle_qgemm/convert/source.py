@@ -28,11 +28,27 @@ def open_source(name: str) -> Source:
     """Read the headers of a folder, a file of weights, an index or a model on the hub."""
     path = listing.locate(name)
     folder = path if path.is_dir() else path.parent
-    config = Config(folder)
-    if (folder / stored.MANIFEST).exists() or (path / stored.UNFINISHED).exists():
-        return _open_converted(folder, config)
+    config, companions = Config(folder), listing.companions(folder)
+    if _is_converted(path):
+        source = _open_converted(folder, config, companions)
+    else:
+        source = _open_foreign(path, config, companions)
+    if path.is_dir() and (others := listing.other_weight_files(folder, source.files)):
+        source.notes.append(f"not part of the model, and not read: {', '.join(map(str, others))}")
+    if path.is_file() and listing.is_one_of_several(path):
+        source.notes.append(f"{path} is one shard of several; for the whole model, name its folder")
+    return source
+
+
+def _is_converted(path: Path) -> bool:
     if path.is_dir():
-        files, places = listing.weight_files(folder)
+        return (path / stored.MANIFEST).exists() or (path / stored.UNFINISHED).exists()
+    return path.name == stored.MANIFEST or stored.is_part_name(path.name)
+
+
+def _open_foreign(path: Path, config: Config, companions: list[Path]) -> Source:
+    if path.is_dir():
+        files, places = listing.weight_files(path)
     elif path.name.endswith(listing.INDEX_SUFFIX):
         files, places = listing.indexed_files(path)
     elif path.suffix in listing.WEIGHT_SUFFIXES:
@@ -43,10 +59,7 @@ def open_source(name: str) -> Source:
     tensors, writer = _read_headers(files, places)
     weights = schemes.take_weights(tensors, config.quant_method)
     layout = {"pt": "nk", "pd": "kn", "paddle": "kn"}.get(writer)
-    source = Source(path, config, listing.companions(folder), files, weights, tensors, layout)
-    if path.is_dir() and (others := listing.other_weight_files(folder, files)):
-        source.notes.append(f"not part of the model, and not read: {', '.join(map(str, others))}")
-    return source
+    return Source(path, config, companions, files, weights, tensors, layout)
 
 
 def _read_headers(files: list[Path], places: dict[str, Path]) -> tuple[dict[str, FileTensor], str]:
@@ -71,7 +84,7 @@ def _read_headers(files: list[Path], places: dict[str, Path]) -> tuple[dict[str,
     return tensors, metadata.get("format", "")
 
 
-def _open_converted(folder: Path, config: Config) -> Source:
+def _open_converted(folder: Path, config: Config, companions: list[Path]) -> Source:
     """Our own format is a source too, so that calibrated weights can be sharded later."""
     manifest = stored.read_manifest(folder)
     files = [folder / name for name in manifest.files]
@@ -84,5 +97,4 @@ def _open_converted(folder: Path, config: Config) -> Source:
                 raise ValueError(f"{folder} is sharded; convert the checkpoint that it came from")
             weights[name] = schemes.packed_weight(name, entry, part.arrays[name])
     weights |= schemes.take_weights(tensors, config.quant_method)
-    companions = listing.companions(folder)
     return Source(folder, config, companions, files, weights, tensors, manifest.layout)

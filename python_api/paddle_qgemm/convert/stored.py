@@ -1,6 +1,7 @@
 """The stored format, version 1. docs/convert.md specifies it; later versions must still read it."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -16,7 +17,6 @@ from .files import FileTensor, open_safetensors, read_json, write_safetensors
 VERSION = 1
 MANIFEST = "qgemm.json"
 UNFINISHED = "qgemm-unfinished"
-PART_GLOB = "qgemm-*.safetensors"
 _METADATA_KEY = "paddle_qgemm"
 
 
@@ -98,7 +98,11 @@ class Part:
 
 
 def part_name(index: int) -> str:
-    return PART_GLOB.replace("*", f"{index:05}")
+    return f"qgemm-{index:05}.safetensors"
+
+
+def is_part_name(name: str) -> bool:
+    return re.fullmatch(r"qgemm-\d{5,}\.safetensors", name) is not None
 
 
 def write_part(
@@ -134,6 +138,10 @@ def read_part(path: Path) -> Part:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    if not folder.exists():
+        raise FileNotFoundError(f"{folder} does not exist")
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; name the checkpoint's folder")
     path = folder / MANIFEST
     if not path.exists():
         if (folder / UNFINISHED).exists():
