@@ -30,14 +30,15 @@ def pruning_for(format):
     return "magnitude" if format == "sparse_fp8" else None
 
 
-def converted(tmp_path, tensors, format, **options):
+def converted(tmp_path, tensors, format, exclude=(), **options):
     """Run the converter on a Hugging Face checkpoint of these tensors."""
     source, dest = tmp_path / "source", tmp_path / "converted"
     source.mkdir()
     tensors = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
     save_file(tensors, source / "model.safetensors", {"format": "pt"})
     (source / "config.json").write_text(json.dumps({"hidden_size": HIDDEN}))
-    convert(source, dest, Options(Selection(format), pruning_for(format), **options))
+    selection = Selection(format, exclude=exclude)
+    convert(source, dest, Options(selection, pruning_for(format), **options))
     return dest
 
 
@@ -172,6 +173,16 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path, name, shape, m
         del tensors[name]
     dest, model = converted(tmp_path, tensors, "fp8"), Toy(seed=2)
     with pytest.raises(ValueError, match=message):
+        pq.load_model(model, dest)
+    np.testing.assert_array_equal(logits(model), logits(Toy(seed=2)))
+
+
+@pytest.mark.parametrize("name", ["layers.1.up_proj.weight", "lm_head.weight"])
+def test_a_quantized_weight_that_was_left_unpacked_is_not_cast_without_its_scale(tmp_path, name):
+    tensors = as_hugging_face(Toy(seed=1))
+    tensors[name], tensors[f"{name}_scale"] = formats.get("fp8").quantize(tensors[name])
+    dest, model = converted(tmp_path, tensors, "fp8", exclude=name), Toy(seed=2)
+    with pytest.raises(ValueError, match=f"{name} is float8_e4m3fn in the checkpoint"):
         pq.load_model(model, dest)
     np.testing.assert_array_equal(logits(model), logits(Toy(seed=2)))
 

@@ -11,6 +11,7 @@ from paddle import nn
 from .._tensors import dtype_name, to_numpy, to_paddle
 from ..checkpoint import Checkpoint, load, save
 from ..convert.stored import read_manifest
+from ..formats.checks import FLOAT_DTYPES
 from ..layers.linear import QuantLinear
 from ..layers.moe import QuantMoE
 from ..layers.packed import PackedLayer
@@ -95,6 +96,11 @@ def _sources(
     sources = {}
     for name in (name for name in state if name in checkpoint.tensors):
         array = to_numpy(checkpoint.tensors[name])
+        if state[name].is_floating_point() and array.dtype not in FLOAT_DTYPES:
+            raise ValueError(
+                f"{name} is {array.dtype} in the checkpoint, and would be cast with no scale; "
+                "convert the source again without leaving it out"
+            )
         sources[name] = array.T if name in to_turn else array
         _check_shape(name, sources[name].shape, state[name])
     found = {id(state[name]) for name in sources}
