@@ -1,5 +1,6 @@
 """The Python examples of each page run, top to bottom, as one script in an empty folder."""
 
+import os
 import re
 import subprocess
 import sys
@@ -33,5 +34,14 @@ def test_the_examples_run(page, tmp_path):
         pytest.importorskip("paddleformers")
     path = tmp_path / f"{page.stem}_examples.py"
     path.write_text(script)
-    run = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+    command, environment = [sys.executable, path], dict(os.environ)
+    if "\ndef test_" in script:  # it is written for this suite, with its fixtures and helpers
+        command[1:1] = "-m", "pytest", "-p", "conftest"
+        environment["PYTHONPATH"] = f"{ROOT / 'unittests'}:{environment.get('PYTHONPATH', '')}"
+    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_example_escapes_under_another_name_for_python(page):
+    assert set(re.findall(r"^ *``` *(py\w*)", page.read_text(), re.I | re.M)) <= {"python"}
