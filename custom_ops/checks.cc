@@ -31,6 +31,11 @@ void require_size(const Tensor& tensor, const char* name, int64_t count) {
           tensor.dims(), "]");
 }
 
+void require_contiguous(const Tensor& tensor, const char* name) {
+  require(tensor.is_contiguous() || tensor.numel() == 0, name, " must be contiguous, got shape [",
+          tensor.dims(), "] with strides [", tensor.strides(), "]");
+}
+
 void require_same_place(const Tensor& tensor, const char* name, const Tensor& x) {
   require(tensor.numel() == 0 || tensor.place() == x.place(), name,
           " must be on the same device as x, ", x.place(), ", got ", tensor.place());

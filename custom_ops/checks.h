@@ -22,6 +22,7 @@ using Shape = std::vector<int64_t>;
 // Also refuses a view that does not start on a multiple of its element's size.
 void require_dtype(const Tensor& tensor, const char* name, std::initializer_list<DataType> allowed);
 void require_size(const Tensor& tensor, const char* name, int64_t count);
+void require_contiguous(const Tensor& tensor, const char* name);
 void require_same_place(const Tensor& tensor, const char* name, const Tensor& x);
 void require_within(int64_t value, const char* name, int64_t lowest, int64_t highest);
 

@@ -1,8 +1,7 @@
-// qgemm_matmul and its in-place twin: every weight format in every grouping.
-#include "cpu/matmul.h"
+#include "matmul.h"
 
+#include "cpu/matmul.h"
 #include "device.h"
-#include "matmul_call.h"
 
 namespace qgemm::ops {
 namespace {
@@ -64,86 +63,34 @@ void multiply(const Device& device, const MatmulCall& call, qgemm_matmul_args ar
   device.is_cpu() ? cpu::matmul(args) : launch(device, call, args);
 }
 
-DataType output_dtype(std::string_view name) {
-  return choose(name, "out_dtype", {"bfloat16", "float16"}) ? DataType::FLOAT16
-                                                            : DataType::BFLOAT16;
+}  // namespace
+
+DataType output_dtype(const MatmulOptions& options) {
+  return choose(options.out_dtype, "out_dtype", {"bfloat16", "float16"}) ? DataType::FLOAT16
+                                                                         : DataType::BFLOAT16;
 }
 
-Shape output_shape(Shape x, int n) {
+Shape output_shape(Shape x, const MatmulOptions& options) {
   require(!x.empty(), "x must have at least one axis, got a scalar");
-  x.back() = n;
+  x.back() = options.n;
   return x;
 }
 
-std::vector<Tensor> matmul(const Tensor& x, const Tensor& x_scale, const Tensor& w,
-                           const Tensor& w_meta, const Tensor& w_scale, const Tensor& groups,
-                           const Tensor& span_sizes, const Tensor& bias,
-                           const std::string& options) {
-  const MatmulCall call{{{options, ' '}}, x, x_scale, w, w_meta, w_scale, groups, span_sizes, bias};
+Tensor matmul(const MatmulCall& call) {
   const qgemm_matmul_args args = checked_args(call);
-  const Device device(x);
-  const Tensor out = allocate(output_shape(x.shape(), call.n), output_dtype(call.out_dtype), x);
+  const Device device(call.x);
+  Tensor out = allocate(output_shape(call.x.shape(), call), output_dtype(call), call.x);
   multiply(device, call, args, out);
-  return {out};
+  return out;
 }
 
-void matmul_out(const Tensor& x, const Tensor& x_scale, const Tensor& w, const Tensor& w_meta,
-                const Tensor& w_scale, const Tensor& groups, const Tensor& span_sizes,
-                const Tensor& bias, Tensor& out, const std::string& options) {
-  const MatmulCall call{{{options, ' '}}, x, x_scale, w, w_meta, w_scale, groups, span_sizes, bias};
+void matmul_into(const Tensor& out, const MatmulCall& call) {
   const qgemm_matmul_args args = checked_args(call);
-  require_dtype(out, "out", {output_dtype(call.out_dtype)});
-  require_same_place(out, "out", x);
+  require_dtype(out, "out", {output_dtype(call)});
+  require_same_place(out, "out", call.x);
   require(columns_of(out, "out") == args.n && rows_of(out) == args.rows, "out must have ",
           args.rows, " rows of N = ", args.n, ", got shape [", out.dims(), "]");
-  multiply(Device(x), call, args, out);
+  multiply(Device(call.x), call, args, out);
 }
 
-std::vector<std::string> inputs(std::initializer_list<std::string> more = {}) {
-  using paddle::Optional;
-  std::vector<std::string> names = {"x",
-                                    Optional("x_scale"),
-                                    "w",
-                                    Optional("w_meta"),
-                                    "w_scale",
-                                    Optional("groups"),
-                                    Optional("span_sizes"),
-                                    Optional("bias")};
-  names.insert(names.end(), more);
-  return names;
-}
-
-MatmulOptions options_in(const std::vector<paddle::any>& attributes) {
-  return {{paddle::any_cast<const std::string&>(attributes[0]), ' '}};
-}
-
-std::vector<Shape> infer_shape(const std::vector<Shape>& inputs,
-                               const std::vector<std::vector<Shape>>&,
-                               const std::vector<paddle::any>& attributes) {
-  return {output_shape(inputs[0], options_in(attributes).n)};
-}
-
-std::vector<DataType> infer_dtype(const std::vector<DataType>&,
-                                  const std::vector<std::vector<DataType>>&,
-                                  const std::vector<paddle::any>& attributes) {
-  return {output_dtype(options_in(attributes).out_dtype)};
-}
-
-}  // namespace
 }  // namespace qgemm::ops
-
-PD_BUILD_OP(qgemm_matmul)
-    .Inputs(qgemm::ops::inputs())
-    .Attrs({"options: std::string"})
-    .Outputs({"y"})
-    .SetKernelFn(PD_KERNEL(qgemm::ops::matmul))
-    .SetInferShapeFn(qgemm::ops::infer_shape)
-    .SetInferDtypeFn(qgemm::ops::infer_dtype);
-
-// Paddle infers an in-place output from its input.
-PD_BUILD_OP(qgemm_matmul_out)
-    .Inputs(qgemm::ops::inputs({"out"}))
-    .Attrs({"options: std::string"})
-    .Outputs({"y"})
-    .SetInplaceMap({{"out", "y"}})
-    .SetKernelFn(PD_KERNEL(qgemm::ops::matmul_out));

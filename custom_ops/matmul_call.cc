@@ -25,6 +25,7 @@ int32_t count_experts(const MatmulCall& call, std::initializer_list<int64_t> exp
 void require_flat_scales(const MatmulCall& call, std::initializer_list<DataType> dtypes,
                          int64_t per_expert, qgemm_matmul_args& args) {
   require_values(call.w_scale, "w_scale", dtypes, args.experts * per_expert, call.x);
+  require_contiguous(call.w_scale, "w_scale");
   args.w_scale.data = data_or_null(call.w_scale);
 }
 
@@ -46,7 +47,7 @@ void read_row_major_weight(const MatmulCall& call, int64_t channels, int64_t blo
   require(args.w_pitch >= args.k, "w must have at least K = ", args.k, " columns, got ",
           args.w_pitch);
   args.experts = count_experts(call, {args.n, args.w_pitch});
-  args.w_scale = locate_scales(call.w_scale, "w_scale", call.w_scale_layout,
+  args.w_scale = locate_scales(call.w_scale, "w_scale", call.w_scale_axes,
                                {args.experts, ceil_div(args.n, channels), blocks}, call.x);
 }
 
@@ -126,7 +127,7 @@ void read_activation_scales(const MatmulCall& call, qgemm_matmul_args& args) {
 
   const auto locate = [&](int64_t experts, int64_t rows) {
     const int64_t blocks = blocked ? ceil_div(args.k, kBlock) : 1;
-    return locate_scales(call.x_scale, "x_scale", call.x_scale_layout,
+    return locate_scales(call.x_scale, "x_scale", call.x_scale_axes,
                          {experts, ceil_div(rows, shared), blocks}, call.x);
   };
   const int64_t capacity = args.rows / args.experts;
@@ -134,7 +135,7 @@ void read_activation_scales(const MatmulCall& call, qgemm_matmul_args& args) {
     args.a_scale = locate(1, args.rows);
     return;
   }
-  if (call.x_scale_layout.find('e') != std::string_view::npos) {
+  if (call.x_scale_axes.find('e') != std::string_view::npos) {
     args.a_scale = locate(args.experts, capacity);
     return;
   }

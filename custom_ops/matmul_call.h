@@ -1,4 +1,4 @@
-// The arguments of qgemm_matmul and qgemm_matmul_out, and their translation to the C interface.
+// The arguments of a GEMM, and their translation to the C interface.
 #pragma once
 
 #include "checks.h"
@@ -7,7 +7,7 @@
 namespace qgemm::ops {
 
 // The operators' one attribute holds these words, as in "fp8 dense 4096 512 bfloat16 rk 1 r 0 0 0".
-// As attributes of their own they would add 4 us to every eager call.
+// Python formats them once for each shape, which is cheaper than passing them one by one.
 struct MatmulOptions {
   Words words;
 
@@ -16,9 +16,9 @@ struct MatmulOptions {
   const int32_t n = words.next_integer("N");
   const int32_t k = words.next_integer("K");
   const std::string_view out_dtype = words.next();
-  const std::string_view x_scale_layout = words.next();  // see scales.h
+  const std::string_view x_scale_axes = words.next();  // see scales.h
   const int32_t x_scale_rows = words.next_integer("x_scale_rows");
-  const std::string_view w_scale_layout = words.next();
+  const std::string_view w_scale_axes = words.next();
   const bool promote = words.next_integer("promote");
   const bool batch_invariant = words.next_integer("batch_invariant");
   const int32_t expected_rows = words.next_integer("expected_rows");

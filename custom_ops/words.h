@@ -12,13 +12,13 @@ namespace qgemm::ops {
 
 class Words {
  public:
-  Words(std::string_view text, char separator) : rest_(text), separator_(separator) {}
+  explicit Words(std::string_view text) : rest_(text) {}
 
   bool empty() const { return rest_.empty(); }
 
   // A word may be empty, as are all past the last.
   std::string_view next() {
-    const std::string_view word = rest_.substr(0, rest_.find(separator_));
+    const std::string_view word = rest_.substr(0, rest_.find(' '));
     rest_.remove_prefix(std::min(word.size() + 1, rest_.size()));
     return word;
   }
@@ -34,7 +34,6 @@ class Words {
 
  private:
   std::string_view rest_;
-  char separator_;
 };
 
 }  // namespace qgemm::ops

@@ -1,6 +1,7 @@
 """The checks that an operator cannot make itself. Every message begins with the argument's name.
 
-The operators check dtypes, devices and sizes; they cannot see strides or what the caller meant.
+The operators check dtypes, devices and sizes; Paddle hides strides from them, and they cannot
+know what the caller meant.
 """
 
 from numbers import Integral
@@ -59,7 +60,7 @@ def is_strided(name: str, tensor: Any) -> bool:
 
 
 def check_contiguous(name: str, tensor: Any) -> None:
-    """For weights, which Paddle would copy on every call."""
+    """For weights, which are too large to copy on every call."""
     if is_strided(name, tensor):
         raise _strided_error(name, tensor)
 

@@ -1,6 +1,7 @@
-"""The call of the GEMM operator, which `matmul` and the peers' adapters share."""
+"""The call of the GEMM, which `matmul` and the peers' adapters share."""
 
 from functools import lru_cache
+from operator import mul
 from typing import Any
 
 import paddle
@@ -11,6 +12,8 @@ from ._tensors import dtype_name
 from .formats.checks import MAX_ROWS
 from .formats.tiling import Shape
 
+_eager_matmul = _native.eager_matmul()
+
 
 @lru_cache(maxsize=1024)
 def options(
@@ -20,21 +23,20 @@ def options(
     *,
     out_dtype: str,
     grouping: str = "dense",
-    x_scale_layout: str = "",
+    x_scale_axes: str = "",
     x_scale_rows: int = 1,
-    w_scale_layout: str = "",
+    w_scale_axes: str = "",
     promote: bool = False,
     batch_invariant: bool = False,
     expected_rows: int = 0,
 ) -> str:
     """Return the operator's one attribute.
 
-    A layout has a letter for each axis of the scales (e: expert, r: row, k: block along K), and
-    then those axes' strides if they are not the row-major ones, as in "rk,1,64".
+    The axes of scales are named by a letter each: e (expert), r (row) and k (block along K).
     """
     return (
-        f"{format} {grouping} {n} {k} {out_dtype} {x_scale_layout} {x_scale_rows} "
-        f"{w_scale_layout} {promote:d} {batch_invariant:d} {expected_rows}"
+        f"{format} {grouping} {n} {k} {out_dtype} {x_scale_axes} {x_scale_rows} "
+        f"{w_scale_axes} {promote:d} {batch_invariant:d} {expected_rows}"
     )
 
 
@@ -43,7 +45,7 @@ def check_promote(format: str, promote: bool) -> None:
         raise ValueError("promote is not available for sparse_fp8, which sums in the tensor core")
 
 
-def packed_scale_layout(format: str, shape: Shape) -> str:
+def packed_scale_axes(format: str, shape: Shape) -> str:
     """Name the axes of a packed weight's scales. Those of the other formats lie in tiles."""
     axes = {"fp8": "r", "block_fp8": "rk"}.get(format)
     return "e" * (len(shape) - 2) + axes if axes else ""
@@ -61,35 +63,32 @@ def launch(
     out: Any = None,
     span_sizes: Any = None,
 ) -> Any:
-    """Run the GEMM. The weight, the scales and the groups must be contiguous."""
+    """Run the GEMM. The weight and the groups must be contiguous, and the scales `readable`."""
     x = contiguous("x", x)
     if bias is not None:
         bias = contiguous("bias", bias)
     inputs = (x, x_scale, w, w_meta, w_scale, groups, span_sizes, bias)
+    if paddle.in_dynamic_mode():
+        result = _eager_matmul((options, *inputs, out))
+        return result if out is None else out
     if out is None:
         return _native.run("qgemm_matmul", *inputs, options)[0]
-    (result,) = _native.run("qgemm_matmul_out", *inputs, writable("out", out), options)
-    return out if paddle.in_dynamic_mode() else result
+    return _native.run("qgemm_matmul_out", *inputs, writable("out", out), options)[0]
 
 
-def in_place(name: str, scales: Any, axes: str) -> tuple[Any, str]:
-    """Return scales and their layout. Paddle would copy a strided view, so pass its whole span."""
-    if not is_strided(name, scales):
-        return scales, axes
-    span, layout = _span(tuple(scales.shape), tuple(scales.strides), axes)
-    if span is None:
-        return contiguous(name, scales), axes
-    return paddle._C_ops.as_strided(scales, [span], [1], scales.offset), layout
-
-
-@lru_cache(maxsize=1024)
-def _span(shape: Shape, strides: Shape, axes: str) -> tuple[int | None, str]:
-    if set(shape) == {1}:
-        return 1, ""
-    if 0 in shape or len(shape) != len(axes) or min(strides) < 0:
-        return None, axes
-    last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-    return last + 1, ",".join([axes, *map(str, strides)])
+def readable(name: str, scales: Any, axes: str) -> Any:
+    """Return scales as they lie, unless one forward stride for each of `axes` cannot say how."""
+    if not (axes and is_strided(name, scales)):
+        return scales
+    shape, strides = scales.shape, scales.strides
+    if len(shape) != len(axes) or min(strides) < 0 or 0 in shape:
+        return contiguous(name, scales)
+    last = sum(map(mul, shape, strides)) - sum(strides)
+    if scales.offset + last * scales.element_size() >= scales._holder_size():
+        raise ValueError(
+            f"{name} must lie inside its buffer; got shape {list(shape)} with strides {strides}"
+        )
+    return scales
 
 
 def row_scale_axes(name: str, shape: Shape, rows: Shape, row_axes: str = "r") -> str:

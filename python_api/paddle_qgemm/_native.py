@@ -1,5 +1,6 @@
 """Loads the compiled operators into Paddle, and calls them."""
 
+import ctypes
 import json
 import shlex
 import sys
@@ -14,6 +15,7 @@ from . import _requirements
 
 _FOLDER = Path(__file__).parent / "_lib"
 KERNEL_LIBRARY = _FOLDER / "libqgemm.so"
+_OPERATOR_LIBRARY = _FOLDER / "libqgemm_ops.so"
 
 _loading = threading.Lock()
 _run_custom_op: Callable[..., list[Any]] | None = None
@@ -34,10 +36,17 @@ def load() -> Callable[..., list[Any]]:
             from paddle.jit.marker import unified
             from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
-            load_op_meta_info_and_register_op(str(_FOLDER / "libqgemm_ops.so"))
+            load_op_meta_info_and_register_op(str(_OPERATOR_LIBRARY))
             unified(run)  # to_static must call it as it is, not translate it
             _run_custom_op = paddle._C_ops._run_custom_op
         return _run_custom_op
+
+
+def eager_matmul() -> Callable[[tuple[Any, ...]], Any]:
+    """Returns the function of custom_ops/matmul_eager.cc."""
+    load()
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
+    return prototype(("qgemm_eager_matmul", ctypes.PyDLL(str(_OPERATOR_LIBRARY))))
 
 
 def build_info() -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 
 from . import _gemm, _native
-from ._arguments import DYNAMIC, contiguous, fits, is_strided, shape_of
+from ._arguments import DYNAMIC, contiguous, fits, shape_of
 from ._static import untranslated
 from .formats.tiling import ALIGNMENT, TILE, Shape, round_up, tiles
 from .weight import PackedWeight
@@ -109,18 +109,19 @@ def matmul(
             f"weight must be a PackedWeight, as pack_weight returns; got {type(weight).__name__}"
         )
     grouping, groups = _grouping(offsets, counts, expert_index)
-    x_shape = shape_of("x", x)
-    scale_shape = None if x_scale is None else shape_of("x_scale", x_scale)
-    out_shape = None if out is None else shape_of("out", out)
-    hint = 0 if expected_rows is None else _gemm.row_hint("expected_rows", expected_rows)
-    call = (
-        *(weight.format, weight.shape, grouping, x_shape, scale_shape, out_shape),
-        *(_gemm.output_dtype(out, out_dtype), bool(promote), bool(batch_invariant), hint),
+    axes, options = _plan(
+        weight.format,
+        weight.shape,
+        grouping,
+        shape_of("x", x),
+        None if x_scale is None else shape_of("x_scale", x_scale),
+        None if out is None else shape_of("out", out),
+        _gemm.output_dtype(out, out_dtype),
+        bool(promote),
+        bool(batch_invariant),
+        0 if expected_rows is None else _gemm.row_hint("expected_rows", expected_rows),
     )
-    axes, options = _plan(*call)
-    if x_scale is not None and is_strided("x_scale", x_scale):
-        x_scale, layout = _gemm.in_place("x_scale", x_scale, axes)
-        _, options = _plan(*call, layout)
+    x_scale = _gemm.readable("x_scale", x_scale, axes)
     tensors = weight.tensors
     data, scale, meta = tensors["data"], tensors["scale"], tensors.get("meta")
     return _gemm.launch(options, x, x_scale, data, scale, meta, groups, bias, out)
@@ -136,7 +137,7 @@ def _grouping(offsets: Any, counts: Any, expert_index: Any) -> tuple[str, Any]:
     raise ValueError("offsets, counts and expert_index each define the groups; give only one")
 
 
-@lru_cache(maxsize=4096)  # checking costs as much as the operator's call, and shapes repeat
+@lru_cache(maxsize=4096)  # checking costs more than the rest of the call, and shapes repeat
 def _plan(
     format: str,
     weight: Shape,
@@ -148,7 +149,6 @@ def _plan(
     promote: bool,
     batch_invariant: bool,
     expected_rows: int,
-    strided_layout: str | None = None,
 ) -> tuple[str, str]:
     """Check the shapes of a call. Return the axes of `x_scale`, and the operator's options."""
     n, k = weight[-2:]
@@ -181,9 +181,9 @@ def _plan(
         k,
         out_dtype=out_dtype,
         grouping=grouping,
-        x_scale_layout=axes if strided_layout is None else strided_layout,
+        x_scale_axes=axes,
         x_scale_rows=shared_rows,
-        w_scale_layout=_gemm.packed_scale_layout(format, weight),
+        w_scale_axes=_gemm.packed_scale_axes(format, weight),
         promote=promote,
         batch_invariant=batch_invariant,
         expected_rows=expected_rows,

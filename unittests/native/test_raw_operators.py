@@ -117,12 +117,8 @@ def test_every_tensor_is_needed_whole_and_in_its_dtype(format, grouping):
         ({"x_scale_axes": ""}, "x_scale must hold 1 values"),
         ({"x_scale": np.ones(0, np.float32)}, "x_scale must cover 6 rows, got 0"),
         ({"bias": np.ones(0, np.float32)}, r"bias must have shape \[256\] or"),
-        ({"x_scale_axes": "r,2"}, "x_scale must span 11 values"),
-        ({"x_scale_axes": "r,-1"}, "x_scale must have no negative stride"),
-        ({"x_scale_axes": "rk,1"}, "a stride of a scale must be a 32-bit integer, got ''"),
         ({"n": 2**32 + N}, "N must be a 32-bit integer"),
         ({"a_later_option": 1}, "options has more words"),
-        ({"w_scale_axes": f"er,{N + 1},1"}, "w_scale must span 513 values"),
     ],
 )
 def test_a_bad_matmul_is_refused_by_name(change, message):

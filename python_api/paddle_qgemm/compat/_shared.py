@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import _gemm
-from .._arguments import DYNAMIC, axes_of, check_contiguous, check_shape, contiguous, shape_of
+from .._arguments import DYNAMIC, axes_of, check_shape, contiguous, shape_of
 from ..formats.tiling import TILE, tiles
 
 _GROUPS_NAME = {"offsets": "offsets", "masked": "counts", "row_index": "expert_index"}
@@ -14,16 +14,15 @@ def scaled_gemm(x: Any, w: Any, x_scale: Any, w_scale: Any, out_dtype: Any, bias
     n, k = axes_of("w", w, "N", "K")
     m, _ = axes_of("x", x, "M", "K")
     check_shape("x", x, m, k)
-    check_contiguous("w", w)
-    x_scale, x_layout = row_scales("x_scale", x_scale, m)
-    w_scale, w_layout = row_scales("w_scale", w_scale, n)
+    x_scale, x_axes = row_scales("x_scale", x_scale, m)
+    w_scale, w_axes = row_scales("w_scale", w_scale, n)
     options = _gemm.options(
         "fp8",
         n,
         k,
         out_dtype=_gemm.output_dtype(None, out_dtype),
-        x_scale_layout=x_layout,
-        w_scale_layout=w_layout,
+        x_scale_axes=x_axes,
+        w_scale_axes=w_axes,
     )
     return _gemm.launch(options, x, x_scale, w, w_scale, bias=bias)
 
@@ -32,7 +31,7 @@ def row_scales(name: str, scales: Any, rows: int) -> tuple[Any, str]:
     """One scale, or a vector of them, which may stand as a column or lie as a row."""
     shape = shape_of(name, scales)
     axes = "kr" if shape == (1, rows) else _gemm.row_scale_axes(name, shape, (rows,))
-    return _gemm.in_place(name, scales, axes)
+    return _gemm.readable(name, scales, axes), axes
 
 
 def block_gemm(
@@ -55,21 +54,20 @@ def block_gemm(
     m = axes_of("x", x, *(("E", "capacity", "K") if masked else "MK"))[-2]
     x_experts = experts if masked else []
     check_shape("x", x, *x_experts, m, k)
-    check_contiguous("w", w)
     if out is not None:
         check_shape("out", out, *x_experts, m, n)
     scale_rows = tiles(m) if x_scale_rows == TILE and m != DYNAMIC else m
-    x_scale, x_layout = _block_scales("x_scale", x_scale, x_experts, scale_rows, k, modes[0])
-    w_scale, w_layout = _block_scales("w_scale", w_scale, experts, tiles(n), k, modes[1])
+    x_scale, x_axes = _block_scales("x_scale", x_scale, x_experts, scale_rows, k, modes[0])
+    w_scale, w_axes = _block_scales("w_scale", w_scale, experts, tiles(n), k, modes[1])
     options = _gemm.options(
         "block_fp8",
         n,
         k,
         out_dtype=_gemm.output_dtype(out, out_dtype),
         grouping=grouping,
-        x_scale_layout=x_layout,
+        x_scale_axes=x_axes,
         x_scale_rows=x_scale_rows,
-        w_scale_layout=w_layout,
+        w_scale_axes=w_axes,
         expected_rows=expected_rows,
     )
     if grouping != "dense":
@@ -82,4 +80,5 @@ def _block_scales(
 ) -> tuple[Any, str]:
     axes, lengths = ("rk", (rows, tiles(k))) if mode == "K" else ("kr", (tiles(k), rows))
     check_shape(name, tensor, *experts, *lengths)
-    return _gemm.in_place(name, tensor, "e" * len(experts) + axes)
+    axes = "e" * len(experts) + axes
+    return _gemm.readable(name, tensor, axes), axes

@@ -6,15 +6,7 @@ import numpy as np
 import paddle
 
 from .. import _gemm
-from .._arguments import (
-    axes_of,
-    check_contiguous,
-    check_dtype,
-    check_shape,
-    contiguous,
-    integer,
-    shape_of,
-)
+from .._arguments import axes_of, check_dtype, check_shape, contiguous, integer, shape_of
 from .._tensors import to_numpy, to_paddle
 from ..formats.sparse_fp8 import NIBBLE_OF_CODE, tile_metadata
 from ..formats.tiling import TILE
@@ -60,8 +52,6 @@ def wfp8afp8_sparse_gemm(
     check_shape("sparse_idx", sparse_idx, experts, n, k // 32)
     if shape_of("weight_scale", weight_scale) != (experts, n, 1):
         check_shape("weight_scale", weight_scale, experts, n)
-    check_contiguous("weight", weight)
-    check_contiguous("sparse_idx", sparse_idx)
 
     padding = integer("token_padding_size", token_padding_size)
     if padding < 0:

@@ -7,7 +7,6 @@ import paddle
 from .. import _gemm, _native
 from .._arguments import (
     axes_of,
-    check_contiguous,
     check_dtype,
     check_shape,
     contiguous,
@@ -110,14 +109,10 @@ def cutlass_w4a8_moe_mm(
     check_shape("d", d, rows, n)
     check_shape("b_scales", b_scales, experts, k // TILE // together, n * together)
     check_shape("problem_sizes", problem_sizes, experts, 3)
-    check_contiguous("b", b)
-    check_contiguous("b_scales", b_scales)
-    a_scales, layout = row_scales("a_scales", a_scales, rows)
+    a_scales, axes = row_scales("a_scales", a_scales, rows)
     dtype = _gemm.output_dtype(d, None)
     return _gemm.launch(
-        _gemm.options(
-            "w4a8_sglang", n, k, out_dtype=dtype, grouping="spans", x_scale_layout=layout
-        ),
+        _gemm.options("w4a8_sglang", n, k, out_dtype=dtype, grouping="spans", x_scale_axes=axes),
         *(a, a_scales, b, b_scales),
         groups=contiguous("experts_offsets", experts_offsets),
         span_sizes=contiguous("problem_sizes", problem_sizes),
