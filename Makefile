@@ -14,7 +14,7 @@ test: build $(VENV)/.has-test
 
 sanitize: build $(VENV)/.has-test
 	$(BIN)/python -m build_support.for_racecheck
-	cd unittests && $(abspath $(BIN))/python -m sanitizer $(ARGS)
+	cd unittests && '$(abspath $(BIN))/python' -m sanitizer $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -98,7 +98,7 @@ def operators(paddle: Paddle, cuda: Cuda | None, kernel_library: Path | None) ->
         include_flags=["-isystem", str(headers), f"-ffile-prefix-map={headers}/="],
         versions=[paddle.version],
         # No path to Paddle is kept: its libraries are loaded before ours.
-        link_flags=["-pthread", "-Wl,--as-needed", *map(str, paddle_libraries)],
+        link_flags=["-pthread", "-ldl", "-Wl,--as-needed", *map(str, paddle_libraries)],
     )
     if cuda:
         # The CPU wheel reaches a GPU through Paddle's custom-device interface.

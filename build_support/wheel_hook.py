@@ -30,6 +30,6 @@ class BuildLibraries(BuildHookInterface):
         self._staging = tempfile.TemporaryDirectory()
         libraries.build(Path(self._staging.name))
         build_data["force_include"][self._staging.name] = "paddle_qgemm/_lib"
-        # The libraries call Paddle but never Python, so one wheel serves every Python.
+        # The libraries use only Python's stable ABI, so one wheel serves every Python.
         build_data["tag"] = f"py3-none-{sysconfig.get_platform().replace('-', '_')}"
         build_data["pure_python"] = False
