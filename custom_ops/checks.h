@@ -16,7 +16,6 @@ namespace qgemm::ops {
 
 using paddle::DataType;
 using paddle::Tensor;
-using OptionalTensor = paddle::optional<Tensor>;
 using Shape = std::vector<int64_t>;
 
 // Also refuses a view that does not start on a multiple of its element's size.
@@ -41,15 +40,12 @@ int choose(std::string_view value, const char* name,
 int64_t rows_of(const Tensor& tensor);
 int64_t columns_of(const Tensor& tensor, const char* name);
 
-// An empty tensor may have no storage to ask for.
+// An empty tensor may have no storage to ask for. An optional input that was not given is an
+// undefined Tensor: as a paddle::optional, an empty one would vanish too, and go unchecked.
 template <class T = void>
 T* data_or_null(const Tensor& tensor) {
-  return tensor.numel() ? static_cast<T*>(const_cast<void*>(tensor.data())) : nullptr;
-}
-
-template <class T = void>
-T* data_or_null(const OptionalTensor& tensor) {
-  return tensor ? data_or_null<T>(*tensor) : nullptr;
+  const bool stored = tensor.defined() && tensor.numel() > 0;
+  return stored ? static_cast<T*>(const_cast<void*>(tensor.data())) : nullptr;
 }
 
 }  // namespace qgemm::ops

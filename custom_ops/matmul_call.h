@@ -24,7 +24,7 @@ struct MatmulOptions {
   const int32_t expected_rows = words.next_integer("expected_rows");
 };
 
-// An input that was not given is undefined. As a paddle::optional, an empty one would vanish too.
+// An input that was not given is undefined.
 struct MatmulCall : MatmulOptions {
   const Tensor &x, &x_scale, &w, &w_meta, &w_scale, &groups, &span_sizes, &bias;
 };

@@ -129,22 +129,22 @@ std::vector<DataType> combine_dtypes(DataType x, DataType, const paddle::optiona
 }
 
 // x gives the result its dtype and leading axes. With no rows and weights, this converts y.
-std::vector<Tensor> combine(const Tensor& x, const Tensor& y, const OptionalTensor& rows,
-                            const OptionalTensor& weights) {
+std::vector<Tensor> combine(const Tensor& x, const Tensor& y, const Tensor& rows,
+                            const Tensor& weights) {
   const Device device(x);
   qgemm_combine_args args = {};
   args.out_dtype = float_dtype(x, "x");
   const Shape shape = combine_shapes(x.shape(), y.shape(), {}, {})[0];
-  const int64_t tokens = rows_of(x), top_k = rows ? columns_of(*rows, "rows") : 1;
+  const int64_t tokens = rows_of(x), top_k = rows.defined() ? columns_of(rows, "rows") : 1;
   require_within(shape.back(), "N", 0, QGEMM_MAX_CHANNELS);
   require_within(top_k, "top_k", 1, QGEMM_MAX_ROWS);
   require_within(tokens * top_k, "tokens * top_k", 0, QGEMM_MAX_ROWS);
   require_values(y, "y", {DataType::BFLOAT16}, tokens * top_k * shape.back(), x);
-  if (rows) require_values(*rows, "rows", {DataType::INT32}, tokens * top_k, x);
-  if (weights) {
-    args.weights_dtype = float_dtype(*weights, "topk_weights");
-    require_size(*weights, "topk_weights", tokens * top_k);
-    require_same_place(*weights, "topk_weights", x);
+  if (rows.defined()) require_values(rows, "rows", {DataType::INT32}, tokens * top_k, x);
+  if (weights.defined()) {
+    args.weights_dtype = float_dtype(weights, "topk_weights");
+    require_size(weights, "topk_weights", tokens * top_k);
+    require_same_place(weights, "topk_weights", x);
   }
 
   const Tensor out = allocate(shape, x.dtype(), x);

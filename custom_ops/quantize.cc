@@ -7,11 +7,6 @@
 namespace qgemm::ops {
 namespace {
 
-// Paddle's own conversion to an optional also drops an empty tensor, which would go unchecked.
-OptionalTensor if_given(const Tensor& tensor) {
-  return tensor.defined() ? OptionalTensor(tensor) : paddle::none;
-}
-
 void run(const Device& device, qgemm_quantize_args args, const Tensor& x, const Tensor& q,
          const Tensor& scale, bool power_of_two) {
   set_outputs(args, q, scale, x);
@@ -29,26 +24,24 @@ void run(const Device& device, qgemm_quantize_args args, const Tensor& x, const 
 }
 
 // With a static scale, the scale that comes back is a placeholder.
-std::vector<Tensor> quantize(const Tensor& x, const OptionalTensor& static_scale,
-                             const Tensor& counts, const std::string& granularity,
-                             bool column_major, bool power_of_two) {
+std::vector<Tensor> quantize(const Tensor& x, const Tensor& static_scale, const Tensor& counts,
+                             const std::string& granularity, bool column_major, bool power_of_two) {
   const Device device(x);
-  const auto args =
-      describe_input(x, if_given(counts), parse_granularity(granularity), column_major);
-  require(bool(static_scale) == (args.granularity == QGEMM_STATIC_TENSOR),
+  const auto args = describe_input(x, counts, parse_granularity(granularity), column_major);
+  require(static_scale.defined() == (args.granularity == QGEMM_STATIC_TENSOR),
           "static_scale goes with granularity 'static', and only with it; got '", granularity, "'");
   const auto shapes = quantized_shapes(x.shape(), args.granularity, column_major);
   const Tensor q = allocate(shapes[0], DataType::FLOAT8_E4M3FN, x);
   const Tensor scale = allocate(shapes[1], DataType::FLOAT32, x);
-  run(device, args, x, q, static_scale ? *static_scale : scale, power_of_two);
+  run(device, args, x, q, static_scale.defined() ? static_scale : scale, power_of_two);
   return {q, scale};
 }
 
 void quantize_out(const Tensor& x, const Tensor& counts, Tensor& q, Tensor& scale,
                   const std::string& granularity, bool column_major, bool power_of_two) {
   const Device device(x);
-  run(device, describe_input(x, if_given(counts), parse_granularity(granularity), column_major), x,
-      q, scale, power_of_two);
+  run(device, describe_input(x, counts, parse_granularity(granularity), column_major), x, q, scale,
+      power_of_two);
 }
 
 std::vector<Shape> infer_shape(const Shape& x, const paddle::optional<Shape>&,

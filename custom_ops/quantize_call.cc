@@ -24,7 +24,7 @@ std::vector<Shape> quantized_shapes(const Shape& x, qgemm_granularity granularit
   return {q, scale};
 }
 
-qgemm_quantize_args describe_input(const Tensor& x, const OptionalTensor& counts,
+qgemm_quantize_args describe_input(const Tensor& x, const Tensor& counts,
                                    qgemm_granularity granularity, bool column_major) {
   qgemm_quantize_args args = {};
   args.granularity = granularity;
@@ -36,12 +36,12 @@ qgemm_quantize_args describe_input(const Tensor& x, const OptionalTensor& counts
 
   const auto& dims = x.dims();
   const bool transposed = column_major && granularity == QGEMM_PER_BLOCK && dims.size() > 1;
-  if (counts) {
+  if (counts.defined()) {
     require(dims.size() == 3, "with counts, x must have shape [E, capacity, K], got [", dims, "]");
-    require_values(*counts, "counts", {DataType::INT32}, dims[0], x);
+    require_values(counts, "counts", {DataType::INT32}, dims[0], x);
     args.counts = data_or_null<int32_t>(counts);
   }
-  const int64_t capacity = counts || transposed ? dims[dims.size() - 2] : rows;
+  const int64_t capacity = counts.defined() || transposed ? dims[dims.size() - 2] : rows;
   const int64_t experts = rows ? rows / capacity : 0;
   require_within(experts, "the number of experts", 0, QGEMM_MAX_EXPERTS);
   args.experts = experts;

@@ -14,7 +14,7 @@ std::vector<Shape> quantized_shapes(const Shape& x, qgemm_granularity granularit
 
 // Checks x and counts, and fills in the sizes and the scales' strides. Unless counts or the
 // scales' order tell the leading axes apart, all rows are one expert's.
-qgemm_quantize_args describe_input(const Tensor& x, const OptionalTensor& counts,
+qgemm_quantize_args describe_input(const Tensor& x, const Tensor& counts,
                                    qgemm_granularity granularity, bool column_major);
 
 // Checks q and scale against what describe_input found, and points `args` at them.
