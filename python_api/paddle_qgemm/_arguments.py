@@ -53,10 +53,12 @@ def check_dtype(name: str, tensor: Any, *allowed: str) -> None:
 
 def is_strided(name: str, tensor: Any) -> bool:
     """Whether this is a view with gaps or another order. A static graph has none."""
-    if isinstance(tensor, Tensor):
-        return not tensor.is_contiguous()
-    shape_of(name, tensor)
-    return False
+    if not isinstance(tensor, Tensor):
+        shape_of(name, tensor)
+        return False
+    if not tensor.is_dense():  # Paddle would crash on its way into an operator
+        raise TypeError(f"{name} must be a dense Paddle tensor; got a sparse or distributed one")
+    return not tensor.is_contiguous()
 
 
 def check_contiguous(name: str, tensor: Any) -> None:

@@ -14,7 +14,7 @@ def to_numpy(value: Any) -> np.ndarray:
     """Copy a Paddle tensor to the host. Anything else goes through `np.asarray`."""
     if not isinstance(value, paddle.Tensor):
         return np.asarray(value)
-    array = value.numpy()
+    array = (value.to_dense() if value.is_sparse() else value).numpy()
     return array.view(_NUMPY_DTYPES.get(value.dtype, array.dtype))
 
 

@@ -1,6 +1,6 @@
 """A weight in the byte layout that the kernels read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import paddle
@@ -25,6 +25,10 @@ class PackedWeight:
     def __init__(
         self, format: str, shape: Sequence[int], tensors: Mapping[str, paddle.Tensor]
     ) -> None:
+        if not isinstance(shape, Iterable):
+            raise TypeError(f"shape must be (N, K) or (E, N, K); got {shape!r}")
+        if not isinstance(tensors, Mapping):
+            raise TypeError(f"tensors must be a dict by name; got {type(tensors).__name__}")
         self.format = format
         self.shape = tuple(integer("shape", size) for size in shape)
         self.tensors = dict(tensors)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 import pytest
 
 import paddle_qgemm as pq
@@ -101,6 +102,7 @@ def test_a_vector_is_one_row(rng, format):
         ({"granularity": "static"}, ValueError, "granularity must be 'tensor', 'token' or 'block'"),
         ({"scale_order": "MN"}, ValueError, "scale_order must be 'row' or 'column'"),
         ({"scale": 0.5}, TypeError, "scale must be a Paddle tensor"),
+        ({"scale": ones(0)}, ValueError, r"\) scale must hold 1 value"),
         ({"scale": ones(2)}, ValueError, "scale must hold 1 value"),
         ({"scale": ones(1), "granularity": "token"}, ValueError, "scale goes with"),
         ({"scale": ones(1), "power_of_two": True}, ValueError, "power_of_two"),
@@ -110,6 +112,20 @@ def test_a_vector_is_one_row(rng, format):
 def test_quantize_refuses(changes, error, message):
     with pytest.raises(error, match=message):
         pq.quantize(**on_device({"x": ones(2, 8), "granularity": "tensor"} | changes))
+
+
+@pytest.mark.cpu
+def test_sparse_and_distributed_tensors_are_refused():
+    """Paddle itself would crash on them."""
+    dense, weight = upload(ones(5, K)), weight_of("fp8")
+    mesh = dist.ProcessMesh([0], dim_names=["rank"])
+    for other in (dense.to_sparse_coo(2), dist.shard_tensor(dense, mesh, [dist.Replicate()])):
+        with pytest.raises(TypeError, match="x must be a dense Paddle tensor"):
+            pq.quantize(other, "token")
+        with pytest.raises(TypeError, match="x must be a dense Paddle tensor"):
+            pq.QuantLinear(weight)(other)
+        with pytest.raises(TypeError, match="bias must be a dense Paddle tensor"):
+            pq.matmul(*pq.quantize(dense, "token"), weight, bias=other)
 
 
 @pytest.mark.parametrize("out_dtype", [paddle.float16, "float16", np.float16, FP16], ids=repr)

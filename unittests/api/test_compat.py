@@ -196,7 +196,8 @@ def test_to_static_equals_eager(function):
         (flashinfer.gemm_fp8_nt_groupwise, {"scale_major_mode": "MN"}, "a_scale"),
         (flashinfer.group_gemm_fp8_nt_groupwise, {"scale_major_mode": None}, "scale_major_mode"),
         *[
-            (function, {"scale_granularity_mnk": (1, 64, 64)}, "scale_granularity_mnk")
+            (function, {"scale_granularity_mnk": wrong}, "scale_granularity_mnk")
+            for wrong in ((1, 64, 64), np.array([1, 64, 64]), 128)
             for function, signature in SIGNATURES.items()
             if GRANULARITY in signature
         ],

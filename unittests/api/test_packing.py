@@ -111,11 +111,20 @@ def test_pack_quantized_refuses(values, scales, format, error, message):
         pq.pack_quantized(values, scales, format)
 
 
+@pytest.mark.cpu
+def test_a_weight_may_be_one_of_paddles_sparse_tensors():
+    weight = ONES * 448 * (np.arange(256) % 2).astype(FP32)
+    for sparse in (upload(weight).to_sparse_coo(2), upload(weight).to_sparse_csr()):
+        np.testing.assert_array_equal(pq.pack_weight(sparse, "sparse_fp8").dequantize(), weight)
+
+
 def test_a_packed_weight_checks_its_tensors():
     good = pq.pack_weight(ONES, "fp8").tensors
     for shape, tensors, error, message in [
         ((4, 256), {"data": good["data"]}, ValueError, r"must be \['data', 'scale'\]"),
         ((4, 128), good, ValueError, r"tensors\['data'\] must have shape \[4, 128\]"),
+        (256, good, TypeError, "shape must be"),
+        ((4, 256), None, TypeError, "tensors must be a dict"),
         ((256,), good, ValueError, "shape must be"),
         ((4, 256), good | {"data": upload(ONES)}, TypeError, r"\['data'\] must be float8_e4m3fn"),
         ((4, 256), good | {"scale": ONES[:, 0]}, TypeError, r"\['scale'\] must be a Paddle tensor"),

@@ -4,7 +4,7 @@ In mode "K" the scales are [M, K/128] and [(E,) N/128, K/128]; mode "MN" swaps t
 each. `mma_sm` chooses among Blackwell's instructions and has no effect here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import paddle
@@ -165,8 +165,9 @@ def _evident_mode(b: Any, a_scale: Any, b_scale: Any) -> str:
 
 
 def _rows_per_scale(granularity: Sequence[int]) -> int:
-    if granularity not in ((1, 128, 128), (128, 128, 128), [1, 128, 128], [128, 128, 128]):
+    sizes = tuple(granularity) if isinstance(granularity, Iterable) else ()
+    if sizes not in ((1, TILE, TILE), (TILE, TILE, TILE)):
         raise ValueError(
             f"scale_granularity_mnk must be (1, 128, 128) or (128, 128, 128); got {granularity!r}"
         )
-    return int(granularity[0])
+    return int(sizes[0])
