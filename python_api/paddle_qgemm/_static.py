@@ -4,13 +4,19 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import paddle
 from paddle.framework import core
 from paddle.jit import marker
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+# Paddle's bytecode tracer corrupts memory when told to skip a folder whose path is not ASCII.
+# Merely importing it tells it to skip Paddle's and Python's own.
+_TRACER_IS_SAFE = (paddle.__file__ + os.__file__).isascii()
+
 # The tracer would otherwise start again in each frame of a function that it has agreed to skip.
-core.eval_frame_skip_file_prefix((os.path.dirname(__file__) + os.sep,))
+if __file__.isascii():
+    core.eval_frame_skip_file_prefix((os.path.dirname(__file__) + os.sep,))
 
 
 def untranslated(function: _Function) -> _Function:
@@ -20,4 +26,4 @@ def untranslated(function: _Function) -> _Function:
     two graphs: the bytecode tracer takes every tensor for contiguous, which would hide a strided
     `out` from the checks.
     """
-    return marker.not_to_static(marker.force_dynamic(function))
+    return marker.not_to_static(marker.force_dynamic(function) if _TRACER_IS_SAFE else function)
