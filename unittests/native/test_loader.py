@@ -1,6 +1,7 @@
 """Under the wrong Paddle, or none, loading gives the command that fixes it."""
 
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -109,7 +110,7 @@ def test_a_checkout_that_was_never_built(environment):
     shutil.rmtree(environment.site / "paddle_qgemm" / "_lib")
     script = environment.folder / "setup_ops.py"
     script.touch()
-    assert environment.import_error().endswith(f"{sys.executable} {script} install")
+    assert environment.import_error().endswith(shlex.join([sys.executable, str(script), "install"]))
 
 
 def test_the_libraries_hold_no_path_of_the_machine_that_built_them():
