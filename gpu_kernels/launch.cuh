@@ -33,7 +33,7 @@ struct LaunchShape {
   unsigned cluster = 1;
 };
 
-// `kernel` must call await_previous_kernel before it reads or writes global memory.
+// `kernel` must wait for the previous one before it reads or writes global memory.
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape, void* stream,
             const Arguments&... arguments) {
@@ -60,7 +60,7 @@ __device__ inline void wait_for_previous_kernel() {
 __device__ inline void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // For a short kernel: both at once.
-__device__ inline void await_previous_kernel() {
+__device__ inline void wait_then_start_next_kernel() {
   wait_for_previous_kernel();
   start_next_kernel();
 }

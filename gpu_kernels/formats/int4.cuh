@@ -14,24 +14,35 @@ template <class Layout>
 struct Int4 : FormatDefaults {
   static constexpr int kValueBytes = kBlock * kBlock / 2;
 
-  template <int kRows, int kSlabs, int kSize>
-  __device__ __forceinline__ static void step(const Params& p, const Operands& in,
-                                              float (&sums)[kSlabs][kSize]) {
-#pragma unroll
-    for (int i = 0; i < kSlabs; ++i) {
-      const int slab = in.first_slab + i, channel = slab * kSlab + in.fragment_row;
+  using Loop = SumInRegisters;
 
-      Fragments fragments;
-      Layout::decode(in.weights, slab, fragments);
+  template <int kRows, class Product>
+  __device__ __forceinline__ static void start_product(const Operands& in, int slab,
+                                                       Product& product) {
+    Fragments fragments;
+    Layout::decode(in.weights, in.first_slab + slab, fragments);
 #pragma unroll
-      for (auto& fragment : fragments) pin<4>(fragment);
-      BlockProduct<kRows> product([&](int step) -> auto& { return fragments[step]; },
-                                  SharedMatrix(in.tokens));
-      const float scales[] = {Layout::group_scale(p, in, channel),
-                              Layout::group_scale(p, in, channel + 8)};
-      product.add_to(sums[i], [&](int element) { return scales[element / 2 % 2]; });
-    }
+    for (auto& fragment : fragments) pin<4>(fragment);
+    start_dense_product<kRows>([&](int step) -> auto& { return fragments[step]; }, in.token_rows,
+                               product);
   }
+
+  template <int kSlabs, int>
+  struct Scales {
+    float of_channel[2 * kSlabs];
+
+    __device__ __forceinline__ Scales(const Params& p, const Operands& in) {
+#pragma unroll
+      for (int i = 0; i < 2 * kSlabs; ++i) {
+        const int channel = (in.first_slab + i / 2) * kSlab + in.fragment_row + i % 2 * 8;
+        of_channel[i] = Layout::group_scale(p, in, channel);
+      }
+    }
+
+    __device__ auto factors() const {
+      return [*this](int slab, int i) { return of_channel[2 * slab + i / 2 % 2]; };
+    }
+  };
 };
 
 }  // namespace qgemm

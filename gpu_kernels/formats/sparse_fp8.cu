@@ -11,7 +11,7 @@ struct SparseFp8 : FormatDefaults {
   static constexpr int kValueBytes = kBlock * kBlock / 2, kPositionBytes = kBlock * kBlock / 8;
   static constexpr int kTileBytes = kValueBytes + kPositionBytes;
 
-  static constexpr StepCost kCost = {kTileBytes, 63, 0.77, 64};
+  static constexpr BlockCost kCost = {kTileBytes, 43.7, 1.36, 39.3};
 
   static void describe(Params& p) {
     p.weights = tensor_map({p.args.w, CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -25,9 +25,11 @@ struct SparseFp8 : FormatDefaults {
     copy.piece(offset + kValueBytes, kPositionBytes, p.args.w_meta, at.index(p));
   }
 
+  using Loop = SumInTensorCore;
+
   template <int kRows, int kSlabs, int kSize>
-  __device__ __forceinline__ static void step(const Params&, const Operands& in,
-                                              float (&sums)[kSlabs][kSize]) {
+  __device__ __forceinline__ static void start_block(const Operands& in,
+                                                     float (&sums)[kSlabs][kSize]) {
     constexpr int kSteps = kBlock / kSparseStep;
     const uint32_t* words = reinterpret_cast<const uint32_t*>(in.weights + kValueBytes) +
                             in.first_slab * 128 + warpgroup_thread();
@@ -37,15 +39,15 @@ struct SparseFp8 : FormatDefaults {
       positions[i] = words[i / kSlabs * 256 + i % kSlabs * 128];
     pin<kSteps * kSlabs>(positions);
 
-    const SharedMatrix weights(in.weights + in.first_slab * 64), tokens(in.tokens);
+    const SharedMatrix weights = in.weight_rows + in.first_slab * 64;
     start_wgmmas<kRows>(sums, [&] {
 #pragma unroll
       for (int i = 0; i < kSteps * kSlabs; ++i) {
         const int k = i / kSlabs * kSparseStep, slab = i % kSlabs;
-        sparse_wgmma<kRows>(weights.at(slab * 64 + k / 2), positions[i], tokens.at(k), sums[slab]);
+        sparse_wgmma<kRows>(weights.at(slab * 64 + k / 2), positions[i], in.token_rows.at(k),
+                            sums[slab]);
       }
     });
-    await_wgmmas<kRows>(sums);
   }
 
   // Each 16 channels are stored as 0, 8, 1, 9, ... 7, 15.
@@ -61,7 +63,7 @@ struct SparseFp8 : FormatDefaults {
 
 const Variants& sparse_fp8_variants() {
   static const Variants variants = {instantiate<SparseFp8, 128, 96, 2>("sparse_fp8 128x96"),
-                                    instantiate<SparseFp8, 128, 192, 1>("sparse_fp8 128x192"),
+                                    instantiate<SparseFp8, 128, 256, 1>("sparse_fp8 128x256"),
                                     instantiate<SparseFp8, 256, 192, 1>("sparse_fp8 256x192")};
   return variants;
 }

@@ -9,7 +9,7 @@ struct W4a8Sglang : Int4<W4a8Sglang> {
   static constexpr int kRowBytes = kBlock / 2;
   static constexpr int kTileBytes = kValueBytes + kBlock * 4 * 2;
 
-  static constexpr StepCost kCost = {kValueBytes + kBlock * 2, 210, 1.73, 300};
+  static constexpr BlockCost kCost = {kValueBytes + kBlock * 2, 296, 2.26, 284};
 
   // Log2 of the K blocks whose scales are interleaved.
   __host__ __device__ static int interleave(const Params& p) { return p.args.k % 512 ? 0 : 2; }
@@ -76,8 +76,7 @@ struct W4a8Sglang : Int4<W4a8Sglang> {
 }  // namespace
 
 const Variants& w4a8_sglang_variants() {
-  static const Variants variants = {instantiate<W4a8Sglang, 128, 48, 2>("w4a8 sglang 128x48"),
-                                    instantiate<W4a8Sglang, 128, 192, 1>("w4a8 sglang 128x192"),
+  static const Variants variants = {instantiate<W4a8Sglang, 128, 176, 1>("w4a8 sglang 128x176"),
                                     instantiate<W4a8Sglang, 256, 112, 1>("w4a8 sglang 256x112")};
   return variants;
 }

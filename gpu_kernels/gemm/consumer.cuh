@@ -1,40 +1,23 @@
-// A consumer warpgroup: multiplies its part of each tile, and hands the rounded result to its
+// A consumer warpgroup: multiplies its share of each tile, and hands the rounded result to its
 // writer.
 #pragma once
 
+#include "gemm/main_loops.cuh"
 #include "gemm/split_k.cuh"
 #include "gemm/tile.cuh"
 
 namespace qgemm {
 
-template <class Tile, int kRows>
-__device__ __forceinline__ void multiply(const Params& p, typename Tile::Sums& sums, Ring& stages,
-                                         int consumer) {
-  const unsigned channel = Tile::first_channel(consumer);
-  const auto [begin, end] = own_blocks(p);
-  // Through a shuffle, or the compiler works it out again on every step's critical path.
-  const int row = __shfl_sync(~0u, fragment_row(), lane());
-  bool full = true;  // the caller waited for the first stage
-#pragma unroll 1
-  for (int block = begin; block < end; ++block, stages.advance()) {
-    if (!full) stages.await_full();
-    full = stages.next_is_full();  // asked now, so that the answer's latency passes during the step
-    const uint8_t* stage = stages.buffer();
-    const Operands operands = {stage + channel / kBlock * Tile::Format::kTileBytes,
-                               stage + Tile::kTokensOffset,
-                               reinterpret_cast<const float*>(stage + Tile::kScalesOffset),
-                               int(channel / kBlock),
-                               int(channel % kBlock / kSlab),
-                               consumer,
-                               block,
-                               row};
-    Tile::Format::template step<kRows>(p, operands, sums);
-    stages.release();
-  }
+// Only a consumer's share: ptxas would move any other zeros into the main loop.
+template <int kSlabs, int kWidth, class Sums>
+__device__ __forceinline__ void clear(Sums& sums) {
+#pragma unroll
+  for (int i = 0; i < kSlabs * kWidth / 2; ++i) sums[i % kSlabs][i / kSlabs] = 0;
 }
 
 template <class Tile>
 __device__ __forceinline__ void consume(const Params& p, Tile& shared, int consumer) {
+  using Format = typename Tile::Format;
   Ring stages = shared.operand_ring(p.plan), slots = shared.output_ring(p.plan, consumer);
   auto& output = shared.outputs[consumer];
 
@@ -42,21 +25,24 @@ __device__ __forceinline__ void consume(const Params& p, Tile& shared, int consu
     stages.await_full();
     const int rows = uniform(shared.rows[stages.index()]);
     if (rows == 0) return;
-    typename Tile::Sums sums = {};
-    Tile::with_rows(rows, consumer, [&](auto own_rows) {
-      multiply<Tile, decltype(own_rows)::value>(p, sums, stages, consumer);
+
+    typename Tile::Sums sums;
+    Feed<Tile> feed(p, stages, rows, consumer);
+    Tile::with_share(rows, consumer, [&](auto slabs, auto width) {
+      clear<slabs.value, width.value>(sums);
+      Format::Loop::template run<Format, slabs.value, width.value>(p, feed, sums);
     });
     if constexpr (Tile::kSplitsK) {
       if (p.plan.splits > 1) reduce_over_cluster(p, sums, rows, shared);
     }
     const unsigned chunks = Tile::own_chunks(p, rows, consumer);
     if (chunks == 0) continue;
-    Barrier::wait(&output.scales_ready, parity);
+    await_phase(&output.scales_ready, parity);
     parity ^= 1;
     if (p.args.out_dtype == QGEMM_FP16) {
-      Tile::template finish<true>(p, sums, chunks, output, slots);
+      Tile::template finish<true>(p, sums, chunks, consumer, output, slots);
     } else {
-      Tile::template finish<false>(p, sums, chunks, output, slots);
+      Tile::template finish<false>(p, sums, chunks, consumer, output, slots);
     }
   }
 }

@@ -8,20 +8,15 @@
 
 namespace qgemm {
 
-// One scale, which needs neither a register nor the copy engine's alignment.
-__device__ inline void copy_async(uint32_t shared, const float* global) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared), "l"(global) : "memory");
-}
-
-__device__ inline void copy_async(float* shared, const float* global) {
-  copy_async(cute::cast_smem_ptr_to_uint(shared), global);
-}
-
-// The first `count` of four aligned scales.
-__device__ inline void copy_four_async(uint32_t shared, const float* global, int count) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
-               "r"(4 * count)
-               : "memory");
+// One scale, which needs neither a register nor the copy engine's alignment. One that does not
+// exist is not read, and becomes 0: a branch would cost a loader more than the copy.
+__device__ inline void copy_async(float* shared, const float* global, bool exists = true) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.b32 absent, %2, 0;\n"
+      "cp.async.ca.shared.global [%0], [%1], 4, absent; }" ::"r"(
+          cute::cast_smem_ptr_to_uint(shared)),
+      "l"(global), "r"(int(exists))
+      : "memory");
 }
 
 // Into the ring's current stage, by one thread.

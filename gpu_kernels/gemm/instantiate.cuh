@@ -23,13 +23,15 @@ inline Params make_params(const qgemm_matmul_args& args, const Plan& plan) {
   }
   p.out_aligned = (reinterpret_cast<uintptr_t>(args.out) | 2 * args.n) % QGEMM_ALIGNMENT == 0;
   if (p.out_aligned) {
-    p.out = tensor_map({args.out, CU_TENSOR_MAP_DATA_TYPE_UINT16, 1, args.rows, args.n, 2 * args.n},
-                       kChunk, kSlab);
+    const Array out = {args.out, CU_TENSOR_MAP_DATA_TYPE_UINT16, 1, args.rows, args.n, 2 * args.n};
+    p.out_chunk = tensor_map(out, kChunk, kSlab);
+    if (plan.tile_rows >= kSlotRows) p.out_slot = tensor_map(out, kSlotRows, kSlab);
   }
   p.a_scale_shift = args.a_scale_rows == kBlock ? 7 : 0;
+  p.a_scales_in_columns = args.a_scale.row_stride == 1 && p.a_scale_shift == 0;
   p.channel_tiles = ceil_div(args.n, plan.variant->channels);
-  p.by_tile_rows = cutlass::FastDivmod(plan.tile_rows);
-  p.by_band_tiles = cutlass::FastDivmod(kBand * p.channel_tiles);
+  p.by_row_spacing = cutlass::FastDivmod(plan.row_spacing);
+  p.by_band_tiles = cutlass::FastDivmod(band_of(plan.variant->channels) * p.channel_tiles);
   for (int i = 0; i <= plan.splits; ++i) p.block_cuts[i] = p.k_blocks * i / plan.splits;
   for (int bit = 0; bit < 32; bit += plan.splits) p.every_splits_bits |= 1u << bit;
   return p;
@@ -58,9 +60,11 @@ Variant instantiate(const char* name) {
           Shape::kRowStep,
           Shape::kSplitsK ? kMaxSplits : 1,
           kCtasPerSm,
+          Shape::kConsumerChannels,
+          Shape::kConsumerRows,
           sizeof(Shape),
           Shape::kTokensOffset,
-          kConsumers * Shape::kSlotBytes,
+
           Format::kCost,
           launch_gemm<Shape>};
 }

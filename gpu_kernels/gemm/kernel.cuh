@@ -6,10 +6,10 @@
 //
 // A format plugs in as a struct with:
 //
-//   kTileBytes, kCost   a weight tile's size in a stage, and its step's cost
+//   kTileBytes, kCost   a weight tile's size in a stage, and the cost of its products
 //   describe(params)    on the host: the weights' tensor maps
 //   fetch(...)          the copies that bring one weight tile
-//   step<kRows>(...)    one K block's products, added to the sums
+//   Loop                one of main_loops.cuh, with the wgmmas that it asks for
 //
 // and whatever it overrides of FormatDefaults.
 #pragma once
@@ -27,6 +27,8 @@
 namespace qgemm {
 
 struct FormatDefaults {
+  static constexpr int kTileChannels = kBlock;
+
   template <int kChannels, int kMaxRows>
   using Orientation = WeightsAsA<kChannels, kMaxRows>;
 
@@ -80,19 +82,14 @@ __device__ __forceinline__ void serve(const Params& p, Tile& shared, int role) {
   const int consumer = role - kFirstWriter;
   Ring ring =
       role < kFirstWriter ? shared.operand_ring(p.plan) : shared.output_ring(p.plan, consumer);
-  // Only a dense problem can find its first tile before the previous kernel has finished.
-  bool early = p.args.grouping == QGEMM_DENSE;
-  if (!early) wait_for_previous_kernel();
+  // A dense problem finds its first tile without reading memory, so its warps wait later.
+  if (p.args.grouping != QGEMM_DENSE) wait_for_previous_kernel();
   Scheduler<Tile> scheduler(p);
-  while (true) {
+  for (bool first = true;; first = false) {
     const Work work = scheduler.next();
-    if (early) {
-      if (role == kWeightLoader) prefetch_weights<Tile>(p, work);
-      wait_for_previous_kernel();
-      early = false;
-    }
     if (work.rows == 0) break;
     if (role == kWeightLoader) {
+      if (first) prefetch_weights<Tile>(p, work);
       load_weights<Tile>(p, work, ring);
     } else if (role == kTokenLoader) {
       load_tokens(p, work, ring, shared);

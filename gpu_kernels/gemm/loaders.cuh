@@ -1,9 +1,10 @@
-// The two warps that fill the operand ring: one with weights, one with tokens.
+// The two warps that fill the operand ring: one with weights and block scales, one with tokens.
 #pragma once
 
 #include "gemm/copy.cuh"
 #include "gemm/split_k.cuh"
 #include "gemm/tile.cuh"
+#include "launch.cuh"
 
 namespace qgemm {
 
@@ -12,8 +13,9 @@ __device__ __forceinline__ void fetch_weights(const Params& p, const Work& work,
                                               Copy& copy) {
 #pragma unroll
   for (int i = 0; i < Tile::kWeightTiles; ++i) {
-    // A tile past N repeats the last one, so that no consumer multiplies stale bytes.
-    const int tile = min(work.first_channel / kBlock + i, p.n_tiles - 1);
+    // A second tile past N repeats the first, so that no consumer multiplies stale bytes.
+    const int first = unsigned(work.first_channel) / Tile::Format::kTileChannels;
+    const int tile = i == 0 ? first : min(first + i, p.n_tiles - 1);
     Tile::Format::fetch(p, {work.expert, tile, block}, i * Tile::Format::kTileBytes, copy);
   }
 }
@@ -21,7 +23,7 @@ __device__ __forceinline__ void fetch_weights(const Params& p, const Work& work,
 // Keeps memory busy across the gap between two launches.
 template <class Tile>
 __device__ __forceinline__ void prefetch_weights(const Params& p, const Work& work) {
-  if (work.rows == 0 || work.first_row > 0 || !cute::elect_one_sync()) return;
+  if (p.plan.prefetch_blocks == 0 || work.first_row > 0 || !cute::elect_one_sync()) return;
   const auto [begin, end] = own_blocks(p);
   L2Prefetch prefetch;
 #pragma unroll 1
@@ -33,13 +35,17 @@ __device__ __forceinline__ void prefetch_weights(const Params& p, const Work& wo
 template <class Tile>
 __device__ __forceinline__ void load_weights(const Params& p, const Work& work, Ring& ring) {
   const auto [begin, end] = own_blocks(p);
+  typename Tile::ScaleLoader scales(p, work, begin);
+  wait_for_previous_kernel();
 #pragma unroll 1
   for (int block = begin; block < end; ++block, ring.advance()) {
     ring.await_empty();
-    if (!cute::elect_one_sync()) continue;
-    StageCopy copy(ring, p.plan.stream_weights);
-    fetch_weights<Tile>(p, work, block, copy);
-    copy.commit();
+    if (cute::elect_one_sync()) {
+      StageCopy copy(ring, p.plan.stream_weights);
+      fetch_weights<Tile>(p, work, block, copy);
+      copy.commit();
+    }
+    scales.load_next(reinterpret_cast<float*>(ring.buffer() + Tile::kScalesOffset), ring.full());
   }
 }
 
@@ -48,24 +54,23 @@ __device__ __forceinline__ void load_tokens(const Params& p, const Work& work, R
                                             Tile& shared) {
   const auto [begin, end] = own_blocks(p);
   // The last chunk may run into the next group. Those tokens' sums are never stored.
-  const int chunks = ceil_div(work.rows, kChunk);
-  typename Tile::ScaleLoader scales(p, work, begin);
+  const unsigned chunks = ceil_div(work.rows, kChunk);
+  wait_for_previous_kernel();
 #pragma unroll 1
   for (int block = begin; block < end; ++block, ring.advance()) {
     ring.await_empty();
-    if (cute::elect_one_sync()) {
-      shared.rows[ring.index()] = work.rows;
-      StageCopy copy(ring, false);
-#pragma unroll
-      for (int map = 0; map < kTokenMaps && kChunk << map <= Tile::kMaxRows; ++map) {
-        if (!(chunks >> map & 1)) continue;
-        const int row = (chunks & ((1 << map) - 1)) * kChunk;
-        copy.box(Tile::kTokensOffset + row * kBlock, (kChunk << map) * kBlock, p.tokens[map], 0,
-                 work.first_row + row, block * kBlock);
-      }
-      copy.commit();
-    }
-    scales.load_next(reinterpret_cast<float*>(ring.buffer() + Tile::kScalesOffset), ring.full());
+    if (!cute::elect_one_sync()) continue;
+    shared.rows[ring.index()] = work.rows;
+    StageCopy copy(ring, false);
+    unsigned left = chunks;
+#pragma unroll 1
+    do {  // the largest box that fits, at the end of what is left
+      const int map = 31 - __clz(left);
+      left ^= 1 << map;
+      copy.box(Tile::kTokensOffset + left * kChunk * kBlock, kChunk * kBlock << map, p.tokens[map],
+               0, work.first_row + left * kChunk, block * kBlock);
+    } while (left);
+    copy.commit();
   }
 }
 

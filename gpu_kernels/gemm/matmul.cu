@@ -89,7 +89,7 @@ const char* qgemm_matmul(const qgemm_matmul_args* args, void* stream) {
     check_sizes(*args);
     if (args->rows == 0 || args->n == 0) return;
     check_operands(*args);
-    require_hopper();
+    require_hopper();  // before anything that would fail less clearly
     const Plan plan = choose_plan(*args, variants_of(*args), multiprocessor_count());
     if (args->grouping == QGEMM_ROW_INDEX) {
       find_row_runs(args->groups, args->rows, args->workspace, stream);

@@ -27,9 +27,16 @@ __device__ inline unsigned chunks_of_cta(const Params& p, int rows) {
          ((1u << ceil_div(rows, kChunk)) - 1);
 }
 
-// A slot is [slab, 16 tokens, 64 channels], swizzled as the copy engine expects.
+constexpr unsigned kWholeSlot = (1 << kSlotRows / kChunk) - 1;
+
+// Those of `chunks` that share a slot with the one at `first_row`, from bit 0.
+__device__ inline unsigned chunks_of_slot(unsigned chunks, unsigned first_row) {
+  return chunks >> first_row / kChunk & kWholeSlot;
+}
+
+// A slot is [tokens, 64 channels], swizzled as the copy engine expects.
 __device__ inline unsigned slot_offset(unsigned token, unsigned channel) {
-  return (channel / kSlab * kChunk + token) * 128 + (channel % kSlab * 2 ^ token % 8 * 16);
+  return token * 128 + (channel * 2 ^ token % 8 * 16);
 }
 
 template <bool kFp16>

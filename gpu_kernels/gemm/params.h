@@ -10,22 +10,26 @@
 
 namespace qgemm {
 
-constexpr unsigned kBand = 12;  // row tiles; a wave of 132 tiles is then about square
-constexpr int kTokenMaps = 5;   // boxes of 16, 32, 64, 128 and 256 rows add up to any tile
+constexpr int kTokenMaps = 5;  // boxes of 16, 32, 64, 128 and 256 rows add up to any tile
+
+// Row tiles in a band, so that a wave of 132 tiles is about square. Neither divides 132, or an SM
+// would get the same row tile, longer or shorter than the rest, in every wave.
+__host__ __device__ constexpr unsigned band_of(int channels) { return channels > kBlock ? 16 : 8; }
 
 struct Params {
   qgemm_matmul_args args;
   Plan plan;
   int n_tiles, k_blocks;  // of 128
   int channel_tiles;      // of this kernel's width
-  cutlass::FastDivmod by_tile_rows, by_band_tiles;
+  cutlass::FastDivmod by_row_spacing, by_band_tiles;
   int block_cuts[kMaxSplits + 1];  // where each CTA of a cluster starts along K
   unsigned every_splits_bits;      // bits 0, splits, 2 splits...
   int capacity;                    // rows set aside for each expert; 0 unless masked
   bool out_aligned;                // every row of the output starts on 16 bytes
 
-  int a_scale_shift;  // log2 of the rows that share a scale
-  CUtensorMap weights, weight_scales, tokens[kTokenMaps], out;
+  bool a_scales_in_columns;  // those of one K block lie side by side
+  int a_scale_shift;         // log2 of the rows that share a scale
+  CUtensorMap weights, weight_scales, tokens[kTokenMaps], out_chunk, out_slot;
 
   // An activation's scale for K block 0 is a_scales(expert)[a_scale_offset(own_row(expert, row))].
   __device__ int own_row(int expert, int row) const { return row - expert * capacity; }
@@ -58,17 +62,6 @@ struct WeightTile {
   __device__ int64_t index(const Params& p) const {
     return static_cast<int64_t>(expert * p.n_tiles + tile) * p.k_blocks + block;
   }
-};
-
-// A consumer warpgroup's view of one pipeline stage.
-struct Operands {
-  const uint8_t* weights;  // its weight tile
-  const uint8_t* tokens;
-  const float* scales;  // what the format's ScaleLoader wrote
-  int tile;             // of the stage's tiles
-  int first_slab;       // of the tile's two
-  int consumer, block;
-  int fragment_row;  // fragment_row(), held in a register
 };
 
 __device__ inline int lane() { return threadIdx.x % 32; }

@@ -54,15 +54,10 @@ class Ring {
   __device__ uint8_t* buffer() const { return buffers_ + index_ * buffer_bytes_; }
   __device__ uint64_t* full() const { return &barriers_.full[index_]; }
 
-  __device__ void await_empty() const { await_phase(&barriers_.empty[index_], phase_ ^ 1); }
+  __device__ bool is_full() const { return Barrier::test_wait(full(), phase_, true); }
   __device__ void await_full() const { await_phase(full(), phase_); }
-  __device__ void release() const { warp_arrive(&barriers_.empty[index_]); }
-
-  __device__ bool next_is_full() const {
-    Ring next = *this;
-    next.advance();
-    return Barrier::test_wait(next.full(), next.phase_, true);
-  }
+  __device__ void await_empty() const { await_phase(&barriers_.empty[index_], phase_ ^ 1); }
+  __device__ void release(int index) const { warp_arrive(&barriers_.empty[index]); }
 
   __device__ void advance() {
     if (++index_ == depth_) index_ = 0, phase_ ^= 1;

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kWarps * 32)
     const int at = min(row, rows - 1);
     return (row < end) & ((index[at] != index[max(at - 1, 0)]) | (row == 0));
   };
-  await_previous_kernel();
+  wait_then_start_next_kernel();
 
   int count = 0;
 #pragma unroll 8

@@ -64,7 +64,7 @@ class Scheduler {
 
  private:
   __device__ unsigned row_tiles(const Group& group) const {
-    return p_.by_tile_rows.div(group.rows + p_.plan.tile_rows - 1);
+    return p_.by_row_spacing.div(group.rows + p_.plan.row_spacing - 1);
   }
 
   __device__ void slide_window() {
@@ -85,9 +85,10 @@ class Scheduler {
   // all the channels before the next band starts. Rows are spread evenly over the row tiles.
   __device__ Work tile_of(const Group& group, unsigned index) const {
     constexpr int kChannels = Tile::kChannels, kStep = Tile::kRowStep;
-    if (group.rows <= p_.plan.tile_rows)
+    if (group.rows <= p_.plan.row_spacing)
       return {group.expert, group.first_row, group.rows, int(index) * kChannels};
 
+    constexpr unsigned kBand = band_of(kChannels);
     const unsigned count = row_tiles(group);
     const unsigned band_start = p_.by_band_tiles.div(index) * kBand;
     const unsigned band_size = min(kBand, count - band_start);

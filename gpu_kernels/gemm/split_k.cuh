@@ -22,12 +22,12 @@ __device__ inline BlockRange own_blocks(const Params& p) {
 template <class Tile>
 __device__ __forceinline__ void reduce_over_cluster(const Params& p, typename Tile::Sums& sums,
                                                     int rows, Tile& shared) {
-  constexpr int kThreads = kConsumers * 128,
-                kQuads = Tile::kSlabs * 2;  // float4s, a thread and chunk
+  constexpr int kSenders = kConsumers * 128;
+  constexpr int kQuads = Tile::kSlabs * 2;  // float4s, a thread and chunk
   const int rank = cute::block_rank_in_cluster(), splits = p.plan.splits;
   const unsigned owned = chunks_of_cta(p, rows);
   float4* const inbox = reinterpret_cast<float4*>(shared.buffers()) + threadIdx.x;
-  const auto letter = [&](int part, int quad) { return inbox + (part * kQuads + quad) * kThreads; };
+  const auto letter = [&](int part, int quad) { return inbox + (part * kQuads + quad) * kSenders; };
   const auto quad_of = [&](int chunk, int quad) {
     return &sums[quad / 2][chunk * 8 + quad % 2 * 4];
   };
@@ -37,11 +37,11 @@ __device__ __forceinline__ void reduce_over_cluster(const Params& p, typename Ti
 
   if (threadIdx.x == 0) {
     Barrier::arrive_and_expect_tx(&shared.inbox_full,
-                                  __popc(owned) * (splits - 1) * kQuads * kThreads * 16);
+                                  __popc(owned) * (splits - 1) * kQuads * kSenders * 16);
   }
-  cutlass::arch::NamedBarrier::sync(kThreads, 0);  // both consumers have left the ring
+  cutlass::arch::NamedBarrier::sync(kSenders, 0);  // both consumers have left the ring
   Barrier::arrive(&shared.peers_idle, threadIdx.x, threadIdx.x < splits);
-  Barrier::wait(&shared.peers_idle, 0);
+  await_phase(&shared.peers_idle, 0);
 
 #pragma unroll
   for (int chunk = 0, owner = 0; chunk < Tile::kMaxRows / kChunk; ++chunk) {
@@ -63,7 +63,7 @@ __device__ __forceinline__ void reduce_over_cluster(const Params& p, typename Ti
     }
     if (++owner == splits) owner = 0;
   }
-  Barrier::wait(&shared.inbox_full, 0);
+  await_phase(&shared.inbox_full, 0);
 
 #pragma unroll
   for (int chunk = 0; chunk < Tile::kMaxRows / kChunk; ++chunk) {

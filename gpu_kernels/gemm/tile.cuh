@@ -14,8 +14,7 @@ struct alignas(kSwizzleBytes) Tile : Format_::template Orientation<kChannels_, k
   using Format = Format_;
   using Orientation = typename Format::template Orientation<kChannels_, kMaxRows_>;
   static constexpr int kChannels = kChannels_, kMaxRows = kMaxRows_, kCtasPerSm = kCtasPerSm_;
-  static constexpr int kWeightTiles = kChannels / kBlock;
-  static constexpr int kSlotBytes = kChunk * Orientation::kConsumerChannels * 2;
+  static constexpr int kWeightTiles = kChannels / Format::kTileChannels;
 
   // A stage is weight tiles, block scales and tokens.
   using ScaleLoader = typename Format::template ScaleLoader<kMaxRows>;
@@ -29,6 +28,12 @@ struct alignas(kSwizzleBytes) Tile : Format_::template Orientation<kChannels_, k
   uint64_t peers_idle, inbox_full;
   Output<Orientation::kConsumerChannels, kMaxRows> outputs[kConsumers];
 
+  // The chunks of a tile that a consumer stores, as a bit mask.
+  __device__ static unsigned own_chunks(const Params& p, int rows, int consumer) {
+    constexpr unsigned kShare = (1 << Orientation::kConsumerRows / kChunk) - 1;
+    return chunks_of_cta(p, rows) & (kShare << Orientation::first_token(consumer) / kChunk);
+  }
+
   __device__ uint8_t* buffers() { return reinterpret_cast<uint8_t*>(this + 1); }
 
   __device__ Ring operand_ring(const Plan& plan) {
@@ -37,8 +42,8 @@ struct alignas(kSwizzleBytes) Tile : Format_::template Orientation<kChannels_, k
 
   __device__ Ring output_ring(const Plan& plan, int consumer) {
     return {outputs[consumer].slots,
-            buffers() + plan.stages * plan.stage_bytes + consumer * plan.slots * kSlotBytes,
-            plan.slots, kSlotBytes};
+            buffers() + plan.stages * plan.stage_bytes + consumer * plan.slots * plan.slot_bytes,
+            plan.slots, plan.slot_bytes};
   }
 };
 

@@ -1,7 +1,7 @@
 // The orientation for many tokens that have a scale in every K block. With tokens as wgmma's
-// operand A, a thread holds two of them in a slab instead of 32, and reads that many fewer scales
-// from shared memory, whose bandwidth bounds the main loop. The consumers take slabs of 64 tokens
-// in turn.
+// operand A, a thread holds two of them in a slab instead of 32, and needs that many fewer scales.
+// A consumer multiplies one weight tile by slabs of 64 tokens: by both if the stage has a tile for
+// each consumer, and otherwise by one.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
@@ -13,44 +13,49 @@ namespace qgemm {
 
 template <int kChannels, int kMaxRows>
 struct TokensAsA {
-  static_assert(kChannels == kBlock && kMaxRows == 2 * kConsumers * kSlab);
+  static_assert(kMaxRows == 2 * kSlab);
   static constexpr int kRowStep = kSlab;
   static constexpr bool kSplitsK = false;
-  static constexpr int kConsumerChannels = kChannels;
+  static constexpr int kConsumerChannels = kBlock;
+  static constexpr int kSlabs = kChannels / kBlock;
+  static constexpr int kConsumerRows = kSlabs * kSlab;
 
   // Element 4 j + 2 h + c of a slab is token fragment_row() + 8 h, channel 8 j + fragment_column()
   // + c.
-  using Sums = float[2][kChannels / 2];
+  using Sums = float[kSlabs][kBlock / 2];
 
-  __device__ static int first_channel(int) { return 0; }
-
-  __device__ static unsigned own_chunks(const Params& p, int rows, int consumer) {
-    return chunks_of_cta(p, rows) & 0x0f0f << 4 * consumer;
-  }
+  __device__ static int first_channel(int consumer) { return kSlabs == 1 ? 0 : consumer * kBlock; }
+  __device__ static int first_token(int consumer) { return kSlabs == 1 ? consumer * kSlab : 0; }
 
   template <class Body>
-  __device__ __forceinline__ static void with_rows(int rows, int consumer, Body body) {
-    if (rows > (kConsumers + consumer) * kSlab) {
-      body(cute::Int<2 * kSlab>{});
-    } else if (rows > consumer * kSlab) {
-      body(cute::Int<kSlab>{});
+  __device__ __forceinline__ static void with_share(int rows, int, Body body) {
+    if (kSlabs > 1 && rows > kSlab) {
+      body(cute::Int<kSlabs>{}, cute::Int<kBlock>{});
     } else {
-      body(cute::Int<0>{});
+      body(cute::Int<1>{}, cute::Int<kBlock>{});
     }
   }
 
-  // A chunk lies in one warp; the others only keep step with the ring. The sums are scaled already.
+  // The sums are scaled already.
   template <bool kFp16, class Output>
-  __device__ __forceinline__ static void finish(const Params& p, const Sums& sums, unsigned chunks,
-                                                const Output& output, Ring& slots) {
+  __device__ __forceinline__ static void finish(const Params& p, Sums& sums, unsigned chunks,
+                                                int consumer, const Output& output, Ring& slots) {
+    if (p.args.bias) add_bias(sums, output.channels + fragment_column());
+    const unsigned token = warpgroup_thread() / 32 * 16 + lane() % 16;
 #pragma unroll
-    for (int slab = 0; slab < 2; ++slab) {
-#pragma unroll 1
-      for (int warp = 0; warp < __popc(chunks >> 8 * slab & 0xff); ++warp) {
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      if (chunks_of_slot(chunks, first_token(consumer) + slab * kSlab) == 0) break;
+#pragma unroll
+      for (int first = 0; first < kBlock; first += kSlab) {
         slots.await_empty();
-        if (warp == uniform(warpgroup_thread() / 32)) {
-          finish_chunk<kFp16>(sums[slab], p.args.bias, output.channels + fragment_column(),
-                              slots.buffer());
+#pragma unroll
+        for (int channel = 0; channel < kSlab; channel += 16) {
+          const float* sum = &sums[slab][(first + channel) / 2];
+          uint32_t pairs[4];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) pairs[i] = round_pair<kFp16>(sum[2 * i], sum[2 * i + 1]);
+          store_matrices<cute::SM90_U32x4_STSM_N>(
+              pairs, slots.buffer() + slot_offset(token, channel + lane() / 16 * 8));
         }
         warp_arrive(slots.full());
         slots.advance();
@@ -59,21 +64,13 @@ struct TokensAsA {
   }
 
  private:
-  template <bool kFp16>
-  __device__ __forceinline__ static void finish_chunk(const float* sums, bool biased,
-                                                      const Affine* channels, uint8_t* slot) {
+  __device__ __forceinline__ static void add_bias(Sums& sums, const Affine* channels) {
 #pragma unroll
-    for (int first = 0; first < kChannels; first += 16) {
-      uint32_t pairs[4];
+    for (int i = 0; i < kBlock / 2; ++i) {
+      const float bias = channels[i / 4 * 8 + i % 2].bias;
+
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* sum = sums + first / 2 + 2 * i;
-        const Affine* channel = channels + first + i / 2 * 8;
-        pairs[i] = round_pair<kFp16>(sum[0] + (biased ? channel[0].bias : 0),
-                                     sum[1] + (biased ? channel[1].bias : 0));
-      }
-      store_matrices<cute::SM90_U32x4_STSM_N>(
-          pairs, slot + slot_offset(lane() % 16, first + lane() / 16 * 8));
+      for (auto& slab : sums) slab[i] += bias;
     }
   }
 };

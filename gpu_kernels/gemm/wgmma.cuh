@@ -22,6 +22,15 @@ class SharedMatrix {
   __device__ explicit SharedMatrix(const uint8_t* start)
       : address_(cute::cast_smem_ptr_to_uint(start) / 16 % (1 << 14)) {}
 
+  __device__ SharedMatrix operator+(int bytes) const {
+    SharedMatrix part = *this;
+    part.address_ += bytes / 16;
+    return part;
+  }
+
+  // Has the address worked out here, and not where it is used.
+  __device__ void pin() { cute::warpgroup_fence_operand(address_); }
+
   // The descriptor of the part that starts `bytes` further on.
   __device__ uint64_t at(int bytes) const {
     constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRows = uint64_t{8 * 128 / 16} << 32;
@@ -105,7 +114,6 @@ __device__ __forceinline__ void start_wgmmas(float (&sums)[kSlabs][kSize], Issue
   cute::warpgroup_commit_batch();
 }
 
-// Waiting does not leave the tensor core idle: the other consumer's wgmmas are queued behind these.
 template <int kRows, int kSlabs, int kSize>
 __device__ __forceinline__ void await_wgmmas(float (&sums)[kSlabs][kSize]) {
   cute::warpgroup_wait<0>();
@@ -113,30 +121,16 @@ __device__ __forceinline__ void await_wgmmas(float (&sums)[kSlabs][kSize]) {
   for (auto& slab : sums) pin<kRows / 2>(slab);
 }
 
-// One slab's product over one K block, apart from the running sums, so that it can be scaled and
-// added in FP32. It runs from its construction until add_to. `weights(step)` is a descriptor or a
-// register fragment.
-template <int kRows>
-struct BlockProduct {
-  float sums[1][kRows / 2];
-
-  template <class Weights>
-  __device__ __forceinline__ BlockProduct(Weights weights, SharedMatrix tokens) {
-    start_wgmmas<kRows>(sums, [&] {
+// Starts one slab's product over one K block. `a(step)` is a descriptor or a register fragment.
+template <int kRows, class A>
+__device__ __forceinline__ void start_dense_product(A a, SharedMatrix b,
+                                                    float (&product)[1][kRows / 2]) {
+  start_wgmmas<kRows>(product, [&] {
 #pragma unroll
-      for (int step = 0; step < kBlock / kDenseStep; ++step) {
-        wgmma<kRows>(weights(step), tokens.at(step * kDenseStep), sums[0], step > 0);
-      }
-    });
-  }
-
-  // `scale(i)` is the factor of accumulator element i.
-  template <class Scale>
-  __device__ __forceinline__ void add_to(float* total, Scale scale) {
-    await_wgmmas<kRows>(sums);
-#pragma unroll
-    for (int i = 0; i < kRows / 2; ++i) total[i] = fmaf(sums[0][i], scale(i), total[i]);
-  }
-};
+    for (int step = 0; step < kBlock / kDenseStep; ++step) {
+      wgmma<kRows>(a(step), b.at(step * kDenseStep), product[0], step > 0);
+    }
+  });
+}
 
 }  // namespace qgemm

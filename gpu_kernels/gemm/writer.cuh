@@ -8,6 +8,7 @@
 
 #include "gemm/copy.cuh"
 #include "gemm/tile.cuh"
+#include "launch.cuh"
 
 namespace qgemm {
 
@@ -39,17 +40,18 @@ __device__ __forceinline__ void fetch_scales(const Params& p, const Work& work, 
   for (int i = lane(); i < Tile::kConsumerChannels; i += 32) {
     const int channel = min(first_channel + i, p.args.n - 1);
     Tile::Format::fetch_channel_scale(p, work.expert, channel, &output.channels[i].scale);
-    output.channels[i].bias = p.args.bias ? read_bias(p.args, work.expert, channel) : 0;
+    // Adding -0 changes no bit, so an orientation may leave it out.
+    output.channels[i].bias = p.args.bias ? read_bias(p.args, work.expert, channel) : -0.f;
   }
   cutlass::arch::cpasync_barrier_arrive_noinc(&output.scales_ready);
   warp_arrive(&output.scales_ready);
 }
 
 // The copy engine cannot stop at a group's last row, nor write rows that are not aligned.
-template <class Tile, class Value>
+template <class Value>
 __device__ __forceinline__ void store_by_lanes(const Params& p, const uint8_t* slot, int row,
                                                int rows, int first_channel) {
-  constexpr unsigned kWidth = sizeof(Value) / 2, kPerRow = Tile::kConsumerChannels / kWidth;
+  constexpr unsigned kWidth = sizeof(Value) / 2, kPerRow = kSlab / kWidth;
   uint16_t* const out =
       static_cast<uint16_t*>(p.args.out) + int64_t{row} * p.args.n + first_channel;
 #pragma unroll 1
@@ -61,48 +63,58 @@ __device__ __forceinline__ void store_by_lanes(const Params& p, const uint8_t* s
   }
 }
 
-template <class Tile>
-__device__ __forceinline__ void store_slot(const Params& p, const uint8_t* slot, int row, int rows,
-                                           int first_channel) {
-  if (!p.out_aligned) {
-    store_by_lanes<Tile, uint16_t>(p, slot, row, rows, first_channel);
-  } else if (rows < kChunk) {
-    store_by_lanes<Tile, uint4>(p, slot, row, rows, first_channel);
-  } else if (cute::elect_one_sync()) {
+// The chunks in `chunks` of a slot that starts at `row`, with `rows` left in the tile.
+__device__ __forceinline__ void store_slot(const Params& p, const uint8_t* slot, unsigned chunks,
+                                           int row, int rows, int first_channel) {
+  const auto store = [&](const CUtensorMap& box, int first) {
+    if (!cute::elect_one_sync()) return;
     cute::tma_store_fence();
-#pragma unroll
-    for (int channel = 0; channel < Tile::kConsumerChannels; channel += kSlab) {
-      cute::SM90_TMA_STORE_3D::copy(&p.out, slot + slot_offset(0, channel), first_channel + channel,
-                                    row, 0);
+    cute::SM90_TMA_STORE_3D::copy(&box, slot + slot_offset(first, 0), first_channel, row + first,
+                                  0);
+  };
+  if (p.out_aligned && rows >= kSlotRows && chunks == kWholeSlot) {
+    store(p.out_slot, 0);
+  } else {
+#pragma unroll 1
+    for (; chunks; chunks &= chunks - 1) {
+      const int first = (__ffs(chunks) - 1) * kChunk, count = min(rows - first, kChunk);
+      if (!p.out_aligned) {
+        store_by_lanes<uint16_t>(p, slot + slot_offset(first, 0), row + first, count,
+                                 first_channel);
+      } else if (count < kChunk) {
+        store_by_lanes<uint4>(p, slot + slot_offset(first, 0), row + first, count, first_channel);
+      } else {
+        store(p.out_chunk, first);
+      }
     }
   }
   cute::tma_store_arrive();
+  cute::tma_store_wait<0>();
 }
 
 template <class Tile>
 __device__ __forceinline__ void write_tile(const Params& p, const Work& work, Ring& slots,
                                            Tile& shared, int consumer) {
   const int first_channel = work.first_channel + Tile::first_channel(consumer);
-  unsigned chunks = Tile::own_chunks(p, work.rows, consumer);
+  const unsigned chunks = Tile::own_chunks(p, work.rows, consumer);
   if (chunks == 0) return;
+  wait_for_previous_kernel();
   // The last tile's scales are free: its slots were filled after they were read.
   fetch_scales<Tile>(p, work, first_channel, shared.outputs[consumer]);
 
-  Ring oldest = slots;  // of those that the copy engine may still be reading
-  int in_flight = 0;
 #pragma unroll 1
-  for (; chunks; chunks &= chunks - 1) {
-    const int row = (__ffs(chunks) - 1) * kChunk;
-    slots.await_full();
-    store_slot<Tile>(p, slots.buffer(), work.first_row + row, min(work.rows - row, kChunk),
-                     first_channel);
-    slots.advance();
-    if (++in_flight < kMinSlots) continue;
-    cute::tma_store_wait<kMinSlots - 1>();
-    oldest.release(), oldest.advance(), --in_flight;
+  for (int row = 0; row < work.rows; row += kSlotRows) {
+    const unsigned own = chunks_of_slot(chunks, row);
+    if (own == 0) continue;
+#pragma unroll 1
+    for (int channel = 0; channel < Tile::kConsumerChannels; channel += kSlab) {
+      slots.await_full();
+      store_slot(p, slots.buffer(), own, work.first_row + row, work.rows - row,
+                 first_channel + channel);
+      slots.release(slots.index());
+      slots.advance();
+    }
   }
-  cute::tma_store_wait<0>();
-  for (; in_flight > 0; --in_flight) oldest.release(), oldest.advance();
 }
 
 }  // namespace qgemm

@@ -11,7 +11,7 @@ constexpr int kRowsInFlight = 8;
 
 template <class Out, class Weight, bool kAligned>
 __global__ void __launch_bounds__(kThreads) combine_rows(const qgemm_combine_args args) {
-  await_previous_kernel();
+  wait_then_start_next_kernel();
   const int token = blockIdx.x, column = (blockIdx.y * kThreads + threadIdx.x) * kChunk;
   const int end = (token + 1) * args.top_k, slots = args.tokens * args.top_k;
   const auto* y = static_cast<const nv_bfloat16*>(args.y);

@@ -39,7 +39,7 @@ template <class Id>
 __global__ void __launch_bounds__(32 * kWarps) route_slots(const qgemm_route_args args) {
   __shared__ int lower_by_warp[kWarps], own_by_warp[kWarps];
   const int own_expert = blockIdx.x, lane = threadIdx.x, warp = threadIdx.y;
-  await_previous_kernel();
+  wait_then_start_next_kernel();
 
   int lower = 0, own = 0;
   visit_slots<Id>(args, [&](int, int expert) {

@@ -7,7 +7,7 @@ namespace {
 // Each block leaves one maximum in the workspace, which therefore needs no clearing.
 template <class Row>
 __global__ void __launch_bounds__(kMaxTeam) find_amax(const qgemm_quantize_args args) {
-  await_previous_kernel();
+  wait_then_start_next_kernel();
   Magnitude amax = 0;
   for (int row = blockIdx.x * blockDim.y + threadIdx.y; row < args.experts * args.capacity;
        row += gridDim.x * blockDim.y) {

@@ -88,7 +88,7 @@ template <qgemm_granularity kGranularity, class Row, class Placement>
 __global__ void __launch_bounds__(kMaxTeam)
     quantize_rows(const qgemm_quantize_args args, const Placement placement, const int partials) {
   constexpr bool kPerBlock = kGranularity == QGEMM_PER_BLOCK;
-  await_previous_kernel();
+  wait_then_start_next_kernel();
   const unsigned index = blockIdx.x * blockDim.y + threadIdx.y, k = args.k, pitch = args.q_pitch;
   const bool in_use = row_in_use(args, index);
   // An idle team stays for its neighbours' shuffles and barriers; block 0 owes the tensor's scale.

@@ -30,6 +30,20 @@ def test_each_kernel_is_exact(rng, format, promote):
     assert not failures, "\n".join(failures)
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+@every_family
+def test_each_kernel_is_exact_at_each_tile_height(rng, format, promote):
+    for case in variants.ragged_cases(format, promote).values():
+        run_and_check(draw(rng, case))
+
+
+@pytest.mark.host
+def test_the_ragged_cases_reach_every_kernel():
+    reached = {name for family in variants.FAMILIES for name in variants.ragged_cases(*family)}
+    assert reached == set(variants.names())
+
+
 @pytest.mark.host
 def test_the_cases_reach_every_kernel_unsplit():
     reached = {

@@ -70,3 +70,17 @@ def cheapest_cases(format, promote, least_k=1):
         if case.k >= least_k:
             found.setdefault(choice(case), case)
     return found
+
+
+@functools.cache
+def ragged_cases(format, promote):
+    """{kernel: case}, with groups of every tile height, since each has a main loop of its own."""
+    found = {}
+    sizes = (*range(9, 266, 16), 3500)  # the last one leaves room for large hints
+    for k, n_tiles, hint in itertools.product(
+        (384, 2048), (1, 2, 4, 7, 12, 15, 22, 31), (None, 256, 160, 128, 96, 72, 48, 32, 16)
+    ):
+        n = 128 * n_tiles - 8
+        case = Case(format, "offsets", sizes, n, k, promote=promote, expected_rows=hint)
+        found.setdefault(choice(case)[0], case)
+    return found

@@ -1,0 +1,24 @@
+// Estimates the time of a plan from what the host knows.
+#pragma once
+
+#include "gemm/plan.h"
+
+namespace qgemm {
+
+// What the host can guess of the groups, whose true sizes are on the device.
+struct Workload {
+  double groups;        // that have any rows
+  double rows, spread;  // of such a group: mean and standard deviation
+  int most_rows;
+};
+
+Workload guess_workload(const qgemm_matmul_args& args);
+
+// A cluster lies within one GPC, so large ones leave some SMs unused.
+double usable_sms(int multiprocessors, int splits);
+
+// In nanoseconds, less what every launch costs.
+double estimate(const qgemm_matmul_args& args, const Workload& load, const Plan& plan,
+                int multiprocessors);
+
+}  // namespace qgemm
