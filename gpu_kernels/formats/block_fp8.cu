@@ -10,7 +10,7 @@ constexpr int kTokenScales = 32;
 
 template <int kTileChannels = kBlock>
 struct BlockFp8 : RowMajorFp8<kTileChannels> {
-  static constexpr BlockCost kCost = {kBlock * kBlock, 5.47, 3.66, 93.5};
+  static constexpr BlockCost kCost = {kBlock * kBlock, 22, 3.65, 81.5};
 
   static constexpr int scale_bytes(int rows) {
     return (kTokenScales + ceil_div(rows, 32) * 32) * 4;
@@ -81,7 +81,7 @@ struct BlockFp8 : RowMajorFp8<kTileChannels> {
 
 // The same sums, bit for bit, with the operands' roles exchanged.
 struct BlockFp8ManyTokens : BlockFp8<> {
-  static constexpr BlockCost kCost = {kTileBytes, 8.91, 1.65, 173};
+  static constexpr BlockCost kCost = {kTileBytes, 18.3, 1.58, 187};
 
   template <int kChannels, int kMaxRows>
   using Orientation = TokensAsA<kChannels, kMaxRows>;

@@ -7,7 +7,7 @@ namespace {
 // The sums stay in the tensor core, which keeps about 13 bits below the largest term.
 template <int kTileChannels = kBlock>
 struct Fp8 : RowMajorFp8<kTileChannels> {
-  static constexpr BlockCost kCost = {kBlock * kBlock, 1.3, 2.38, 40.3};
+  static constexpr BlockCost kCost = {kBlock * kBlock, 3.01, 2.32, 74};
 
   using Loop = SumInTensorCore;
 
@@ -31,7 +31,7 @@ struct Fp8 : RowMajorFp8<kTileChannels> {
 
 // Each K block's product is added in FP32.
 struct PromotedFp8 : Fp8<> {
-  static constexpr BlockCost kCost = {kTileBytes, 31.5, 2.22, 7.67};
+  static constexpr BlockCost kCost = {kTileBytes, 19.9, 2.31, 36.7};
 
   using Loop = SumInRegisters;
 

@@ -11,7 +11,7 @@ struct SparseFp8 : FormatDefaults {
   static constexpr int kValueBytes = kBlock * kBlock / 2, kPositionBytes = kBlock * kBlock / 8;
   static constexpr int kTileBytes = kValueBytes + kPositionBytes;
 
-  static constexpr BlockCost kCost = {kTileBytes, 43.7, 1.36, 39.3};
+  static constexpr BlockCost kCost = {kTileBytes, 34.3, 1.43, 73.1};
 
   static void describe(Params& p) {
     p.weights = tensor_map({p.args.w, CU_TENSOR_MAP_DATA_TYPE_UINT8,

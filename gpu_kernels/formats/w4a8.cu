@@ -10,7 +10,7 @@ namespace {
 struct W4a8 : Int4<W4a8> {
   static constexpr int kTileBytes = kValueBytes + kBlock * 4;
 
-  static constexpr BlockCost kCost = {kValueBytes + kBlock * 2, 245, 2.56, 165};
+  static constexpr BlockCost kCost = {kValueBytes + kBlock * 2, 191, 2.25, 205};
 
   static void describe(Params&) {}
 

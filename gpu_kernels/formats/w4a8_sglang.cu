@@ -9,7 +9,7 @@ struct W4a8Sglang : Int4<W4a8Sglang> {
   static constexpr int kRowBytes = kBlock / 2;
   static constexpr int kTileBytes = kValueBytes + kBlock * 4 * 2;
 
-  static constexpr BlockCost kCost = {kValueBytes + kBlock * 2, 296, 2.26, 284};
+  static constexpr BlockCost kCost = {kValueBytes + kBlock * 2, 290, 1.33, 292};
 
   // Log2 of the K blocks whose scales are interleaved.
   __host__ __device__ static int interleave(const Params& p) { return p.args.k % 512 ? 0 : 2; }

@@ -15,10 +15,10 @@ using Spacings = std::array<int, 7>;  // 0 is none
 
 // The fewest row tiles; a few more; and as many as fill the last wave, or one more wave.
 Spacings dense_spacings(int rows, const Variant& variant, int channel_tiles, int multiprocessors) {
-  const int fewest = ceil_div(rows, variant.max_rows);
-  // Tiles of whole slabs come in two heights, and a mix of them evens nothing out.
-  if (variant.row_step > kChunk)
+  if (variant.row_step > kChunk) {  // whole slabs: a mix of the two heights evens nothing out
     return {rows > variant.row_step ? variant.max_rows : 0, variant.row_step};
+  }
+  const int fewest = ceil_div(rows, variant.max_rows);
   const auto cut = [&](int count) {
     const int spacing = ceil_div(rows, count);
     return count > fewest && spacing >= kLeastSpacing ? spacing : 0;
@@ -40,6 +40,7 @@ Spacings grouped_spacings(const Workload& load, const Variant& variant, int chan
     return ceil_div(rows, variant.row_step) * variant.row_step;
   };
   const int large = std::min<double>(load.rows + 2.5 * load.spread, load.most_rows);
+  if (variant.row_step > kChunk && 2 * large <= variant.row_step) return {};  // mostly padding
   const int fewest = ceil_div(large, variant.max_rows);
   const auto cut = [&](int count) {
     const int spacing = round_up(ceil_div(large, count));

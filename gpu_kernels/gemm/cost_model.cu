@@ -1,5 +1,5 @@
 // Times are in nanoseconds. The constants here and in each format's kCost were fitted together to
-// 7,000 timed plans of 670 problems on an H100. They rank plans; none is a measurement by itself.
+// 6,500 timed plans of 670 problems on an H100. They rank plans; none is a measurement by itself.
 #include <algorithm>
 #include <cmath>
 
@@ -9,23 +9,21 @@ namespace qgemm {
 namespace {
 
 // Bytes a nanosecond.
-constexpr double kMemoryRate = 3250;
-constexpr double kMemoryRateOfSm = 94.2;
-constexpr double kL2Rate = 13200;
+constexpr double kMemoryRate = 3110;
+constexpr double kMemoryRateOfSm = 81;
+constexpr double kL2Rate = 13000;
 
-constexpr double kRereadShare =
-    0.0941;  // of the weights, from memory again for each further row tile
-
-constexpr double kLoadLatency = 720;
-constexpr double kLoopTurn = 97.3;
-constexpr double kSerialShare = 0.158;  // of a row's cost, for each slab of one consumer
-constexpr double kTileStart = 194;
-constexpr double kFinishRow = 8.44;  // a row of 128 channels
-constexpr double kSendRow = 19.7;    // the same, to another CTA
-constexpr double kClusterStart = 874;
-constexpr double kClusterMember = 208;
+constexpr double kRereadShare = 0.084;  // of the weights, read again for each further row tile
+constexpr double kLoadLatency = 705;
+constexpr double kLoopTurn = 60.2;
+constexpr double kSerialShare = 0.211;  // of a row's cost, for each slab of one consumer
+constexpr double kTileStart = 267;
+constexpr double kFinishRow = 8.58;  // a row of 128 channels
+constexpr double kSendRow = 18.7;    // the same, to another CTA
+constexpr double kClusterStart = 837;
+constexpr double kClusterMember = 227;
 constexpr double kOverlapOnIdleSms = 1160;  // saved when the next launch can start beside this one
-constexpr double kOverlapOnSharedSms = 861;
+constexpr double kOverlapOnSharedSms = 745;
 
 // A maximum with a rounded corner: limits that are nearly equal hinder each other.
 template <class... Times>
@@ -122,8 +120,9 @@ double estimate(const qgemm_matmul_args& args, const Workload& load, const Plan&
                           (full_waves == 0 || variant.ctas_per_sm == 1) &&
                           args.grouping == QGEMM_DENSE;
   const bool shares_sms = variant.ctas_per_sm > 1 && tiles.ctas <= multiprocessors;
-  return (plan.splits > 1) * kClusterStart + (full_waves > 0 ? full_waves * wave(resident) : 0) +
-         wave(last_wave) - leaves_sms * kOverlapOnIdleSms - shares_sms * kOverlapOnSharedSms;
+  const double overlap = leaves_sms ? kOverlapOnIdleSms : shares_sms * kOverlapOnSharedSms;
+  const double earlier_waves = full_waves > 0 ? full_waves * wave(resident) : 0;
+  return (plan.splits > 1) * kClusterStart + earlier_waves + wave(last_wave) - overlap;
 }
 
 }  // namespace qgemm
