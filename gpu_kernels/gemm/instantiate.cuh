@@ -28,7 +28,7 @@ inline Params make_params(const qgemm_matmul_args& args, const Plan& plan) {
     if (plan.tile_rows >= kSlotRows) p.out_slot = tensor_map(out, kSlotRows, kSlab);
   }
   p.a_scale_shift = args.a_scale_rows == kBlock ? 7 : 0;
-  p.a_scales_in_columns = args.a_scale.row_stride == 1 && p.a_scale_shift == 0;
+  p.a_scales_in_columns = (args.a_scale.row_stride == 1 || args.rows == 1) && p.a_scale_shift == 0;
   p.channel_tiles = ceil_div(args.n, plan.variant->channels);
   p.by_row_spacing = cutlass::FastDivmod(plan.row_spacing);
   p.by_band_tiles = cutlass::FastDivmod(band_of(plan.variant->channels) * p.channel_tiles);

@@ -12,7 +12,8 @@ namespace qgemm {
 
 constexpr int kTokenMaps = 5;  // boxes of 16, 32, 64, 128 and 256 rows add up to any tile
 
-// Row tiles in a band, so that a wave of 132 tiles is about square.
+// Row tiles in a band, so that a wave of 132 tiles is about square. Neither divides 132, or an SM
+// would get the same row tile, longer or shorter than the rest, in every wave.
 __host__ __device__ constexpr unsigned band_of(int channels) { return channels > kBlock ? 16 : 8; }
 
 struct Params {

@@ -46,7 +46,7 @@ template <class Tile>
 class Scheduler {
  public:
   __device__ explicit Scheduler(const Params& p)
-      : p_(p), groups_(group_count(p.args)), place_(cute::cluster_id_in_grid().x), index_(place_) {}
+      : p_(p), groups_(group_count(p.args)), index_(cute::cluster_id_in_grid().x) {}
 
   __device__ Work next() {
     while (index_ >= window_tiles_) {
@@ -58,18 +58,11 @@ class Scheduler {
                          __shfl_sync(~0u, group_.first_row, owner),
                          __shfl_sync(~0u, group_.rows, owner)};
     const unsigned index = index_ - __shfl_sync(~0u, tiles_before_, owner);
-    next_wave();
+    index_ += cute::cluster_grid_dims().x;
     return tile_of(group, index);
   }
 
  private:
-  // One place further in each wave, or an SM could get the tallest tile of every group.
-  __device__ void next_wave() {
-    const unsigned clusters = cute::cluster_grid_dims().x;
-    index_ += clusters + 1;
-    if (++place_ == clusters) place_ = 0, index_ -= clusters;
-  }
-
   __device__ unsigned row_tiles(const Group& group) const {
     return p_.by_row_spacing.div(group.rows + p_.plan.row_spacing - 1);
   }
@@ -115,7 +108,6 @@ class Scheduler {
   int next_group_ = 0;  // the first one after the window
   Group group_ = {};    // this lane's
   unsigned tiles_before_ = 0, window_tiles_ = 0;
-  unsigned place_;  // in a wave
   unsigned index_;  // the next tile, counted from the window's first
 };
 

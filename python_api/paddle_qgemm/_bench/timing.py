@@ -12,8 +12,10 @@ from . import method
 
 Call = Callable[[], object]
 
-# Long enough for the clock's noise to vanish, too short for the GPU to lower its frequency.
-_BURST_US = 2000
+_BURST_US = 2000  # long enough for the noise of the host's clock to vanish
+# The GPU's clock drops after some 40 ms of arithmetic. So many calls bring a long GEMM there,
+# as the peers' turns do in benchmarks.compare.
+_WARM_CALLS = 500
 _EAGER_CALLS = 32  # far fewer than fill the launch queue, so the host never waits
 
 
@@ -77,6 +79,8 @@ def median_us(*contenders: Sequence[Call]) -> list[float]:
     graphs = [list(copies) * method.laps_per_graph(len(copies)) for copies in contenders]
     with contextlib.ExitStack() as stack:
         replays = [stack.enter_context(_captured(calls)) for calls in graphs]
+        for replay, calls in zip(replays, graphs, strict=True):
+            _elapsed_us(replay, _WARM_CALLS // len(calls) if on_gpu() else 0)
         rounds = [[_replay_us(replay) for replay in replays] for _ in range(method.ROUNDS)]
     return [
         statistics.median(times) / len(calls) for calls, *times in zip(graphs, *rounds, strict=True)
