@@ -5,11 +5,11 @@ import copy
 import numpy as np
 import paddle
 import pytest
-from layer_cases import integer_weight, routing
 from paddle.static import InputSpec
 
 import paddle_qgemm as pq
 from support.accuracy import assert_same_bits
+from support.layer_cases import integer_weight, routing
 from support.numbers import BF16, FP16, FP32
 from support.predictor import predictor_of
 from support.problems import FORMATS

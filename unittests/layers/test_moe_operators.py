@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layer_cases import swiglu
 
 from paddle_qgemm import _native
 from support import reference
 from support.accuracy import assert_same_bits
+from support.layer_cases import swiglu
 from support.numbers import BF16, FP16, FP32, bits
 from support.tensors import download, upload
 

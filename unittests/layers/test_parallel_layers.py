@@ -9,13 +9,13 @@ import sys
 import numpy as np
 import parallel_rank
 import pytest
-from layer_cases import relative_error, routing
 from safetensors.numpy import save_file
 
 import paddle_qgemm as pq
 from paddle_qgemm.convert.pipeline import convert
 from paddle_qgemm.convert.plan import Options
 from paddle_qgemm.convert.selection import Selection
+from support.layer_cases import relative_error, routing
 from support.numbers import FP32
 from support.problems import FORMATS
 

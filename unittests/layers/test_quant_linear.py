@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from layer_cases import integer_input, integer_weight, through_fp8
 
 import paddle_qgemm as pq
 from support.accuracy import EXACT, assert_close, assert_same_bits, bound_for
+from support.layer_cases import integer_input, integer_weight, through_fp8
 from support.numbers import BF16, FP16, FP32
 from support.problems import FORMATS
 from support.tensors import download, upload

@@ -4,7 +4,12 @@ import functools
 
 import numpy as np
 import pytest
-from layer_cases import (
+from scipy.special import softmax
+
+import paddle_qgemm as pq
+from support import models
+from support.accuracy import assert_same_bits
+from support.layer_cases import (
     integer_input,
     integer_weight,
     mixture,
@@ -12,11 +17,6 @@ from layer_cases import (
     routing,
     through_fp8,
 )
-from scipy.special import softmax
-
-import paddle_qgemm as pq
-from support import models
-from support.accuracy import assert_same_bits
 from support.numbers import BF16, FP16, FP32
 from support.problems import FORMATS
 from support.tensors import captured, download, overwrite, upload

@@ -3,8 +3,9 @@
 import numpy as np
 
 import paddle_qgemm as pq
-from support import reference
-from support.numbers import BF16, BLOCK, FP8, FP32, blocks
+
+from . import reference
+from .numbers import BF16, BLOCK, FP8, FP32, blocks
 
 
 def granularity(format):
