@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from paddle_qgemm._bench import method
+from paddle_qgemm.cli.measure import method
 
 from .harness import c_interface, jit, ours, score, tables
 from .harness.cases import FORMATS, Case, all_cases

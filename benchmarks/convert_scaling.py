@@ -22,8 +22,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from paddle_qgemm.convert.files import open_safetensors, write_safetensors
-from paddle_qgemm.convert.listing import locate, weight_files
+from paddle_qgemm.convert.sources.listing import locate, weight_files
+from paddle_qgemm.storage.files import open_safetensors, write_safetensors
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -12,10 +12,10 @@ import numpy as np
 
 import paddle_qgemm as pq
 from paddle_qgemm import formats
-from paddle_qgemm._bench import timing
-from paddle_qgemm._bench.operands import RandomGemm, RandomWeight, relative_error
-from paddle_qgemm._tensors import to_numpy, to_paddle
+from paddle_qgemm.cli.measure import timing
+from paddle_qgemm.cli.measure.operands import RandomGemm, RandomWeight, relative_error
 from paddle_qgemm.formats import e4m3
+from paddle_qgemm.operators.tensors import to_numpy, to_paddle
 
 from .harness.tables import table, table_row
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from paddle_qgemm._bench import method
+from paddle_qgemm.cli.measure import method
 
 from .harness import ours
 from .harness.cases import FORMATS, Case

@@ -5,9 +5,9 @@ import pytest
 from typer.testing import CliRunner
 
 from paddle_qgemm import formats
-from paddle_qgemm._bench import method, operands, timing
-from paddle_qgemm._tensors import to_numpy, to_paddle
 from paddle_qgemm.cli import app
+from paddle_qgemm.cli.measure import method, operands, timing
+from paddle_qgemm.operators.tensors import to_numpy, to_paddle
 
 
 def bench(*arguments):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from paddle_qgemm import formats
-from paddle_qgemm.convert.calibration import methods
+from paddle_qgemm.calibration import methods
 from paddle_qgemm.formats import w4a8
 
 pytestmark = pytest.mark.host

@@ -11,9 +11,9 @@ from safetensors.numpy import save_file
 
 import paddle_qgemm as pq
 from paddle_qgemm import formats
-from paddle_qgemm.convert.pipeline import convert
 from paddle_qgemm.convert.plan import Options
-from paddle_qgemm.convert.selection import Selection
+from paddle_qgemm.convert.run import convert
+from paddle_qgemm.storage.selection import Selection
 from support.tensors import download
 from support.toy_model import HIDDEN, Toy
 

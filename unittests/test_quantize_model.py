@@ -7,7 +7,7 @@ from paddle import nn
 
 import paddle_qgemm as pq
 from paddle_qgemm import formats
-from paddle_qgemm.convert.calibration import methods
+from paddle_qgemm.calibration import methods
 from paddle_qgemm.models import inputs
 from support.toy_model import HIDDEN, VOCABULARY, Toy, relative_error
 

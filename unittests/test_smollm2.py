@@ -9,9 +9,9 @@ import pytest
 import typer
 
 import paddle_qgemm as pq
-from paddle_qgemm.convert.pipeline import convert
 from paddle_qgemm.convert.plan import Options
-from paddle_qgemm.convert.selection import Selection
+from paddle_qgemm.convert.run import convert
+from paddle_qgemm.storage.selection import Selection
 from support import models
 
 pytestmark = pytest.mark.host

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paddle_qgemm._native import KERNEL_LIBRARY
+from paddle_qgemm.operators.native import KERNEL_LIBRARY
 
 # The headers' enumerations, in order.
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]

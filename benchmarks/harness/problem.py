@@ -7,7 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from paddle_qgemm._bench import method
+from paddle_qgemm.cli.measure import method
 
 from .cases import Case
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from paddle_qgemm._bench import method
+from paddle_qgemm.cli.measure import method
 
 from .cases import Case
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from paddle_qgemm._bench import method
+from paddle_qgemm.cli.measure import method
 
 
 def capture(runs: Sequence[Callable[[], Any]]) -> torch.cuda.CUDAGraph:

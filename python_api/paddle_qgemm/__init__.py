@@ -1,43 +1,79 @@
 """Quantized GEMM operators for PaddlePaddle on Hopper GPUs."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
-from . import _native
+from .operators import native as _native
+from .storage.shards import Shard
 
 __version__ = "0.1.0"
 
-# Public name -> its module, imported on first use: converting a checkpoint never loads Paddle.
-_EXPORTS = {
-    "PackedWeight": "weight",
-    "pack_weight": "packing",
-    "pack_quantized": "packing",
-    "quantize": "ops",
-    "matmul": "ops",
+__all__ = [
+    "Checkpoint",
+    "ColumnParallelQuantLinear",
+    "PackedWeight",
+    "ParallelQuantMoE",
+    "QuantLinear",
+    "QuantMoE",
+    "RowParallelQuantLinear",
+    "Shard",
+    "load",
+    "load_model",
+    "matmul",
+    "pack_quantized",
+    "pack_weight",
+    "quantize",
+    "quantize_model",
+    "register_operators",
+    "save",
+    "save_model",
+]
+
+# These names are imported on first use, so that converting a checkpoint never loads Paddle.
+_LAZY = {
+    "PackedWeight": "operators.weight",
+    "pack_weight": "operators.packing",
+    "pack_quantized": "operators.packing",
+    "quantize": "operators.quantize",
+    "matmul": "operators.matmul",
+    "register_operators": "operators.native",
     "QuantLinear": "layers.linear",
     "QuantMoE": "layers.moe",
     "ColumnParallelQuantLinear": "layers.parallel",
     "RowParallelQuantLinear": "layers.parallel",
     "ParallelQuantMoE": "layers.parallel",
-    "load": "checkpoint",
-    "save": "checkpoint",
+    "Checkpoint": "models.checkpoint",
+    "load": "models.checkpoint",
+    "save": "models.checkpoint",
     "quantize_model": "models.quantize",
     "save_model": "models.storage",
     "load_model": "models.storage",
 }
 
-__all__ = list(_EXPORTS)
-
-
-def __getattr__(name: str) -> Any:
-    if name == "compat":
-        return import_module(".compat", __name__)
-    if name not in _EXPORTS:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    _native.load()  # before the module imports Paddle: its error says how to get the right one
-    globals()[name] = getattr(import_module(f".{_EXPORTS[name]}", __name__), name)
-    return globals()[name]
+if TYPE_CHECKING:
+    from . import compat as compat
+    from .layers.linear import QuantLinear
+    from .layers.moe import QuantMoE
+    from .layers.parallel import ColumnParallelQuantLinear, ParallelQuantMoE, RowParallelQuantLinear
+    from .models.checkpoint import Checkpoint, load, save
+    from .models.quantize import quantize_model
+    from .models.storage import load_model, save_model
+    from .operators.matmul import matmul
+    from .operators.native import register_operators
+    from .operators.packing import pack_quantized, pack_weight
+    from .operators.quantize import quantize
+    from .operators.weight import PackedWeight
+else:
+    # A type checker that saw this function would accept any misspelt name.
+    def __getattr__(name: str) -> object:
+        if name == "compat":
+            return import_module(".compat", __name__)
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        _native.load()  # before the module imports Paddle: its error says how to get the right one
+        globals()[name] = getattr(import_module(f".{_LAZY[name]}", __name__), name)
+        return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_EXPORTS})
+    return sorted({*globals(), *__all__})

@@ -7,8 +7,9 @@ import paddle
 import pytest
 from typer.testing import CliRunner
 
-from paddle_qgemm import __version__, _native, _selftest
-from paddle_qgemm.cli import app
+from paddle_qgemm import __version__
+from paddle_qgemm.cli import app, selftest
+from paddle_qgemm.operators import native
 from support.tensors import download, overwrite, upload
 
 
@@ -52,15 +53,15 @@ def wrong_gpu(out):
     ],
 )
 def test_a_faulty_gemm_fails(monkeypatch, fault, complaint):
-    matmul = _selftest.matmul
+    matmul = selftest.matmul
 
     def faulty(x, x_scale, weight, **options):
         out = matmul(x, x_scale, weight, **options)
         if weight.format == "fp8":
             fault(out)
 
-    monkeypatch.setattr(_selftest, "matmul", faulty)
-    monkeypatch.setattr(_selftest, "GROUPINGS", ["offsets"])
+    monkeypatch.setattr(selftest, "matmul", faulty)
+    monkeypatch.setattr(selftest, "GROUPINGS", ["offsets"])
     result = run("check")
     assert result.exit_code == 1
     [failure] = [line for line in result.output.splitlines() if "FAILED" in line]
@@ -69,14 +70,14 @@ def test_a_faulty_gemm_fails(monkeypatch, fault, complaint):
 
 @pytest.mark.host
 def test_a_faulty_quantizer_fails(monkeypatch):
-    quantize = _selftest.quantize
+    quantize = selftest.quantize
 
     def faulty(x, granularity):
         xq, xs = quantize(x, granularity)
         return xq, upload(np.nextafter(download(xs), 0))
 
-    monkeypatch.setattr(_selftest, "quantize", faulty)
-    monkeypatch.setattr(_selftest, "GROUPINGS", [])
+    monkeypatch.setattr(selftest, "quantize", faulty)
+    monkeypatch.setattr(selftest, "GROUPINGS", [])
     result = run("check")
     assert (result.exit_code, result.output.count("FAILED")) == (1, 3)
 
@@ -87,7 +88,7 @@ def test_a_broken_installation_shows_the_fix(monkeypatch, command):
     def load():
         raise ImportError("not built. Run:\n  python setup_ops.py install")
 
-    monkeypatch.setattr(_native, "load", load)
+    monkeypatch.setattr(native, "load", load)
     result = run(*command)
     assert result.exit_code == 1
     assert "\n  python setup_ops.py install" in result.output

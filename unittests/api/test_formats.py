@@ -1,8 +1,6 @@
 """Quantizing, packing and unpacking in NumPy."""
 
 import re
-import subprocess
-import sys
 import tracemalloc
 from pathlib import Path
 
@@ -26,11 +24,6 @@ def quantize(format, weight):
 
 def rounded(format, weight):
     return formats.get(format).dequantize(*quantize(format, weight))
-
-
-def test_the_formats_do_not_import_paddle():
-    code = "import sys, paddle_qgemm.formats; sys.exit('paddle' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_the_limits_are_the_kernels():

@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 from paddle_qgemm import formats
 from paddle_qgemm.cli import app
-from paddle_qgemm.convert import stored
+from paddle_qgemm.storage.manifest import read_manifest
+from paddle_qgemm.storage.parts import read_part
 
 DATA = Path(__file__).parent / "data"
 COMMAND = [sys.executable, "-m", "paddle_qgemm.cli"]
@@ -101,9 +102,9 @@ def refusal(*arguments):
 def read(folder, rank=0):
     """One rank's dequantized weights, their entries, and the other tensors."""
     weights, entries, tensors = {}, {}, {}
-    for file, ranks in stored.read_manifest(folder).files.items():
+    for file, ranks in read_manifest(folder).files.items():
         if rank in ranks:
-            part = stored.read_part(folder / file)
+            part = read_part(folder / file)
             entries |= part.entries
             tensors |= {name: tensor.read() for name, tensor in part.tensors.items()}
             for name, entry in part.entries.items():

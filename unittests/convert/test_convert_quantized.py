@@ -29,7 +29,9 @@ from checkpoints import (
 )
 
 from paddle_qgemm import formats
-from paddle_qgemm.convert import files, schemes, slabs
+from paddle_qgemm.convert import slabs
+from paddle_qgemm.convert.sources import schemes
+from paddle_qgemm.storage import files
 
 pytestmark = pytest.mark.host
 

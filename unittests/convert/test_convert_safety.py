@@ -21,7 +21,7 @@ from checkpoints import (
 )
 
 from paddle_qgemm.convert import plan
-from paddle_qgemm.convert.stored import MANIFEST, UNFINISHED
+from paddle_qgemm.storage.manifest import MANIFEST, UNFINISHED
 
 pytestmark = pytest.mark.host
 

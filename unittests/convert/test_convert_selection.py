@@ -25,7 +25,7 @@ from checkpoints import (
 )
 
 from paddle_qgemm import formats
-from paddle_qgemm.convert.selection import Selection
+from paddle_qgemm.storage.selection import Selection
 
 pytestmark = pytest.mark.host
 

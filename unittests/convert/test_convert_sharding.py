@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 from paddle_qgemm import formats
 from paddle_qgemm.convert import slabs
-from paddle_qgemm.convert.sharding import deal
+from paddle_qgemm.convert.model.cuts import deal
 
 pytestmark = pytest.mark.host
 

@@ -18,8 +18,10 @@ from checkpoints import (
 from safetensors import safe_open
 
 import paddle_qgemm as pq
-from paddle_qgemm import checkpoint, formats
-from paddle_qgemm.convert import stored
+from paddle_qgemm import formats
+from paddle_qgemm.models import checkpoint
+from paddle_qgemm.storage.manifest import read_manifest
+from paddle_qgemm.storage.shards import Shard
 from support.tensors import download, upload
 
 # Written by the first release, with --tensor-parallel 2 --expert-parallel 2. Never regenerate it.
@@ -64,7 +66,7 @@ def test_version_1_still_loads(rank):
     assert [loaded[f"{format}.weight"].format for format in SHAPES] == list(SHAPES)
 
     shard = loaded.shards["experts.gate_up_proj.weight"]
-    assert shard == stored.Shard((2, 272, 4), range(expert, expert + 1), (channels, up), range(4))
+    assert shard == Shard((2, 272, 4), range(expert, expert + 1), (channels, up), range(4))
     assert loaded.shards["experts.down_proj.weight"].columns == channels
     assert loaded.layout == "nk" and loaded.tensors.keys() == {"norm.weight"}
     np.testing.assert_array_equal(
@@ -147,7 +149,7 @@ def test_newer_and_damaged_checkpoints_are_refused(stored_copy, file, old, new, 
 
 @pytest.mark.host
 def test_a_rank_needs_only_its_own_files_and_all_of_them(stored_copy):
-    files = stored.read_manifest(stored_copy).files
+    files = read_manifest(stored_copy).files
     (stored_copy / next(name for name in files if files[name] == [1])).unlink()
     os.truncate(stored_copy / next(name for name in files if files[name] == [2]), 900)
     assert len(pq.load(stored_copy, rank=0)) == 6

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from paddle_qgemm._native import KERNEL_LIBRARY
+from paddle_qgemm.operators.native import KERNEL_LIBRARY
 from support import variants
 from support.calls import run_and_check
 from support.problems import GROUPINGS, SGLANG, Case, draw

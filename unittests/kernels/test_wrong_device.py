@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from build_support import libraries, toolchain
-from paddle_qgemm import _native
+from paddle_qgemm.operators import native
 
 pytestmark = pytest.mark.host
 
@@ -96,7 +96,7 @@ def test_another_device_never_falls_back_to_the_cpu(tmp_path):
     headers = toolchain.find_paddle().folder / "include"
     compile_to(tmp_path / "libother.so", OTHER_MAKERS_DEVICE, "-shared", "-fPIC", f"-I{headers}")
     environment = {**os.environ, "CUSTOM_DEVICE_ROOT": str(tmp_path)}
-    info = _native.build_info()
+    info = native.build_info()
     if info["paddle_gpu"]:
         pytest.skip("needs the custom-device interface of Paddle's CPU wheel")
     run = subprocess.run(

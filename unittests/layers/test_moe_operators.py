@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_qgemm import _native
+from paddle_qgemm.operators import native
 from support import reference
 from support.accuracy import assert_same_bits
 from support.layer_cases import swiglu
@@ -18,7 +18,7 @@ every_dtype = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 
 def run(name, *arguments):
     inputs = [upload(each) if isinstance(each, np.ndarray) else each for each in arguments]
-    return [download(output) for output in _native.run(name, *inputs)]
+    return [download(output) for output in native.run(name, *inputs)]
 
 
 def by_row(scales, granularity):

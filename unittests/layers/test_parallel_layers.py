@@ -12,9 +12,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import paddle_qgemm as pq
-from paddle_qgemm.convert.pipeline import convert
 from paddle_qgemm.convert.plan import Options
-from paddle_qgemm.convert.selection import Selection
+from paddle_qgemm.convert.run import convert
+from paddle_qgemm.storage.selection import Selection
 from support.layer_cases import relative_error, routing
 from support.numbers import FP32
 from support.problems import FORMATS

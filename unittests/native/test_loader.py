@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from paddle_qgemm import _native, _requirements
+from paddle_qgemm import _requirements
+from paddle_qgemm.operators import native
 
 pytestmark = pytest.mark.host
 
@@ -26,8 +27,8 @@ class Environment:
 
     def __init__(self, folder):
         self.folder, self.site = folder, folder / "site"
-        for name in ("__init__.py", "_native.py", "_requirements.py"):
-            self.write(f"paddle_qgemm/{name}", Path(_native.__file__).with_name(name).read_text())
+        package, built = Path(native.__file__).parents[1], shutil.ignore_patterns("_lib")
+        shutil.copytree(package, self.site / "paddle_qgemm", ignore=built)
         self.write("paddle_qgemm/_lib/build.json", '{"paddle": "3.3.1", "paddle_gpu": false}')
         self.write("paddle_qgemm-0.1.0.dist-info/METADATA", "Name: paddle-qgemm\n")
 
@@ -42,7 +43,7 @@ class Environment:
         self.write("paddle/version.py", f"full_version = {version!r}\ncuda_version = {cuda!r}\n")
 
     def import_error(self):
-        script = "from paddle_qgemm import _native; _native.load()"
+        script = "import paddle_qgemm; paddle_qgemm.register_operators()"
         result = subprocess.run(
             [sys.executable, "-S", "-c", script],
             cwd=self.site,
@@ -116,7 +117,7 @@ def test_a_checkout_that_was_never_built(environment):
 def test_the_libraries_hold_no_path_of_the_machine_that_built_them():
     import paddle
 
-    folder = _native.KERNEL_LIBRARY.parent
+    folder = native.KERNEL_LIBRARY.parent
     paths = [folder.parents[2], Path(paddle.__file__).parents[1], "/usr/local/cuda"]
     assert (folder / "libqgemm_ops.so").exists()
     for file in folder.iterdir():

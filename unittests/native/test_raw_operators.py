@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_qgemm import _native
+from paddle_qgemm.operators import native as _native
 from support.numbers import BF16, FP8, bits
 from support.tensors import download, upload
 

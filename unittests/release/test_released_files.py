@@ -24,7 +24,7 @@ HIDDEN_FP8_ERROR = 0.035
 
 @pytest.fixture(autouse=True)
 def operators():
-    assert pq.matmul  # using any name registers them
+    assert pq.matmul  # using any name registers them, as the release documented
 
 
 def stored_arrays(format):

@@ -5,7 +5,7 @@ import functools
 import re
 from pathlib import Path
 
-from paddle_qgemm._native import KERNEL_LIBRARY
+from paddle_qgemm.operators.native import KERNEL_LIBRARY
 
 from .problems import SGLANG
 

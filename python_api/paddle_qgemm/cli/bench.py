@@ -8,9 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import _native, formats
+from .. import formats
 from ..formats.checks import MAX_ROWS, check_shape
 from ..formats.tiling import Shape
+from ..operators import native
 from .convert import Format
 from .reports import AsJson
 
@@ -38,10 +39,10 @@ def bench(
     weights = [_parse_shape(shape, max(row_counts)) for shape in shapes]
     names = [each.value for each in format] if format else formats.NAMES
 
-    _native.load()
+    native.load()
     import paddle
 
-    from .._bench.gemm import measure
+    from .measure.gemm import measure
 
     if not as_json:
         typer.echo(f"Device: {paddle.get_device()}")

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from .. import __version__, _native, formats
+from .. import __version__, formats
+from ..operators import native
 
 
 def check(
@@ -17,18 +18,18 @@ def check(
     """Show the versions, the device and the build, and run every format against its reference."""
     _show("paddle-qgemm", __version__)
     _show("Python", platform.python_version())
-    _native.load()
+    native.load()
     _show_installation(device)
 
-    from .. import _selftest
+    from . import selftest
 
     checks = {
-        f"quantize, {granularity}": partial(_selftest.check_quantizer, granularity)
-        for granularity in _selftest.GRANULARITIES
+        f"quantize, {granularity}": partial(selftest.check_quantizer, granularity)
+        for granularity in selftest.GRANULARITIES
     } | {
-        f"{name}, {grouping}": partial(_selftest.check_matmul, name, grouping)
+        f"{name}, {grouping}": partial(selftest.check_matmul, name, grouping)
         for name in formats.NAMES
-        for grouping in _selftest.GROUPINGS
+        for grouping in selftest.GROUPINGS
     }
     failures = 0
     typer.echo()
@@ -52,7 +53,7 @@ def _show_installation(device: str | None) -> None:
             paddle.set_device(device)
         except ValueError as error:
             raise ValueError(f"--device {device} is not available: {error}") from None
-    cuda, build = paddle.version.cuda_version, _native.build_info()
+    cuda, build = paddle.version.cuda_version, native.build_info()
     _show("Paddle", f"{paddle.__version__}, {'CPU' if cuda == 'False' else f'CUDA {cuda}'} wheel")
     kernels = f"sm_90a, CUDA {build['cuda']}, CUTLASS {build['cutlass']}"
     _show("Build", kernels if build["cuda"] else "CPU only (built without nvcc)")

@@ -10,12 +10,12 @@ from rich import progress
 from rich.console import Console
 
 from .. import formats
-from ..convert import pipeline, report
-from ..convert.destination import check_free
-from ..convert.orientation import LAYOUTS
+from ..convert import report, run
+from ..convert.model.orientation import LAYOUTS
 from ..convert.plan import Options, Plan, make_plan
-from ..convert.selection import Selection
-from ..convert.source import open_source
+from ..convert.sources.source import open_source
+from ..storage.destination import check_free
+from ..storage.selection import Selection
 from .reports import AsJson, print_checkpoint, print_plan
 
 Format = Enum("Format", {name: name for name in formats.NAMES})  # type: ignore[misc]
@@ -97,4 +97,4 @@ def _execute_with_progress(plan: Plan, dest: Path, force: bool, jobs: int | None
     bar = progress.Progress(*columns, console=console, transient=True)
     task = bar.add_task("", total=sum(batch.nbytes for batch in plan.batches))
     with bar if console.is_terminal else nullcontext():
-        pipeline.execute(plan, dest, force, jobs, lambda done: bar.advance(task, done))
+        run.execute(plan, dest, force, jobs, lambda done: bar.advance(task, done))

@@ -3,9 +3,9 @@
 Each function takes Paddle tensors in its namesake's order, names and layouts: see docs/peers.md.
 """
 
-from .. import _native
+from ..operators import native
 
-_native.load()  # before the modules import Paddle: its error says how to get the right one
+native.load()  # before the modules import Paddle: its error says how to get the right one
 
 from . import deep_gemm, fastdeploy, flashinfer, sglang  # noqa: E402
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from .._static import untranslated
+from ..operators.static import untranslated
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")

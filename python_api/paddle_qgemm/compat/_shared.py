@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .. import _gemm
-from .._arguments import DYNAMIC, axes_of, check_shape, contiguous, shape_of
 from ..formats.tiling import TILE, tiles
+from ..operators import gemm
+from ..operators.arguments import DYNAMIC, axes_of, check_shape, contiguous, shape_of
 
 _GROUPS_NAME = {"offsets": "offsets", "masked": "counts", "row_index": "expert_index"}
 
@@ -16,22 +16,22 @@ def scaled_gemm(x: Any, w: Any, x_scale: Any, w_scale: Any, out_dtype: Any, bias
     check_shape("x", x, m, k)
     x_scale, x_axes = row_scales("x_scale", x_scale, m)
     w_scale, w_axes = row_scales("w_scale", w_scale, n)
-    options = _gemm.options(
+    options = gemm.options(
         "fp8",
         n,
         k,
-        out_dtype=_gemm.output_dtype(None, out_dtype),
+        out_dtype=gemm.output_dtype(None, out_dtype),
         x_scale_axes=x_axes,
         w_scale_axes=w_axes,
     )
-    return _gemm.launch(options, x, x_scale, w, w_scale, bias=bias)
+    return gemm.launch(options, x, x_scale, w, w_scale, bias=bias)
 
 
 def row_scales(name: str, scales: Any, rows: int) -> tuple[Any, str]:
     """One scale, or a vector of them, which may stand as a column or lie as a row."""
     shape = shape_of(name, scales)
-    axes = "kr" if shape == (1, rows) else _gemm.row_scale_axes(name, shape, (rows,))
-    return _gemm.readable(name, scales, axes), axes
+    axes = "kr" if shape == (1, rows) else gemm.row_scale_axes(name, shape, (rows,))
+    return gemm.readable(name, scales, axes), axes
 
 
 def block_gemm(
@@ -59,11 +59,11 @@ def block_gemm(
     scale_rows = tiles(m) if x_scale_rows == TILE and m != DYNAMIC else m
     x_scale, x_axes = _block_scales("x_scale", x_scale, x_experts, scale_rows, k, modes[0])
     w_scale, w_axes = _block_scales("w_scale", w_scale, experts, tiles(n), k, modes[1])
-    options = _gemm.options(
+    options = gemm.options(
         "block_fp8",
         n,
         k,
-        out_dtype=_gemm.output_dtype(out, out_dtype),
+        out_dtype=gemm.output_dtype(out, out_dtype),
         grouping=grouping,
         x_scale_axes=x_axes,
         x_scale_rows=x_scale_rows,
@@ -72,7 +72,7 @@ def block_gemm(
     )
     if grouping != "dense":
         groups = contiguous(_GROUPS_NAME[grouping], groups)
-    return _gemm.launch(options, x, x_scale, w, w_scale, groups=groups, out=out)
+    return gemm.launch(options, x, x_scale, w, w_scale, groups=groups, out=out)
 
 
 def _block_scales(
@@ -81,4 +81,4 @@ def _block_scales(
     axes, lengths = ("rk", (rows, tiles(k))) if mode == "K" else ("kr", (tiles(k), rows))
     check_shape(name, tensor, *experts, *lengths)
     axes = "e" * len(experts) + axes
-    return _gemm.readable(name, tensor, axes), axes
+    return gemm.readable(name, tensor, axes), axes

@@ -4,8 +4,8 @@ from typing import Any
 
 import paddle
 
-from .._arguments import shape_of
-from .._gemm import row_hint
+from ..operators.arguments import shape_of
+from ..operators.gemm import row_hint
 from ._names import known_as
 from ._shared import block_gemm
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .. import _gemm
-from .._arguments import axes_of, check_dtype, check_shape, contiguous, integer, shape_of
-from .._tensors import to_numpy, to_paddle
 from ..formats.sparse_fp8 import NIBBLE_OF_CODE, tile_metadata
 from ..formats.tiling import TILE
+from ..operators import gemm
+from ..operators.arguments import axes_of, check_dtype, check_shape, contiguous, integer, shape_of
+from ..operators.tensors import to_numpy, to_paddle
 from ._names import known_as
 from ._shared import scaled_gemm
 
@@ -56,7 +56,7 @@ def wfp8afp8_sparse_gemm(
     padding = integer("token_padding_size", token_padding_size)
     if padding < 0:
         raise ValueError(f"token_padding_size must be 0 or more; got {padding}")
-    hint = _gemm.row_hint("max_tokens", max_tokens)
+    hint = gemm.row_hint("max_tokens", max_tokens)
     x, out = input, ffn_out
     if padding and rows != experts * padding:
         # A slice is a view only in eager mode.
@@ -66,7 +66,7 @@ def wfp8afp8_sparse_gemm(
                 f"{experts * padding} rows; got {rows}"
             )
         x, out = input[: experts * padding], ffn_out[: experts * padding]
-    options = _gemm.options(
+    options = gemm.options(
         "sparse_fp8",
         n,
         k,
@@ -75,7 +75,7 @@ def wfp8afp8_sparse_gemm(
         expected_rows=min(hint, padding),  # with offsets, rows / E is the better guess
     )
     scale, groups = contiguous("weight_scale", weight_scale), contiguous("tokens", tokens)
-    result = _gemm.launch(options, x, None, weight, scale, sparse_idx, groups, out=out)
+    result = gemm.launch(options, x, None, weight, scale, sparse_idx, groups, out=out)
     return result if out is ffn_out else ffn_out
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import paddle
 
-from .._arguments import axes_of
-from .._gemm import row_hint
 from ..formats.tiling import TILE, tiles
+from ..operators.arguments import axes_of
+from ..operators.gemm import row_hint
 from ._names import known_as
 from ._shared import block_gemm
 

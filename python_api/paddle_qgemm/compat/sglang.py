@@ -4,8 +4,9 @@ from typing import Any
 
 import paddle
 
-from .. import _gemm, _native
-from .._arguments import (
+from ..formats.tiling import TILE
+from ..operators import gemm, native
+from ..operators.arguments import (
     axes_of,
     check_dtype,
     check_shape,
@@ -14,7 +15,6 @@ from .._arguments import (
     shape_of,
     writable,
 )
-from ..formats.tiling import TILE
 from ._names import known_as
 from ._shared import row_scales, scaled_gemm
 
@@ -65,7 +65,7 @@ def _quantize(input: Any, output_q: Any, output_s: Any, granularity: str) -> Non
     check_shape("output_q", output_q, *shape_of("input", input))
     outputs = writable("output_q", output_q), writable("output_s", output_s)
     x = contiguous("input", input)
-    _native.run("qgemm_quantize_out", x, None, *outputs, granularity, False, False)
+    native.run("qgemm_quantize_out", x, None, *outputs, granularity, False, False)
 
 
 @known_as(
@@ -110,9 +110,9 @@ def cutlass_w4a8_moe_mm(
     check_shape("b_scales", b_scales, experts, k // TILE // together, n * together)
     check_shape("problem_sizes", problem_sizes, experts, 3)
     a_scales, axes = row_scales("a_scales", a_scales, rows)
-    dtype = _gemm.output_dtype(d, None)
-    return _gemm.launch(
-        _gemm.options("w4a8_sglang", n, k, out_dtype=dtype, grouping="spans", x_scale_axes=axes),
+    dtype = gemm.output_dtype(d, None)
+    return gemm.launch(
+        gemm.options("w4a8_sglang", n, k, out_dtype=dtype, grouping="spans", x_scale_axes=axes),
         *(a, a_scales, b, b_scales),
         groups=contiguous("experts_offsets", experts_offsets),
         span_sizes=contiguous("problem_sizes", problem_sizes),

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..formats.tiling import TILE
-from .files import FileTensor
-from .names import parent_of, role_of
-from .orientation import orient
-from .selection import Selection, matches
-from .sharding import Cut, Ranks, blocks_of
-from .source import Source
-from .stacking import Stack, group_names, stack
-from .stored import Manifest, part_name
+from ..storage.files import FileTensor
+from ..storage.manifest import Manifest
+from ..storage.names import parent_of, role_of
+from ..storage.parts import part_name
+from ..storage.selection import Selection, matches
+from .model.cuts import Cut, Ranks, blocks_of
+from .model.experts import Stack, group_names, stack
+from .model.orientation import orient
+from .sources.source import Source
 
 MAX_RANKS = 4096
 BATCH_BYTES = 64 << 20  # of source: small weights share a file, and a kill loses little

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from .. import formats
-from . import stored
-from .files import FileTensor
+from ..storage.files import FileTensor
+from ..storage.manifest import VERSION, Manifest, read_manifest
+from ..storage.parts import read_part
 from .plan import Plan, Target, natural_order
 
 Report = dict[str, Any]
@@ -31,11 +32,11 @@ def describe_plan(plan: Plan) -> Report:
 
 
 def describe_checkpoint(folder: Path) -> Report:
-    manifest = stored.read_manifest(folder)
+    manifest = read_manifest(folder)
     weights: dict[str, dict[str, Any]] = {}
     copies: list[FileTensor] = []
     for file in manifest.files:
-        part = stored.read_part(folder / file)
+        part = read_part(folder / file)
         copies += part.tensors.values()
         for name, entry in part.entries.items():
             weight = weights.setdefault(
@@ -61,13 +62,11 @@ def _packed_bytes(target: Target) -> int:
     return sum(math.prod(spec.shape) * np.dtype(spec.dtypes[0]).itemsize for spec in specs)
 
 
-def _report(
-    manifest: stored.Manifest, weights: list[dict[str, Any]], copies: list[FileTensor]
-) -> Report:
+def _report(manifest: Manifest, weights: list[dict[str, Any]], copies: list[FileTensor]) -> Report:
     copied = sum(tensor.nbytes for tensor in copies)
     before = [weight["bytes_before"] for weight in weights]
     return {
-        "version": stored.VERSION,
+        "version": VERSION,
         "layout": manifest.layout,
         "tensor_parallel": manifest.tensor_parallel,
         "expert_parallel": manifest.expert_parallel,

@@ -14,7 +14,7 @@ from .. import formats
 from ..formats import two_four
 from ..formats.tiling import TILE, pad, tiles
 from .plan import Target, same_numbers
-from .schemes import Weight
+from .sources.schemes import Weight
 
 SLAB_WEIGHTS = 1 << 20
 _CROWDED = np.array([pattern.bit_count() > 2 for pattern in range(16)])

@@ -2,10 +2,10 @@
 
 import paddle
 
-from .. import _native
-from .._arguments import check_dtype, check_shape, contiguous
-from .._static import untranslated
-from ..weight import PackedWeight
+from ..operators import native
+from ..operators.arguments import check_dtype, check_shape, contiguous
+from ..operators.static import untranslated
+from ..operators.weight import PackedWeight
 from .packed import PackedLayer, weight_shape
 
 
@@ -43,9 +43,9 @@ class QuantLinear(PackedLayer):
         granularity = "block" if self._block_scales else "token"
         # Column-major scales are read fastest, but only a matrix has one axis of rows.
         xs_axes = "kr" if self._block_scales and x.ndim == 2 else "rk" if x.ndim > 1 else "k"
-        xq, xs = _native.run("qgemm_quantize", x, None, None, granularity, xs_axes == "kr", False)
+        xq, xs = native.run("qgemm_quantize", x, None, None, granularity, xs_axes == "kr", False)
         out_dtype = "float16" if x.dtype == paddle.float16 else "bfloat16"
         y = self._multiply(xq, xs, xs_axes, out_dtype=out_dtype, bias=self.bias)
         if x.dtype == paddle.float32:
-            y = _native.run("qgemm_combine", x, y, None, None)[0]
+            y = native.run("qgemm_combine", x, y, None, None)[0]
         return y

@@ -5,11 +5,11 @@ import math
 import paddle
 from paddle import nn
 
-from .. import _native
-from .._arguments import DYNAMIC, check_shape, contiguous, integer, shape_of
-from .._static import untranslated
 from ..formats.checks import MAX_EXPERTS
-from ..weight import PackedWeight
+from ..operators import native
+from ..operators.arguments import DYNAMIC, check_shape, contiguous, integer, shape_of
+from ..operators.static import untranslated
+from ..operators.weight import PackedWeight
 from .packed import PackedLayer, weight_shape
 
 
@@ -67,13 +67,13 @@ class QuantMoE(nn.Layer):
         topk_weights = contiguous("topk_weights", topk_weights)
         hint = 0 if DYNAMIC in slots else -(-math.prod(slots) // self._total)
 
-        q, scale, offsets, rows = _native.run(
+        q, scale, offsets, rows = native.run(
             "qgemm_dispatch", x, topk_ids, self._first, self._experts, gate_up._block_scales
         )
         y = _by_expert(gate_up, q, scale, offsets, hint)
-        q, scale = _native.run("qgemm_swiglu", y, offsets, down._block_scales)
+        q, scale = native.run("qgemm_swiglu", y, offsets, down._block_scales)
         y = _by_expert(down, q, scale, offsets, hint)
-        return _native.run("qgemm_combine", x, y, rows, topk_weights)[0]
+        return native.run("qgemm_combine", x, y, rows, topk_weights)[0]
 
 
 def _by_expert(

@@ -6,9 +6,10 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from .. import _gemm, formats
-from .._arguments import DYNAMIC, shape_of
-from ..weight import PackedWeight
+from .. import formats
+from ..operators import gemm
+from ..operators.arguments import DYNAMIC, shape_of
+from ..operators.weight import PackedWeight
 
 
 class UncastLayer(nn.Layer):
@@ -23,7 +24,7 @@ class PackedLayer(UncastLayer):
 
     def __init__(self, weight: PackedWeight, promote: bool, batch_invariant: bool) -> None:
         super().__init__()
-        _gemm.check_promote(weight.format, promote)
+        gemm.check_promote(weight.format, promote)
         self._format, self._shape = weight.format, weight.shape
         self._promote, self._batch_invariant = bool(promote), bool(batch_invariant)
         self._block_scales = weight.format == "block_fp8"
@@ -68,19 +69,19 @@ class PackedLayer(UncastLayer):
         expected_rows: int = 0,
     ) -> paddle.Tensor:
         n, k = self._shape[-2:]
-        options = _gemm.options(
+        options = gemm.options(
             self._format,
             n,
             k,
             out_dtype=out_dtype,
             grouping="dense" if offsets is None else "offsets",
             x_scale_axes=xs_axes,
-            w_scale_axes=_gemm.packed_scale_axes(self._format, self._shape),
+            w_scale_axes=gemm.packed_scale_axes(self._format, self._shape),
             promote=self._promote,
             batch_invariant=self._batch_invariant,
             expected_rows=expected_rows,
         )
-        return _gemm.launch(options, xq, xs, self.data, self.scale, self.meta, offsets, bias)
+        return gemm.launch(options, xq, xs, self.data, self.scale, self.meta, offsets, bias)
 
 
 def weight_shape(name: str, weight: Any, *axes: str) -> tuple[int, ...]:

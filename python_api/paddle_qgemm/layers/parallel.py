@@ -11,11 +11,11 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
-from .._arguments import check_shape
-from .._static import untranslated
-from .._tensors import to_numpy, to_paddle
-from ..convert.stored import Shard
-from ..weight import PackedWeight
+from ..operators.arguments import check_shape
+from ..operators.static import untranslated
+from ..operators.tensors import to_numpy, to_paddle
+from ..operators.weight import PackedWeight
+from ..storage.shards import Shard
 from .linear import QuantLinear
 from .moe import QuantMoE
 from .packed import UncastLayer, weight_shape

@@ -7,9 +7,9 @@ import numpy as np
 import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
-from ..convert.stored import Shard
 from ..formats.tiling import TILE, round_up
-from ..weight import PackedWeight
+from ..operators.weight import PackedWeight
+from ..storage.shards import Shard
 
 PADDING = -1
 

@@ -1,1 +1,1 @@
-"""Whole Paddle models: quantizing their linear layers in place, saving and loading them."""
+"""Whole Paddle models and checkpoints: quantizing in place, saving and loading."""

@@ -14,7 +14,7 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from .._tensors import to_numpy
+from ..operators.tensors import to_numpy
 
 _REPLAY_TOLERANCE = 0.01  # of the output's norm: a GPU's own operators need not repeat exactly
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 import paddle
 from paddle import nn
 
-from .._tensors import to_numpy
-from ..convert.calibration.methods import Inputs
+from ..calibration.methods import Inputs
+from ..operators.tensors import to_numpy
 
 # A block of a few hundred experts has 100 GB of Hessians, so it takes several passes.
 _MOMENT_BYTES = 4 << 30

@@ -10,11 +10,11 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from .._tensors import to_numpy
-from ..convert.calibration import methods
-from ..convert.selection import Selection
+from ..calibration import methods
 from ..layers.linear import QuantLinear
-from ..packing import pack_arrays
+from ..operators.packing import pack_arrays
+from ..operators.tensors import to_numpy
+from ..storage.selection import Selection
 from .blocks import in_blocks
 from .inputs import Recorder, record
 from .linears import Linears, obstacle

@@ -8,15 +8,15 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from .._tensors import dtype_name, to_numpy, to_paddle
-from ..checkpoint import Checkpoint, load, save
-from ..convert.stored import read_manifest
 from ..formats.checks import FLOAT_DTYPES
 from ..layers.linear import QuantLinear
 from ..layers.moe import QuantMoE
 from ..layers.packed import PackedLayer
 from ..layers.parallel import ColumnParallelQuantLinear, ParallelQuantMoE, RowParallelQuantLinear
-from ..weight import PackedWeight
+from ..operators.tensors import dtype_name, to_numpy, to_paddle
+from ..operators.weight import PackedWeight
+from ..storage.manifest import read_manifest
+from .checkpoint import Checkpoint, load, save
 from .linears import Linears, check_model, obstacle
 from .unfusing import Finder, pieces_of
 

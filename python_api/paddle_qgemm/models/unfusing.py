@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterator
 
 from .. import formats
-from .._tensors import to_numpy
-from ..convert.names import layer_of, parent_of, role_of
-from ..convert.stored import Shard
 from ..formats.tiling import TILE
-from ..packing import pack_quantized
-from ..weight import PackedWeight
+from ..operators.packing import pack_quantized
+from ..operators.tensors import to_numpy
+from ..operators.weight import PackedWeight
+from ..storage.names import layer_of, parent_of, role_of
+from ..storage.shards import Shard
 
 _MLP_ROLES = ("gate", "up", "gate_up", "down")
 

@@ -11,12 +11,12 @@ import numpy as np
 
 from .. import __version__, formats
 from ..formats.tiling import row_chunks
-from .destination import Destination, open_destination
-from .files import FileTensor
+from ..storage.destination import Destination, open_destination
+from ..storage.files import FileTensor
+from ..storage.parts import Entry, write_part
 from .plan import Batch, Options, Plan, Target, make_plan
 from .slabs import Arrays, Result, convert_slab, slabs_of
-from .source import Source, open_source
-from .stored import Entry, write_part
+from .sources.source import Source, open_source
 from .workers import ordered_map, usable_cores
 
 # Peak memory is kept under 1 GB and six times the largest layer. Four of the six are for this

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from .names import READS_HIDDEN, WRITES_HIDDEN, layer_of, role_of
-from .schemes import Weight
-from .source import Source
+from ...storage.names import READS_HIDDEN, WRITES_HIDDEN, layer_of, role_of
+from ..sources.schemes import Weight
+from ..sources.source import Source
 
 LAYOUTS = ("nk", "kn")
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .. import formats
-from ..formats import e4m3
-from ..formats.checks import check_shape
-from ..formats.tiling import TILE, Shape, tiles
-from .files import FileTensor
-from .names import is_linear, layer_of
-from .stored import Entry
+from ... import formats
+from ...formats import e4m3
+from ...formats.checks import check_shape
+from ...formats.tiling import TILE, Shape, tiles
+from ...storage.files import FileTensor
+from ...storage.names import is_linear, layer_of
+from ...storage.parts import Entry
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 

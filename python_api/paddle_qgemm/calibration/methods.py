@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ... import formats
-from ...formats import sparse_fp8, two_four
-from ...formats.checks import finite_rows
+from .. import formats
+from ..formats import sparse_fp8, two_four
+from ..formats.checks import finite_rows
 from .grids import Grid, Int4Grid, SparseFp8Grid
 from .solver import solve
 

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .stored import MANIFEST, UNFINISHED, Manifest, is_part_name
+from .manifest import MANIFEST, UNFINISHED, Manifest
+from .parts import is_part_name
 
 
 class Destination:

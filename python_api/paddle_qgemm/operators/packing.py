@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import paddle
 
-from . import formats
-from ._tensors import to_numpy, to_paddle
-from .formats.checks import FLOAT_DTYPES, check_scales, check_shape
-from .formats.tiling import ALIGNMENT, Shape
+from .. import formats
+from ..formats.checks import FLOAT_DTYPES, check_scales, check_shape
+from ..formats.tiling import ALIGNMENT, Shape
+from .tensors import to_numpy, to_paddle
 from .weight import PackedWeight
 
 _ROW_MAJOR_FORMATS = ("fp8", "block_fp8")

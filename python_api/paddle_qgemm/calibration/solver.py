@@ -9,7 +9,7 @@ they make up for it. If inverse(H) = U'U with U upper triangular, an error e in 
 import numpy as np
 import scipy.linalg
 
-from ...formats.tiling import TILE, pad, round_up
+from ..formats.tiling import TILE, pad, round_up
 from .grids import Grid
 
 _DAMPING = 0.01  # of H's mean diagonal, as in both papers

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..formats.tiling import TILE
-from .files import read_json
+from ...formats.tiling import TILE
+from ...storage.files import read_json
 
 _COMPRESSED_FORMATS = (
     "dense",

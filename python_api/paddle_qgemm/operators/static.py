@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import paddle
@@ -16,7 +17,7 @@ _TRACER_IS_SAFE = (paddle.__file__ + os.__file__).isascii()
 
 # The tracer would otherwise start again in each frame of a function that it has agreed to skip.
 if __file__.isascii():
-    core.eval_frame_skip_file_prefix((os.path.dirname(__file__) + os.sep,))
+    core.eval_frame_skip_file_prefix((str(Path(__file__).parents[1]) + os.sep,))
 
 
 def untranslated(function: _Function) -> _Function:

@@ -11,8 +11,8 @@ import paddle
 from paddle import Tensor
 from paddle.pir import Value
 
-from ._tensors import dtype_name
-from .formats.tiling import Shape
+from ..formats.tiling import Shape
+from .tensors import dtype_name
 
 DYNAMIC = -1  # the length of an axis that a static graph learns only when it runs
 

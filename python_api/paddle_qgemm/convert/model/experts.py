@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from ..formats.checks import check_shape
-from ..formats.tiling import Shape
-from .names import role_of, split_expert
-from .schemes import Weight
+from ...formats.checks import check_shape
+from ...formats.tiling import Shape
+from ...storage.names import role_of, split_expert
+from ..sources.schemes import Weight
 
 _STANDARD_NAMES = (
     ("gate_up_proj.weight", ("gate", "up")),

@@ -4,8 +4,8 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
-from ...formats import e4m3, two_four, w4a8
-from ...formats.tiling import TILE
+from ..formats import e4m3, two_four, w4a8
+from ..formats.tiling import TILE
 
 
 class Grid(Protocol):

@@ -3,12 +3,13 @@
 import ml_dtypes
 import numpy as np
 
-from . import formats
-from ._tensors import to_numpy, to_paddle
-from .formats import e4m3
-from .formats.tiling import TILE, pad, tiles
-from .ops import matmul, quantize
-from .packing import pack_quantized
+from .. import formats
+from ..formats import e4m3
+from ..formats.tiling import TILE, pad, tiles
+from ..operators.matmul import matmul
+from ..operators.packing import pack_quantized
+from ..operators.quantize import quantize
+from ..operators.tensors import to_numpy, to_paddle
 
 GROUPINGS = ("dense", "offsets", "masked", "expert_index")
 GRANULARITIES = ("tensor", "token", "block")

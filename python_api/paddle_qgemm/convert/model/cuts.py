@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, product
 
-from ..formats.tiling import TILE, Shape, round_up
-from .config import Config
-from .names import WRITES_HIDDEN, parent_of, role_of
-from .stored import Shard
+from ...formats.tiling import TILE, Shape, round_up
+from ...storage.names import WRITES_HIDDEN, parent_of, role_of
+from ...storage.shards import Shard
+from ..sources.config import Config
 
 _MLP_SECTIONS: dict[str | None, int] = {"gate": 1, "up": 1, "gate_up": 2, "down": 1}
 

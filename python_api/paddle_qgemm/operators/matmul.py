@@ -1,71 +1,15 @@
-"""The two operators: quantize activations, and multiply them by a packed weight."""
+"""Multiplying quantized activations by a packed weight."""
 
 from functools import lru_cache
 from typing import Any
 
 import paddle
 
-from . import _gemm, _native
-from ._arguments import DYNAMIC, contiguous, fits, shape_of
-from ._static import untranslated
-from .formats.tiling import ALIGNMENT, TILE, Shape, round_up, tiles
+from ..formats.tiling import ALIGNMENT, TILE, Shape, round_up, tiles
+from . import gemm
+from .arguments import DYNAMIC, contiguous, fits, shape_of
+from .static import untranslated
 from .weight import PackedWeight
-
-
-@untranslated
-def quantize(
-    x: paddle.Tensor,
-    granularity: str,
-    *,
-    scale: paddle.Tensor | None = None,
-    counts: paddle.Tensor | None = None,
-    scale_order: str = "row",
-    power_of_two: bool = False,
-) -> tuple[paddle.Tensor, paddle.Tensor]:
-    """Quantize activations to FP8, so that `x` is close to `xq * xs`.
-
-    Args:
-        x: bfloat16, float16 or float32, [..., K].
-        granularity: what shares a scale: "tensor", "token" (a row) or "block" (128 of a row).
-        scale: with "tensor", one float32 to use in place of the largest magnitude / 448.
-        counts: int32 [E], for `x` of [E, capacity, K]: only so many rows of each expert count.
-        scale_order: "column" stores block scales column-major; their shape stays the same.
-        power_of_two: round the scales up to powers of two.
-
-    Returns:
-        `xq`, whose K is padded with zeros to a multiple of 16, and float32 `xs`, of shape [1],
-        [..., 1] or [..., ceil(K / 128)].
-    """
-    if granularity not in ("tensor", "token", "block"):
-        raise ValueError(f"granularity must be 'tensor', 'token' or 'block'; got {granularity!r}")
-    if scale_order not in ("row", "column"):
-        raise ValueError(f"scale_order must be 'row' or 'column'; got {scale_order!r}")
-    x = contiguous("x", x)
-    if counts is not None:
-        counts = contiguous("counts", counts)
-
-    if scale is not None:
-        if granularity != "tensor":
-            raise ValueError(f"scale goes with granularity 'tensor' only; got {granularity!r}")
-        if power_of_two:
-            raise ValueError("power_of_two rounds computed scales, so it cannot go with scale=")
-        static = contiguous("scale", scale)
-        return _native.run("qgemm_quantize", x, static, counts, "static", False, False)[0], scale
-
-    # A static graph has no strides, so there the order cannot be told and stays row-major.
-    transposed = (
-        scale_order == "column"
-        and granularity == "block"
-        and paddle.in_dynamic_mode()
-        and x.ndim > 1
-    )
-    xq, xs = _native.run(
-        "qgemm_quantize", x, None, counts, granularity, transposed, bool(power_of_two)
-    )
-    if transposed:
-        last = xs.ndim - 1
-        xs = paddle._C_ops.transpose(xs, [*range(last - 1), last, last - 1])
-    return xq, xs
 
 
 @untranslated
@@ -116,15 +60,15 @@ def matmul(
         shape_of("x", x),
         None if x_scale is None else shape_of("x_scale", x_scale),
         None if out is None else shape_of("out", out),
-        _gemm.output_dtype(out, out_dtype),
+        gemm.output_dtype(out, out_dtype),
         bool(promote),
         bool(batch_invariant),
-        0 if expected_rows is None else _gemm.row_hint("expected_rows", expected_rows),
+        0 if expected_rows is None else gemm.row_hint("expected_rows", expected_rows),
     )
-    x_scale = _gemm.readable("x_scale", x_scale, axes)
+    x_scale = gemm.readable("x_scale", x_scale, axes)
     tensors = weight.tensors
     data, scale, meta = tensors["data"], tensors["scale"], tensors.get("meta")
-    return _gemm.launch(options, x, x_scale, data, scale, meta, groups, bias, out)
+    return gemm.launch(options, x, x_scale, data, scale, meta, groups, bias, out)
 
 
 def _grouping(offsets: Any, counts: Any, expert_index: Any) -> tuple[str, Any]:
@@ -163,7 +107,7 @@ def _plan(
             f"with counts, x must have shape [{(1, *weight)[-3]}, capacity, K]; got {list(x)}. "
             "For rows with no padding between the experts, give offsets"
         )
-    _gemm.check_promote(format, promote)
+    gemm.check_promote(format, promote)
 
     row_axes = "er" if grouping == "masked" else "r" if rows else ""
     axes, shared_rows = "", 1
@@ -173,9 +117,9 @@ def _plan(
     elif format == "block_fp8":
         axes, shared_rows = row_axes + "k", _rows_per_block_scale(x_scale, rows, k, row_axes)
     else:
-        axes = _gemm.row_scale_axes("x_scale", x_scale, rows, row_axes)
+        axes = gemm.row_scale_axes("x_scale", x_scale, rows, row_axes)
 
-    return axes, _gemm.options(
+    return axes, gemm.options(
         format,
         n,
         k,
@@ -183,7 +127,7 @@ def _plan(
         grouping=grouping,
         x_scale_axes=axes,
         x_scale_rows=shared_rows,
-        w_scale_axes=_gemm.packed_scale_axes(format, weight),
+        w_scale_axes=gemm.packed_scale_axes(format, weight),
         promote=promote,
         batch_invariant=batch_invariant,
         expected_rows=expected_rows,

@@ -6,13 +6,13 @@ from typing import Any
 
 import paddle
 
-from . import _native
-from ._arguments import contiguous, fits, integer, is_strided, writable
-from ._tensors import dtype_name
-from .formats.checks import MAX_ROWS
-from .formats.tiling import Shape
+from ..formats.checks import MAX_ROWS
+from ..formats.tiling import Shape
+from . import native
+from .arguments import contiguous, fits, integer, is_strided, writable
+from .tensors import dtype_name
 
-_eager_matmul = _native.eager_matmul()
+_eager_matmul = native.eager_matmul()
 
 
 @lru_cache(maxsize=1024)
@@ -72,8 +72,8 @@ def launch(
         result = _eager_matmul((options, *inputs, out))
         return result if out is None else out
     if out is None:
-        return _native.run("qgemm_matmul", *inputs, options)[0]
-    return _native.run("qgemm_matmul_out", *inputs, writable("out", out), options)[0]
+        return native.run("qgemm_matmul", *inputs, options)[0]
+    return native.run("qgemm_matmul_out", *inputs, writable("out", out), options)[0]
 
 
 def readable(name: str, scales: Any, axes: str) -> Any:

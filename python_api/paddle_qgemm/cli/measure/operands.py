@@ -6,12 +6,12 @@ import ml_dtypes
 import numpy as np
 import paddle
 
-from .. import formats
-from .._tensors import to_numpy, to_paddle
-from ..formats import e4m3
-from ..formats.tiling import TILE, Shape, tiles
-from ..ops import matmul
-from ..weight import PackedWeight
+from ... import formats
+from ...formats import e4m3
+from ...formats.tiling import TILE, Shape, tiles
+from ...operators.matmul import matmul
+from ...operators.tensors import to_numpy, to_paddle
+from ...operators.weight import PackedWeight
 from . import method
 
 _DISTINCT_ROWS = 256  # drawing and rounding every value would take far longer than the benchmark

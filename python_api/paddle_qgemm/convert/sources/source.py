@@ -6,9 +6,11 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from . import listing, schemes, stored
+from ...storage.files import FileTensor, open_safetensors
+from ...storage.manifest import MANIFEST, UNFINISHED, read_manifest
+from ...storage.parts import is_part_name, read_part
+from . import listing, schemes
 from .config import Config
-from .files import FileTensor, open_safetensors
 from .pdparams import open_pdparams
 
 
@@ -42,8 +44,8 @@ def open_source(name: str) -> Source:
 
 def _is_converted(path: Path) -> bool:
     if path.is_dir():
-        return (path / stored.MANIFEST).exists() or (path / stored.UNFINISHED).exists()
-    return path.name == stored.MANIFEST or stored.is_part_name(path.name)
+        return (path / MANIFEST).exists() or (path / UNFINISHED).exists()
+    return path.name == MANIFEST or is_part_name(path.name)
 
 
 def _open_foreign(path: Path, config: Config, companions: list[Path]) -> Source:
@@ -86,11 +88,11 @@ def _read_headers(files: list[Path], places: dict[str, Path]) -> tuple[dict[str,
 
 def _open_converted(folder: Path, config: Config, companions: list[Path]) -> Source:
     """Our own format is a source too, so that calibrated weights can be sharded later."""
-    manifest = stored.read_manifest(folder)
+    manifest = read_manifest(folder)
     files = [folder / name for name in manifest.files]
     weights: dict[str, schemes.Weight] = {}
     tensors: dict[str, FileTensor] = {}
-    for part in map(stored.read_part, files):
+    for part in map(read_part, files):
         tensors |= part.tensors
         for name, entry in part.entries.items():
             if manifest.ranks > 1 or not entry.shard.is_whole():

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..formats.tiling import Shape
-from ..weight import PackedWeight
+from ...formats.tiling import Shape
+from ...operators.weight import PackedWeight
 from . import method, timing
 from .operands import RandomGemm, RandomWeight
 

@@ -11,9 +11,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from . import _requirements
+from .. import _requirements
 
-_FOLDER = Path(__file__).parent / "_lib"
+_FOLDER = Path(__file__).parents[1] / "_lib"
 KERNEL_LIBRARY = _FOLDER / "libqgemm.so"
 _OPERATOR_LIBRARY = _FOLDER / "libqgemm_ops.so"
 
@@ -24,6 +24,15 @@ _run_custom_op: Callable[..., list[Any]] | None = None
 def run(name: str, *arguments: Any) -> list[Any]:
     """Runs an operator on its inputs and then its attributes, eagerly or in a static graph."""
     return (_run_custom_op or load())(name, *arguments)
+
+
+def register_operators() -> None:
+    """Register the `qgemm_*` operators with Paddle, as loading a saved static model needs.
+
+    Calling it again does nothing. If the operators cannot be loaded, the ImportError says how to
+    fix that.
+    """
+    load()
 
 
 def load() -> Callable[..., list[Any]]:
@@ -79,7 +88,7 @@ def _require_matching_paddle() -> None:
 
 
 def _rebuild_command() -> str:
-    script = Path(__file__).parents[2] / "setup_ops.py"
+    script = Path(__file__).parents[3] / "setup_ops.py"
     if script.exists():
         return shlex.join([sys.executable, str(script), "install"])
     return _requirements.pip(

@@ -1,0 +1,1 @@
+"""Reading other programs' checkpoints: their containers and their quantization schemes."""

@@ -1,0 +1,1 @@
+"""The stored format and its tensors' names. docs/convert.md specifies both."""
