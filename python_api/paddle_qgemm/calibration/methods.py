@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import formats
-from ..formats import sparse_fp8, two_four
+from ..formats import sparse_fp8, two_four, w4a8
 from ..formats.checks import finite_rows
 from .grids import Grid, Int4Grid, SparseFp8Grid
 from .solver import solve
@@ -41,14 +41,24 @@ class Outcome(NamedTuple):
     note: str = ""  # what the calibration lacked
 
 
+def choose(format: str, prune: str | None, calibrated: bool) -> str:
+    """Name the method for a format. A calibrated one serves any format that holds its numbers."""
+    traits = formats.get(format)
+    if not traits.sparse:
+        return "gptq" if calibrated and traits.same_numbers(w4a8.FORMAT) else "rounding"
+    if prune in CALIBRATED and not traits.same_numbers(sparse_fp8.FORMAT):
+        raise ValueError(f"prune={prune!r} is not available for {format}; use 'magnitude'")
+    return prune or "rounding"
+
+
 def quantize(weight: np.ndarray, format: str, method: str) -> Outcome:
     """Quantize an [N, K] weight with no inputs: by "rounding", or by "magnitude" pruning."""
+    traits = formats.get(format)
     if method == "magnitude":
-        return Outcome(*sparse_fp8.quantize(weight, prune=method), method)
-    if format == "sparse_fp8":
+        return Outcome(*traits.prune_and_quantize(weight), method)
+    if traits.sparse:
         two_four.check_patterns(two_four.patterns(weight != 0), _ALL_ROWS, _DENSE_WEIGHT)
-    values, scales = formats.get(format).quantize(weight)
-    return Outcome(values, scales, method)
+    return Outcome(*traits.quantize(weight), method)
 
 
 def calibrate(weight: np.ndarray, method: str, inputs: Inputs) -> Outcome:
@@ -75,11 +85,11 @@ def calibrate(weight: np.ndarray, method: str, inputs: Inputs) -> Outcome:
 
 def _fall_back(weight: np.ndarray, method: str, inputs: Inputs, reason: str) -> Outcome:
     if method == "gptq":
-        outcome = quantize(weight, "w4a8", "rounding")
+        outcome = Outcome(*w4a8.quantize(weight), "rounding")
     elif inputs.energy.any():
         outcome = Outcome(*_wanda(weight, inputs.energy), "wanda")
     else:
-        outcome = quantize(weight, "sparse_fp8", "magnitude")
+        outcome = Outcome(*sparse_fp8.quantize(weight, prune="magnitude"), "magnitude")
     return outcome._replace(note=f"{method} {reason}, and fell back to {outcome.method}")
 
 

@@ -16,7 +16,7 @@ from .convert import Format
 from .reports import AsJson
 
 _MAX_VALUES = 1 << 34  # of an operand, which is also held in the host's memory
-_LINE = "{:<11}{:>17}{:>7}{:>11}{:>10}{:>9}{:>9}"
+_LINE = "{:<10} {:>17}{:>7}{:>11}{:>10}{:>9}{:>9}"
 
 
 def bench(

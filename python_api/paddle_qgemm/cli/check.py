@@ -67,4 +67,4 @@ def _show_installation(device: str | None) -> None:
 
 
 def _show(label: str, text: str) -> None:
-    typer.echo(f"{label:<26}{text}")
+    typer.echo(f"{label:<25} {text}")

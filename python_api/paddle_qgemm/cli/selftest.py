@@ -17,7 +17,7 @@ GRANULARITIES = ("tensor", "token", "block")
 _N, _K = 200, 600  # both end inside a tile
 _GROUP_SIZES = ((3, 0, 9), (270, 0, 131))  # for a decode and a prefill kernel
 # Every element is within |reference| / 128 + this share of the reference's root mean square.
-_RMS_SHARE = {"sparse_fp8": 0.06, "fp8": 0.06, "block_fp8": 0.002, "w4a8": 0.002}
+_FP32_RMS_SHARE, _TENSOR_CORE_RMS_SHARE = 0.002, 0.06
 
 
 def check_quantizer(granularity: str) -> None:
@@ -31,19 +31,19 @@ def check_quantizer(granularity: str) -> None:
 
 def check_matmul(format: str, grouping: str) -> None:
     """Raise ArithmeticError unless the product is within the format's accuracy bound."""
-    rng, codec = np.random.default_rng(0), formats.get(format)
+    rng, traits = np.random.default_rng(0), formats.get(format)
     dense = rng.standard_normal((len(_GROUP_SIZES[0]), _N, _K), np.float32)
-    pruning = {"prune": "magnitude"} if format == "sparse_fp8" else {}
-    values, w_scales = codec.quantize(dense[0] if grouping == "dense" else dense, **pruning)
+    values, w_scales = traits.prune_and_quantize(dense[0] if grouping == "dense" else dense)
     weight = pack_quantized(values, w_scales, format)
-    w = codec.dequantize(values, w_scales).reshape(-1, _N, _K).astype(np.float64)
+    w = traits.dequantize(values, w_scales).reshape(-1, _N, _K).astype(np.float64)
     bias = rng.standard_normal(_N, np.float32)
+    rms_share = _FP32_RMS_SHARE if traits.sums_in_fp32 else _TENSOR_CORE_RMS_SHARE
 
     for sizes in _GROUP_SIZES:
         expert_of_row, groups = _groups(grouping, np.array(sizes))
         rows = expert_of_row.shape
         x = rng.standard_normal((*rows, _K), np.float32)
-        codes, x_scales, x = _quantized(x, "block" if format == "block_fp8" else "token")
+        codes, x_scales, x = _quantized(x, traits.x_granularity)
         out = to_paddle(np.full((*rows, _N), np.nan, ml_dtypes.bfloat16))
         on_device = {name: to_paddle(array.astype(np.int32)) for name, array in groups.items()}
         operands = to_paddle(codes), to_paddle(x_scales), weight
@@ -52,7 +52,7 @@ def check_matmul(format: str, grouping: str) -> None:
         reference = np.full((*rows, _N), np.nan)
         for expert, expert_weight in enumerate(w):
             reference[expert_of_row == expert] = x[expert_of_row == expert] @ expert_weight.T + bias
-        _compare(to_numpy(out).astype(np.float64), reference, _RMS_SHARE[format])
+        _compare(to_numpy(out).astype(np.float64), reference, rms_share)
 
 
 def _quantized(x: np.ndarray, granularity: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..formats.tiling import TILE
+from .. import formats
 from ..storage.files import FileTensor
 from ..storage.manifest import Manifest
 from ..storage.names import parent_of, role_of
@@ -88,7 +88,7 @@ class Plan:
 
 def same_numbers(source: str, target: str) -> bool:
     """Whether values and scales of one format are also those of the other."""
-    return source == target or {source, target} == {"fp8", "sparse_fp8"}
+    return formats.get(source).same_numbers(formats.get(target))
 
 
 def natural_order(name: str) -> list[str]:
@@ -154,23 +154,26 @@ def _targets(
             raise ValueError(f"{name}: gpt-oss interleaves gate and up, which is unsupported")
         pad = parent_of(name) in padded and role_of(name) in ("gate_up", "down")
         cuts = ranks.cut(name, blocks[parent_of(name)], pad)
+        traits = formats.get(format)
         starts = (rows.start for cut in cuts for rows in cut.shard.rows if rows)
-        if format == "block_fp8" and not pad and any(start % TILE for start in starts):
+        if not pad and any(start % traits.scale_block.rows for start in starts):
             raise ValueError(
-                f"the fused parts of {name} share 128-blocks, so it cannot be cut in block_fp8; "
+                f"the fused parts of {name} share 128-blocks, so it cannot be cut in {format}; "
                 "give it another format with --layer-format"
             )
-        prune = options.prune if format == "sparse_fp8" else None
+        prune = options.prune if traits.sparse else None
         targets.append(Target(stacks[name], format, prune, cuts))
     return targets
 
 
 def _needs_padding(stack: Stack, format: str) -> bool:
     """Experts' gate and up must not share a block scale, unless the source has them so."""
-    if format != "block_fp8" or len(stack.shape) != 3 or role_of(stack.name) != "gate_up":
+    block_rows = formats.get(format).scale_block.rows
+    if block_rows == 1 or len(stack.shape) != 3 or role_of(stack.name) != "gate_up":
         return False
-    came_fused = len(stack.experts[0]) == 1 and stack.members[0].format == format
-    return stack.shape[1] % (2 * TILE) != 0 and not came_fused
+    source = stack.members[0].format
+    came_fused = len(stack.experts[0]) == 1 and source is not None and same_numbers(source, format)
+    return stack.shape[1] % (2 * block_rows) != 0 and not came_fused
 
 
 def _batches(items: list[Target | FileTensor], manifest: Manifest) -> Iterator[Batch]:
@@ -205,7 +208,8 @@ def _notes(targets: list[Target], options: Options) -> list[str]:
             "pq.quantize_model prunes with calibration and loses less"
         )
     elif options.prune:
-        raise ValueError("--prune is for sparse_fp8, and no layer has that format")
+        sparse = " or ".join(formats.SPARSE_NAMES)
+        raise ValueError(f"--prune is for {sparse}, and no layer has that format")
     if kept := [t for t in targets if t.format != options.selection.format_of(t.name)]:
         notes.append(f"kept in the source's format, for want of --requantize: {count(kept)}")
     if options.expert_parallel > 1 and all(len(t.stack.shape) == 2 for t in targets):

@@ -95,11 +95,11 @@ def convert_slab(slab: Slab) -> Result:
     arrays = {}
     for cut, (columns, width) in slab.columns.items():
         own = pad(values[:, columns.start : columns.stop], width)
-        if scales.ndim == 1:
+        if (step := format.scale_block.columns) is None:
             arrays[cut] = format.pack(own, scales)
         else:
-            blocks = scales[:, columns.start // TILE : tiles(columns.stop)]
-            arrays[cut] = format.pack(own, pad(blocks[:, : tiles(len(columns))], tiles(width)))
+            blocks = scales[:, columns.start // step :][:, : -(-len(columns) // step)]
+            arrays[cut] = format.pack(own, pad(blocks, format.scale_shape(own.shape)[-1]))
     return Result(arrays, error, norm)
 
 
@@ -112,12 +112,12 @@ def _quantize(run: Run, slab: Slab) -> tuple[tuple[np.ndarray, np.ndarray], np.n
     values, scales = matrix.read(range(rows.start // TILE, tiles(rows.stop)))
     wanted = slice(rows.start % TILE, rows.start % TILE + len(rows))
     with np.errstate(all="ignore"):
-        if matrix.format is None:
+        if matrix.format is None or scales is None:
             original = values[wanted].astype(np.float32, order="C")
         else:
             original = formats.get(matrix.format).dequantize(values, scales)[wanted]
     _refuse(~np.isfinite(original), run, "holds NaN or Inf at {}")
-    keep = _choose_two_of_four(original, run, slab.prune) if slab.format == "sparse_fp8" else None
+    keep = _choose_two_of_four(original, run, slab.prune) if format.sparse else None
 
     if scales is None or not same_numbers(str(matrix.format), slab.format):
         options = {} if keep is None else {"mask": keep}
@@ -125,7 +125,11 @@ def _quantize(run: Run, slab: Slab) -> tuple[tuple[np.ndarray, np.ndarray], np.n
     values = values[wanted]
     if keep is not None:
         values = (values.view(np.uint8) * keep).view(values.dtype)
-    return (values, scales if slab.format == "block_fp8" else scales[wanted]), original
+    return (values, scales[_blocks(wanted, format.scale_block.rows)]), original
+
+
+def _blocks(rows: slice, size: int) -> slice:
+    return slice(rows.start // size, -(-rows.stop // size))
 
 
 def _choose_two_of_four(weight: np.ndarray, run: Run, prune: str | None) -> np.ndarray:

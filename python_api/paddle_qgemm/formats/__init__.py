@@ -1,28 +1,24 @@
-"""The weight formats, in NumPy alone. docs/layouts.md describes their bytes.
+"""The weight formats, in NumPy alone: one module each, which ends with its `Format` record.
 
-Each module takes weights of shape [N, K] or [E, N, K] and has the same five functions:
-
-    quantize(weight, **options) -> (values, scales)    logical, unpadded
-    dequantize(values, scales) -> float32 weight
-    layout(shape) -> {name: ArraySpec}                 the arrays that the kernels read
-    pack(values, scales) -> {name: array}              lossless
-    unpack(arrays, shape) -> (values, scales)
+docs/layouts.md describes their bytes, and docs/package.md how to add one.
 """
 
-from types import ModuleType
-
 from . import block_fp8, fp8, sparse_fp8, w4a8
+from .traits import Format
 
-__all__ = ["NAMES", "get"]
+__all__ = ["ALL", "NAMES", "SPARSE_NAMES", "Format", "get"]
 
-_MODULES = {"sparse_fp8": sparse_fp8, "fp8": fp8, "block_fp8": block_fp8, "w4a8": w4a8}
-NAMES = tuple(_MODULES)
+ALL = (sparse_fp8.FORMAT, fp8.FORMAT, block_fp8.FORMAT, w4a8.FORMAT)
+
+_BY_NAME = {format.name: format for format in ALL}
+NAMES = tuple(_BY_NAME)
+SPARSE_NAMES = tuple(format.name for format in ALL if format.sparse)
 
 
-def get(name: str) -> ModuleType:
-    """Return the module of the format with this name."""
+def get(name: str) -> Format:
+    """Return the format with this name."""
     if not isinstance(name, str):
         raise TypeError(f"format must be one of {', '.join(NAMES)}; got {type(name).__name__}")
-    if name not in NAMES:
+    if name not in _BY_NAME:
         raise ValueError(f"format must be one of {', '.join(NAMES)}; got {name!r}")
-    return _MODULES[name]
+    return _BY_NAME[name]

@@ -6,12 +6,10 @@ import numpy as np
 
 from . import e4m3, fp8
 from .checks import check_packed, check_scales, check_weight, finite_rows
-from .tiling import TILE, ArraySpec, Shape, bands, tiles
+from .tiling import TILE, ArraySpec, Shape, bands
+from .traits import PER_BLOCK, Format
 
-
-def scale_shape(shape: Shape) -> Shape:
-    *experts, n, k = shape
-    return (*experts, tiles(n), tiles(k))
+scale_shape = PER_BLOCK.shape
 
 
 def quantize(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -48,3 +46,19 @@ def pack(values: np.ndarray, scales: np.ndarray) -> dict[str, np.ndarray]:
 def unpack(arrays: Mapping[str, np.ndarray], shape: Shape) -> tuple[np.ndarray, np.ndarray]:
     check_packed(arrays, layout(shape))
     return arrays["data"][..., : shape[-1]], arrays["scale"]
+
+
+FORMAT = Format(
+    name="block_fp8",
+    value_type="e4m3",
+    scale_block=PER_BLOCK,
+    row_major=True,
+    bytes_per_weight=1,
+    x_granularity="block",
+    sums_in_fp32=True,
+    quantize=quantize,
+    dequantize=dequantize,
+    layout=layout,
+    pack=pack,
+    unpack=unpack,
+)

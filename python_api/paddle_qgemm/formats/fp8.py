@@ -7,10 +7,9 @@ import numpy as np
 from . import e4m3
 from .checks import check_packed, check_scales, check_weight, finite_rows
 from .tiling import ALIGNMENT, ArraySpec, Shape, pad, round_up, row_chunks
+from .traits import PER_CHANNEL, Format
 
-
-def scale_shape(shape: Shape) -> Shape:
-    return shape[:-1]
+scale_shape = PER_CHANNEL.shape
 
 
 def quantize_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -56,3 +55,18 @@ def pack(values: np.ndarray, scales: np.ndarray) -> dict[str, np.ndarray]:
 def unpack(arrays: Mapping[str, np.ndarray], shape: Shape) -> tuple[np.ndarray, np.ndarray]:
     check_packed(arrays, layout(shape))
     return arrays["data"][..., : shape[-1]], arrays["scale"]
+
+
+FORMAT = Format(
+    name="fp8",
+    value_type="e4m3",
+    scale_block=PER_CHANNEL,
+    row_major=True,
+    bytes_per_weight=1,
+    sums_in_fp32=False,
+    quantize=quantize,
+    dequantize=dequantize,
+    layout=layout,
+    pack=pack,
+    unpack=unpack,
+)

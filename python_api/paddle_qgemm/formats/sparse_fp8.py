@@ -7,6 +7,7 @@ import numpy as np
 from . import e4m3, fp8, two_four
 from .checks import check_packed, check_scales, check_weight, finite_rows
 from .tiling import TILE, ArraySpec, Shape, bands, pad, round_up, row_chunks
+from .traits import PER_CHANNEL, Format
 
 # The kept positions of FastDeploy's codes 0 to 5, and the nibbles that sparse wgmma reads for them.
 KEPT_POSITIONS = ((2, 3), (1, 3), (1, 2), (0, 3), (0, 2), (0, 1))
@@ -23,7 +24,7 @@ _DENSE_WEIGHT = (
 _DENSE_MASK = "mask must keep at most two of every four weights along K; it keeps more from {}"
 _DENSE_VALUES = "values are not 2:4 sparse: more than two of the four from {} are non-zero"
 
-scale_shape = fp8.scale_shape
+scale_shape = PER_CHANNEL.shape
 dequantize = fp8.dequantize
 
 
@@ -146,3 +147,20 @@ def _untile_metadata(band: np.ndarray) -> np.ndarray:
 def _transpose_sixteens(scales: np.ndarray, rows: int, columns: int) -> np.ndarray:
     """Reorder each 16 channels as 0, 8, 1, 9, ... (2 x 8), or back (8 x 2)."""
     return scales.reshape(-1, rows, columns).swapaxes(1, 2).reshape(scales.shape)
+
+
+FORMAT = Format(
+    name="sparse_fp8",
+    value_type="e4m3",
+    scale_block=PER_CHANNEL,
+    sparse=True,
+    bytes_per_weight=1 / 2 + 1 / 8,  # the kept values, and two bits for the position of each
+    needs_x_scale=False,
+    sums_in_fp32=False,
+    can_promote=False,
+    quantize=quantize,
+    dequantize=dequantize,
+    layout=layout,
+    pack=pack,
+    unpack=unpack,
+)

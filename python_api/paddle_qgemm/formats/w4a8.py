@@ -15,6 +15,7 @@ from .checks import (
 )
 from .e4m3 import MIN_AMAX
 from .tiling import TILE, ArraySpec, Shape, bands, pad, row_chunks, tiles
+from .traits import PER_GROUP, Format
 
 MIN, MAX = -8, 7
 
@@ -27,8 +28,7 @@ _REACHES = np.array([*np.arange(7, 10, 0.25), 10, 10.5, 11, 12], np.float32)
 _TO_FRAGMENT_ORDER = (3, 0, 4, 1, 2, 6, 5)
 
 
-def scale_shape(shape: Shape) -> Shape:
-    return (*shape[:-1], tiles(shape[-1]))
+scale_shape = PER_GROUP.shape
 
 
 def round_to_int4(steps: np.ndarray) -> np.ndarray:
@@ -133,3 +133,17 @@ def unpack(arrays: Mapping[str, np.ndarray], shape: Shape) -> tuple[np.ndarray, 
         values[rows] = ((zigzag >> 1) ^ -(zigzag & 1))[: len(values[rows]), :k]
     scales = arrays["scale"].astype(np.float32).swapaxes(-1, -2)
     return values, scales.reshape(*experts, -1, tiles(k))[..., :n, :]
+
+
+FORMAT = Format(
+    name="w4a8",
+    value_type="int4",
+    scale_block=PER_GROUP,
+    bytes_per_weight=1 / 2 + 2 / TILE,  # a nibble, and its share of a bfloat16 scale
+    sums_in_fp32=True,
+    quantize=quantize,
+    dequantize=dequantize,
+    layout=layout,
+    pack=pack,
+    unpack=unpack,
+)

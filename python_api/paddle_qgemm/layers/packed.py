@@ -24,10 +24,11 @@ class PackedLayer(UncastLayer):
 
     def __init__(self, weight: PackedWeight, promote: bool, batch_invariant: bool) -> None:
         super().__init__()
-        gemm.check_promote(weight.format, promote)
+        traits = formats.get(weight.format)
+        gemm.check_promote(traits, promote)
         self._format, self._shape = weight.format, weight.shape
         self._promote, self._batch_invariant = bool(promote), bool(batch_invariant)
-        self._block_scales = weight.format == "block_fp8"
+        self._block_scales = traits.x_granularity == "block"
         # As plain bytes: FP8 would come back from paddle.save as int8, and then be refused.
         self._keep("data", weight.tensors["data"].view(paddle.uint8))
         self._keep("scale", weight.tensors["scale"])
@@ -76,7 +77,7 @@ class PackedLayer(UncastLayer):
             out_dtype=out_dtype,
             grouping="dense" if offsets is None else "offsets",
             x_scale_axes=xs_axes,
-            w_scale_axes=gemm.packed_scale_axes(self._format, self._shape),
+            w_scale_axes=gemm.packed_scale_axes(formats.get(self._format), self._shape),
             promote=self._promote,
             batch_invariant=self._batch_invariant,
             expected_rows=expected_rows,

@@ -11,6 +11,7 @@ import paddle
 from paddle import nn
 
 from ..calibration import methods
+from ..formats import SPARSE_NAMES
 from ..layers.linear import QuantLinear
 from ..operators.packing import pack_arrays
 from ..operators.tensors import to_numpy
@@ -134,12 +135,12 @@ def _as_samples(calibration: Iterable[Any] | None) -> list[Any]:
 def _choose_methods(formats: dict[str, str], prune: str | None, calibrated: bool) -> dict[str, str]:
     if prune not in (None, *methods.PRUNING):
         raise ValueError(f"prune must be one of {methods.PRUNING} or None; got {prune!r}")
-    if prune and "sparse_fp8" not in formats.values():
-        raise ValueError(f"prune={prune!r} is for sparse_fp8, and no layer has that format")
+    if prune and set(SPARSE_NAMES).isdisjoint(formats.values()):
+        sparse = " or ".join(SPARSE_NAMES)
+        raise ValueError(f"prune={prune!r} is for {sparse}, and no layer has that format")
     if prune in methods.CALIBRATED and not calibrated:
         raise ValueError(f"prune={prune!r} needs calibration: a list of the model's inputs")
-    method_of = {"sparse_fp8": prune, "w4a8": "gptq" if calibrated else None}
-    plan = {name: method_of.get(format) or "rounding" for name, format in formats.items()}
+    plan = {name: methods.choose(format, prune, calibrated) for name, format in formats.items()}
     if calibrated and not set(plan.values()) & set(methods.CALIBRATED):
         raise ValueError(
             "calibration would go unused: it is for w4a8, and for sparse_fp8 with "

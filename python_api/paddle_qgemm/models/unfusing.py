@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator
 
 from .. import formats
-from ..formats.tiling import TILE
 from ..operators.packing import pack_quantized
 from ..operators.tensors import to_numpy
 from ..operators.weight import PackedWeight
@@ -44,7 +43,7 @@ def pieces_of(
     name: str, weight: PackedWeight, shard: Shard, finder: Finder
 ) -> Iterator[tuple[str, PackedWeight]]:
     """Yield the layers that a weight fills, each with its part. No value is rounded again."""
-    parent, codec = parent_of(name), formats.get(weight.format)
+    parent, traits = parent_of(name), formats.get(weight.format)
     if len(weight.shape) == 3:
         names = [f"{parent}.{e}{name.removeprefix(parent)}" for e in range(weight.shape[0])]
     elif len(layers := finder.find(name)) == 1:
@@ -55,9 +54,9 @@ def pieces_of(
     targets = [finder.find(its_name) for its_name in names]
 
     arrays = {key: to_numpy(tensor) for key, tensor in weight.tensors.items()}
-    unpacked = codec.unpack(arrays, weight.shape)
+    unpacked = traits.unpack(arrays, weight.shape)
     values, scales = (array if len(weight.shape) == 3 else array[None] for array in unpacked)
-    rows_to_a_scale = TILE if weight.format == "block_fp8" else 1
+    rows_to_a_scale = traits.scale_block.rows
     for expert, layers in enumerate(targets):
         # The converter may have padded gate, up and down with zeros, up to a whole block.
         n, k = shard.full_shape[-2] // len(layers), shard.full_shape[-1]
@@ -69,7 +68,7 @@ def pieces_of(
                     f"up starts inside a 128-block of {name}, so model's layers would need other "
                     "block scales; convert it to another format"
                 )
-            own = tuple(map(slice, codec.scale_shape((n, k))))
+            own = tuple(map(slice, traits.scale_shape((n, k))))
             own_scales = scales[expert, start // rows_to_a_scale :][own]
             own_values = values[expert, start : start + n, :k]
             yield layer, pack_quantized(own_values, own_scales, weight.format)

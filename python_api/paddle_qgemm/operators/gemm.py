@@ -6,6 +6,7 @@ from typing import Any
 
 import paddle
 
+from ..formats import Format
 from ..formats.checks import MAX_ROWS
 from ..formats.tiling import Shape
 from . import native
@@ -40,15 +41,18 @@ def options(
     )
 
 
-def check_promote(format: str, promote: bool) -> None:
-    if promote and format == "sparse_fp8":
-        raise ValueError("promote is not available for sparse_fp8, which sums in the tensor core")
+def check_promote(format: Format, promote: bool) -> None:
+    if promote and not format.can_promote:
+        raise ValueError(
+            f"promote is not available for {format.name}, which sums in the tensor core"
+        )
 
 
-def packed_scale_axes(format: str, shape: Shape) -> str:
-    """Name the axes of a packed weight's scales. Those of the other formats lie in tiles."""
-    axes = {"fp8": "r", "block_fp8": "rk"}.get(format)
-    return "e" * (len(shape) - 2) + axes if axes else ""
+def packed_scale_axes(format: Format, shape: Shape) -> str:
+    """Name the axes of a packed weight's scales. Scales that lie in tiles have none."""
+    if not format.row_major:
+        return ""
+    return "e" * (len(shape) - 2) + ("rk" if format.scale_block.columns else "r")
 
 
 def launch(

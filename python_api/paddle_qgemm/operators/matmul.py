@@ -5,6 +5,7 @@ from typing import Any
 
 import paddle
 
+from .. import formats
 from ..formats.tiling import ALIGNMENT, TILE, Shape, round_up, tiles
 from . import gemm
 from .arguments import DYNAMIC, contiguous, fits, shape_of
@@ -95,6 +96,7 @@ def _plan(
     expected_rows: int,
 ) -> tuple[str, str]:
     """Check the shapes of a call. Return the axes of `x_scale`, and the operator's options."""
+    traits = formats.get(format)
     n, k = weight[-2:]
     rows = x[:-1]
     if not x or x[-1] not in (k, round_up(k, ALIGNMENT), DYNAMIC):
@@ -107,15 +109,16 @@ def _plan(
             f"with counts, x must have shape [{(1, *weight)[-3]}, capacity, K]; got {list(x)}. "
             "For rows with no padding between the experts, give offsets"
         )
-    gemm.check_promote(format, promote)
+    gemm.check_promote(traits, promote)
 
     row_axes = "er" if grouping == "masked" else "r" if rows else ""
     axes, shared_rows = "", 1
     if x_scale is None:
-        if format != "sparse_fp8":
+        if traits.needs_x_scale:
             raise TypeError(f"x_scale must be a Paddle tensor for a {format} weight; got None")
-    elif format == "block_fp8":
-        axes, shared_rows = row_axes + "k", _rows_per_block_scale(x_scale, rows, k, row_axes)
+    elif traits.x_granularity == "block":
+        axes = row_axes + "k"
+        shared_rows = _rows_per_block_scale(format, x_scale, rows, k, row_axes)
     else:
         axes = gemm.row_scale_axes("x_scale", x_scale, rows, row_axes)
 
@@ -127,14 +130,14 @@ def _plan(
         grouping=grouping,
         x_scale_axes=axes,
         x_scale_rows=shared_rows,
-        w_scale_axes=gemm.packed_scale_axes(format, weight),
+        w_scale_axes=gemm.packed_scale_axes(traits, weight),
         promote=promote,
         batch_invariant=batch_invariant,
         expected_rows=expected_rows,
     )
 
 
-def _rows_per_block_scale(shape: Shape, rows: Shape, k: int, row_axes: str) -> int:
+def _rows_per_block_scale(format: str, shape: Shape, rows: Shape, k: int, row_axes: str) -> int:
     per_row = (*rows, tiles(k))
     if fits(shape, per_row):
         return 1
@@ -144,4 +147,4 @@ def _rows_per_block_scale(shape: Shape, rows: Shape, k: int, row_axes: str) -> i
         if fits(shape, per_tile):
             return TILE
         wanted += f" or {list(per_tile)} (one per 128x128 block)"
-    raise ValueError(f"x_scale for a block_fp8 weight must have shape {wanted}; got {list(shape)}")
+    raise ValueError(f"x_scale for a {format} weight must have shape {wanted}; got {list(shape)}")

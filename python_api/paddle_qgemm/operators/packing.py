@@ -8,11 +8,9 @@ import paddle
 from .. import formats
 from ..formats.checks import FLOAT_DTYPES, check_scales, check_shape
 from ..formats.tiling import ALIGNMENT, Shape
+from ..formats.traits import PER_CHANNEL
 from .tensors import to_numpy, to_paddle
 from .weight import PackedWeight
-
-_ROW_MAJOR_FORMATS = ("fp8", "block_fp8")
-_PER_CHANNEL_FORMATS = ("sparse_fp8", "fp8")
 
 
 def pack_weight(
@@ -31,13 +29,14 @@ def pack_weight(
         mask: for sparse_fp8, true where a weight is kept. With neither `prune` nor `mask`, the
             weight must be 2:4 sparse already.
     """
-    codec = formats.get(format)
+    traits = formats.get(format)
     options: dict[str, Any] = {}
-    if format == "sparse_fp8":
+    if traits.sparse:
         options = {"prune": prune, "mask": None if mask is None else to_numpy(mask)}
     elif prune is not None or mask is not None:
-        raise ValueError(f"prune and mask go with format 'sparse_fp8' only; got {format!r}")
-    values, scales = codec.quantize(to_numpy(weight), **options)
+        sparse = " or ".join(map(repr, formats.SPARSE_NAMES))
+        raise ValueError(f"prune and mask go with format {sparse} only; got {format!r}")
+    values, scales = traits.quantize(to_numpy(weight), **options)
     return pack_arrays(values, scales, format)
 
 
@@ -55,16 +54,16 @@ def pack_quantized(
             [ceil(N / 128), ceil(K / 128)] for block_fp8; [N, ceil(K / 128)] for w4a8.
         format: "sparse_fp8", "fp8", "block_fp8" or "w4a8".
     """
-    codec = formats.get(format)
+    traits = formats.get(format)
     shape = tuple(values.shape if isinstance(values, paddle.Tensor) else np.shape(values))
     check_shape("values", shape)
-    scale_shape = codec.scale_shape(shape)
-    is_packed = format in _ROW_MAJOR_FORMATS and shape[-1] % ALIGNMENT == 0
+    scale_shape = traits.scale_shape(shape)
+    is_packed = traits.row_major and shape[-1] % ALIGNMENT == 0
     if not (is_packed and _is_usable(values, paddle.float8_e4m3fn, shape)):
-        return pack_arrays(to_numpy(values), _host_scales(scales, scale_shape, format), format)
+        return pack_arrays(to_numpy(values), _host_scales(scales, scale_shape, traits), format)
 
     if not _is_usable(scales, paddle.float32, scale_shape):
-        host_scales = _host_scales(scales, scale_shape, format)
+        host_scales = _host_scales(scales, scale_shape, traits)
         check_scales(host_scales, scale_shape)
         scales = to_paddle(host_scales)
     return PackedWeight(format, shape, {"data": values, "scale": scales})
@@ -88,13 +87,13 @@ def _is_usable(tensor: Any, dtype: paddle.dtype, shape: Shape) -> bool:
     )
 
 
-def _host_scales(scales: Any, shape: Shape, format: str) -> np.ndarray:
+def _host_scales(scales: Any, shape: Shape, format: formats.Format) -> np.ndarray:
     """Return float32 scales, with a per-tensor or per-expert one spread over its channels."""
     array = to_numpy(scales)
     if array.dtype not in FLOAT_DTYPES:
         raise TypeError(f"scales must be floating point; got {array.dtype}")
     array = array.astype(np.float32)
-    if format not in _PER_CHANNEL_FORMATS:
+    if format.scale_block != PER_CHANNEL:
         return array
     experts = shape[:-1]
     if array.shape == (*shape, 1):

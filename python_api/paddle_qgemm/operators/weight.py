@@ -47,9 +47,9 @@ class PackedWeight:
 
     def dequantize(self) -> np.ndarray:
         """Return what the kernel multiplies by: float32, in the logical shape."""
-        codec = formats.get(self.format)
+        traits = formats.get(self.format)
         arrays = {key: to_numpy(tensor) for key, tensor in self.tensors.items()}
-        return codec.dequantize(*codec.unpack(arrays, self.shape))
+        return traits.dequantize(*traits.unpack(arrays, self.shape))
 
     def __repr__(self) -> str:
         return f"PackedWeight(format={self.format!r}, shape={self.shape})"

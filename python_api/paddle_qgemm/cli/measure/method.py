@@ -1,19 +1,19 @@
 """The yardstick's constants: what the hardware allows, what a result must meet, what is timed."""
 
+from ... import formats
+
 ROUNDS = 7  # a time is the median of so many measurements
 
 # Measured on an H100 80GB HBM3: reading 2 GB, and a bare wgmma main loop with its loads.
 BYTES_PER_US = 3.13e6
-_FLOP_PER_US = {"sparse_fp8": 2600e6, "fp8": 1620e6, "block_fp8": 1620e6, "w4a8": 1620e6}
-
-_BYTES_PER_WEIGHT = {"sparse_fp8": 0.625, "fp8": 1, "block_fp8": 1, "w4a8": 0.5 + 2 / 128}
+_DENSE_FLOP_PER_US, _SPARSE_FLOP_PER_US = 1620e6, 2600e6
 
 # The relative norm of the error that a bf16 result may have.
-ERROR_BOUND = {"sparse_fp8": 0.004, "fp8": 0.004, "block_fp8": 0.002, "w4a8": 0.002}
+ERROR_BOUND = {format.name: 0.002 if format.sums_in_fp32 else 0.004 for format in formats.ALL}
 
 
 def weight_bytes(format: str, experts_with_rows: int, n: int, k: int) -> float:
-    return experts_with_rows * n * k * _BYTES_PER_WEIGHT[format]
+    return experts_with_rows * n * k * formats.get(format).bytes_per_weight
 
 
 def activation_bytes(rows: int, n: int, k: int) -> int:
@@ -22,7 +22,8 @@ def activation_bytes(rows: int, n: int, k: int) -> int:
 
 def limit_us(format: str, moved_bytes: float, flop: float) -> float:
     """The least time that a GEMM can take: its bytes' or its arithmetic's, whichever is longer."""
-    return max(moved_bytes / BYTES_PER_US, flop / _FLOP_PER_US[format])
+    flop_per_us = _SPARSE_FLOP_PER_US if formats.get(format).sparse else _DENSE_FLOP_PER_US
+    return max(moved_bytes / BYTES_PER_US, flop / flop_per_us)
 
 
 def copies_to_defeat_l2(read_bytes: float) -> int:

@@ -34,17 +34,16 @@ class RandomWeight:
     """Expert e is `factors[e] * matrix`, so only one is packed. It keeps its input's variance."""
 
     def __init__(self, format: str, shape: Shape, rng: np.random.Generator) -> None:
-        self.format, self.shape, codec = format, shape, formats.get(format)
+        self.format, self.shape, traits = format, shape, formats.get(format)
         *experts, n, k = shape
-        pruning = {"prune": "magnitude"} if format == "sparse_fp8" else {}
-        distinct, _ = codec.quantize(_normal(k, rng), **pruning)
+        distinct, _ = traits.prune_and_quantize(_normal(k, rng))
         values = _spread(distinct, n, rng)
         unit = 1 / np.linalg.norm(distinct.astype(np.float32), axis=1).mean()
-        scales = unit * rng.uniform(0.5, 1.5, codec.scale_shape((n, k)))
+        scales = unit * rng.uniform(0.5, 1.5, traits.scale_shape((n, k)))
         scales = scales.astype(ml_dtypes.bfloat16).astype(np.float32)  # as w4a8's quantizer picks
-        self.matrix = codec.dequantize(values, scales)
+        self.matrix = traits.dequantize(values, scales)
         self.factors = np.ones(1, np.float32)
-        self._arrays = codec.pack(values, scales)
+        self._arrays = traits.pack(values, scales)
         if experts:
             self.factors = rng.choice(np.array([-2, -1, -0.5, 0.5, 1, 2], np.float32), experts)
 
@@ -64,11 +63,12 @@ class RandomGemm:
     def __init__(self, weight: RandomWeight, counts: np.ndarray, rng: np.random.Generator) -> None:
         self._weight, self._counts, self._rows = weight, counts, int(counts.sum())
         self._n, self._k = weight.shape[-2:]
-        blocks = tiles(self._k) if weight.format == "block_fp8" else 1
+        by_block = formats.get(weight.format).x_granularity == "block"
+        blocks = tiles(self._k) if by_block else 1
         self._codes = _spread(e4m3.encode(_normal(self._k, rng)), self._rows, rng)
         self._scales = rng.uniform(0.5, 1.5, (self._rows, blocks)).astype(np.float32)
         self._x, self._x_scale = to_paddle(self._codes), to_paddle(self._scales)
-        if weight.format == "block_fp8":  # column-major, as in benchmarks.compare
+        if by_block:  # column-major, as in benchmarks.compare
             self._x_scale = to_paddle(self._scales.T.copy()).transpose([1, 0])
         offsets = np.cumsum([0, *counts], dtype=np.int32)
         self._offsets = to_paddle(offsets) if len(weight.shape) == 3 else None

@@ -69,9 +69,10 @@ class Weight:
             }
             return format.unpack(arrays, (len(rows), k))
         scale = self.parts["scale"]
-        which = range(1) if scale.shape[0] == 1 else bands if self.format == "block_fp8" else rows
-        scales = scale.read_rows(which).astype(np.float32)
         shape = format.scale_shape((len(rows), k))
+        first = rows.start // format.scale_block.rows
+        which = range(1) if scale.shape[0] == 1 else range(first, first + shape[0])
+        scales = scale.read_rows(which).astype(np.float32)
         spread = np.broadcast_to(scales, (shape[0], math.prod(shape[1:]))).reshape(shape)
         return self.read_values(self, rows), spread
 

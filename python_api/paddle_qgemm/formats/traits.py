@@ -1,0 +1,81 @@
+"""The record that holds all that the rest of the package knows about a weight format."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from .tiling import TILE, ArraySpec, Shape
+
+Quantized = tuple[np.ndarray, np.ndarray]  # values and scales, with no padding
+
+
+class ScaleBlock(NamedTuple):
+    """The weights that share a scale. Both sizes divide 128, since weights are cut there."""
+
+    rows: int
+    columns: int | None  # None is the whole row
+
+    def shape(self, weight: Shape) -> Shape:
+        """Return the shape of a weight's scales. Scales of whole rows have no axis for K."""
+        *experts, n, k = weight
+        rows = (*experts, -(-n // self.rows))
+        return rows if self.columns is None else (*rows, -(-k // self.columns))
+
+
+PER_CHANNEL = ScaleBlock(1, None)
+PER_GROUP = ScaleBlock(1, TILE)
+PER_BLOCK = ScaleBlock(TILE, TILE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """A weight format. Its functions take weights of shape [N, K] or [E, N, K].
+
+    Attributes:
+        name: what users, stored files and the operators call it.
+        value_type: the numbers that its values are, such as "e4m3" or "int4".
+        scale_block: the weights that share a scale.
+        sparse: whether it is 2:4 sparse. If so, `quantize` also takes `prune=` and `mask=`.
+        row_major: whether the packed arrays are the FP8 values, with padded rows, and the float32
+            scales as they are. Such tensors need no repacking.
+        bytes_per_weight: what a GEMM reads for each weight, apart from negligible scales.
+        x_granularity: what shares a scale in the activations. "token" also allows one for all.
+        needs_x_scale: whether unscaled activations are refused.
+        sums_in_fp32: whether the sum always moves from the tensor core to FP32 every 128 of K.
+        can_promote: whether `promote=True`, which asks for such a sum, is accepted.
+        quantize: rounds a floating-point weight to values and scales.
+        dequantize: turns values and scales into a float32 weight.
+        layout: the arrays that the kernels read, by name: "data", "scale" and perhaps "meta".
+        pack: turns values and scales into those arrays, losslessly. The converter joins the arrays
+            of bands of 128 rows along their first axis, so each band must be packed on its own.
+        unpack: the inverse of `pack`, given the weight's shape.
+    """
+
+    name: str
+    value_type: str
+    scale_block: ScaleBlock
+    sparse: bool = False
+    row_major: bool = False
+    bytes_per_weight: float
+    x_granularity: Literal["token", "block"] = "token"
+    needs_x_scale: bool = True
+    sums_in_fp32: bool
+    can_promote: bool = True
+    quantize: Callable[..., Quantized]
+    dequantize: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    layout: Callable[[Shape], dict[str, ArraySpec]]
+    pack: Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]]
+    unpack: Callable[[Mapping[str, np.ndarray], Shape], Quantized]
+
+    def scale_shape(self, shape: Shape) -> Shape:
+        return self.scale_block.shape(shape)
+
+    def same_numbers(self, other: "Format") -> bool:
+        """Whether values and scales mean the same in both, so that no second rounding is needed."""
+        return (self.value_type, self.scale_block) == (other.value_type, other.scale_block)
+
+    def prune_and_quantize(self, weight: np.ndarray) -> Quantized:
+        """Quantize any weight, pruning it by magnitude if the format is sparse."""
+        return self.quantize(weight, prune="magnitude") if self.sparse else self.quantize(weight)
