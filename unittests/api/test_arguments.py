@@ -186,6 +186,15 @@ def test_strided_inputs_are_copied_and_left_as_they_were(rng):
     assert view.strides == [1, 7]
 
 
+@pytest.mark.cpu
+def test_a_strided_bias_is_copied_and_out_is_still_written():
+    x, weight = upload(np.zeros((2, K), FP8)), weight_of("sparse_fp8")
+    bias, out = upload(np.arange(2 * N, dtype=FP32))[::2], upload(ones(2, N, dtype=BF16))
+    assert not bias.is_contiguous()
+    assert pq.matmul(x, None, weight, bias=bias, out=out) is out
+    assert (download(out) == np.arange(0, 2 * N, 2)).all()
+
+
 def test_a_strided_out_is_refused_under_the_bytecode_tracer():
     x, weight = upload(ones(5, K, dtype=FP8)), weight_of("sparse_fp8")
 

@@ -68,11 +68,19 @@ def launch(
     span_sizes: Any = None,
 ) -> Any:
     """Run the GEMM. The weight and the groups must be contiguous, and the scales `readable`."""
-    x = contiguous("x", x)
-    if bias is not None:
-        bias = contiguous("bias", bias)
-    inputs = (x, x_scale, w, w_meta, w_scale, groups, span_sizes, bias)
-    if paddle.in_dynamic_mode():
+    weight_and_groups = w, w_meta, w_scale, groups, span_sizes
+    eager = paddle.in_dynamic_mode()
+    if eager:
+        # The library checks every stride, so only a call that it refuses is looked at here too.
+        try:
+            result = _eager_matmul((options, x, x_scale, *weight_and_groups, bias, out))
+            return result if out is None else out
+        except (TypeError, ValueError):
+            if not (is_strided("x", x) or (bias is not None and is_strided("bias", bias))):
+                raise
+    bias = None if bias is None else contiguous("bias", bias)
+    inputs = contiguous("x", x), x_scale, *weight_and_groups, bias
+    if eager:
         result = _eager_matmul((options, *inputs, out))
         return result if out is None else out
     if out is None:
