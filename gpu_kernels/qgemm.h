@@ -85,6 +85,18 @@ typedef struct {
 
 const char* qgemm_matmul(const qgemm_matmul_args* args, void* stream);
 
+// How a GEMM is run. A member that is zero is left to the cost model.
+typedef struct {
+  const char* variant;  // a name from qgemm_variant_name
+  int32_t row_spacing;  // a group is cut into a row tile for every so many of its rows
+  int32_t splits;       // the CTAs that share a tile's K
+  int32_t max_sms;      // the SMs that the GEMM may occupy; the rest stay free for other streams
+} qgemm_plan;
+
+// qgemm_matmul, by the fastest plan that agrees with `plan`. It is an error if there is none.
+const char* qgemm_matmul_planned(const qgemm_matmul_args* args, const qgemm_plan* plan,
+                                 void* stream);
+
 // The compiled kernels, by index: a name, or NULL past the last.
 const char* qgemm_variant_name(int32_t variant);
 

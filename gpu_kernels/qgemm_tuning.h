@@ -1,0 +1,63 @@
+// What the benchmarks and the tests need in order to look into plans. Unlike the other headers,
+// this one changes with the kernels. Only qgemm_moe_planned needs a GPU.
+#pragma once
+
+#include "qgemm_moe.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// The plans that the cost model weighs for these sizes on `multiprocessors` SMs, fastest first.
+// `count` is the room in `plans` before the call, and the number written after it.
+const char* qgemm_list_plans(const qgemm_matmul_args* args, int32_t multiprocessors,
+                             qgemm_plan* plans, int32_t* count);
+
+// The cost model's constants. Times are in nanoseconds, and rates in bytes a nanosecond.
+typedef struct {
+  // Of the GPU: kMachineCost in gemm/cost_model.cu.
+  double memory_rate, memory_rate_of_sm, l2_rate;
+  double reread_share;  // of the weights, read again for each further row tile
+  double load_latency, loop_turn;
+  double serial_share;  // of a row's cost, for each slab of one consumer
+  double tile_start;
+  double epilogue_row;  // a row of 128 channels
+  double send_row;      // the same, to another CTA
+  double cluster_start, cluster_member;
+  double overlap_on_idle_sms, overlap_on_shared_sms;  // saved if the next launch starts early
+} qgemm_machine_cost;
+
+// Of one format's block of 128 channels by 128 of K: its kCost in formats/.
+typedef struct {
+  double fixed, row;  // of the SM's throughput: once, and for each token
+  double serial;      // while a consumer has no wgmma in flight
+} qgemm_block_cost;
+
+// The constants that the library uses for a variant.
+const char* qgemm_fitted_costs(const char* variant, qgemm_machine_cost* machine,
+                               qgemm_block_cost* block);
+
+// The time of a plan from qgemm_list_plans under other constants, less what every launch costs.
+const char* qgemm_estimate(const qgemm_matmul_args* args, int32_t multiprocessors,
+                           const qgemm_plan* plan, const qgemm_machine_cost* machine,
+                           const qgemm_block_cost* block, double* nanoseconds);
+
+typedef enum { QGEMM_CHOOSE, QGEMM_ALWAYS, QGEMM_NEVER } qgemm_choice;
+
+// How a block is run. QGEMM_ALWAYS is an error where the sizes or formats do not allow the step.
+typedef struct {
+  qgemm_choice by_slot;          // each GEMM reads the ids, and quantizes its own rows
+  qgemm_choice gather_in_loads;  // the first GEMM reads tokens where they lie, not sorted copies
+  qgemm_choice gated_epilogue;   // the first GEMM applies the activation
+  qgemm_plan gate_up, down;
+} qgemm_moe_plan;
+
+// Fills in what `plan` leaves open, as qgemm_moe would on `multiprocessors` SMs.
+const char* qgemm_moe_complete_plan(const qgemm_moe_args* args, int32_t multiprocessors,
+                                    qgemm_moe_plan* plan);
+
+const char* qgemm_moe_planned(const qgemm_moe_args* args, const qgemm_moe_plan* plan, void* stream);
+
+#ifdef __cplusplus
+}
+#endif
