@@ -16,8 +16,8 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
-inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
-
+// Every function of the C interface that launches calls this once, before anything that would fail
+// less clearly.
 inline void require_hopper() {
   const int major = device_attribute(cudaDevAttrComputeCapabilityMajor);
   if (major == 9) return;
@@ -26,6 +26,8 @@ inline void require_hopper() {
       std::to_string(device_attribute(cudaDevAttrComputeCapabilityMinor)) +
       ", but the kernels need 9.0: use a Hopper GPU (H100, H200, H800, H20), or CPU tensors");
 }
+
+inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
 struct LaunchShape {
   dim3 grid, block;
@@ -37,7 +39,6 @@ struct LaunchShape {
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape, void* stream,
             const Arguments&... arguments) {
-  require_hopper();
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
@@ -58,11 +59,5 @@ __device__ inline void wait_for_previous_kernel() {
 
 // The next kernel may begin its set-up once a thread of every CTA has come here.
 __device__ inline void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
-
-// For a short kernel: both at once.
-__device__ inline void wait_then_start_next_kernel() {
-  wait_for_previous_kernel();
-  start_next_kernel();
-}
 
 }  // namespace qgemm

@@ -48,7 +48,8 @@ typedef struct {
   qgemm_dtype x_dtype;
   int64_t x_pitch;
   // As a GEMM's a_scale. A block_stride of 0 is a scale for each token, and any other for each
-  // 1 x 128. A format that takes no such blocks has the rows rounded again, to a power-of-two scale.
+  // 1 x 128. A format that takes no such blocks has the rows rounded again, to a power-of-two
+  // scale.
   qgemm_scales x_scale;
 
   int32_t top_k;
@@ -73,7 +74,8 @@ typedef struct {
   int32_t max_sms;                   // as in qgemm_plan
 } qgemm_moe_args;
 
-// The scratch memory that qgemm_moe needs. It asks only whether pointers are NULL, and needs no GPU.
+// The scratch memory that qgemm_moe needs. It asks only whether pointers are NULL, and needs no
+// GPU.
 const char* qgemm_moe_workspace_bytes(const qgemm_moe_args* args, int64_t* bytes);
 
 const char* qgemm_moe(const qgemm_moe_args* args, void* stream);

@@ -5,12 +5,57 @@
 namespace qgemm {
 namespace {
 
-// A stage's scales: its weight tiles', repeated for every lane, then the tokens'.
+// A stage's scales: its weight blocks', repeated for every lane, then the tokens'.
 constexpr int kTokenScales = 32;
 
-template <int kTileChannels = kBlock>
-struct BlockFp8 : RowMajorFp8<kTileChannels> {
-  static constexpr BlockCost kCost = {kBlock * kBlock, 22, 3.65, 81.5};
+// Where a thread's tokens lie in its accumulators, for each orientation. `read` takes their scales
+// from those of the consumer's tokens, and `token` says which of them an accumulator belongs to.
+struct TokensInColumns {
+  template <int kTokens>
+  __device__ static void read(const float* scales, const Operands&, float (&own)[kTokens]) {
+#pragma unroll
+    for (int j = 0; j < kTokens / 2; ++j) {
+      const float2 pair = *reinterpret_cast<const float2*>(scales + fragment_column() + 8 * j);
+      own[2 * j] = pair.x, own[2 * j + 1] = pair.y;
+    }
+  }
+
+  __device__ static int token(int, int element) { return element / 4 * 2 + element % 2; }
+};
+
+struct TokensInRows {
+  template <int kTokens>
+  __device__ static void read(const float* scales, const Operands& in, float (&own)[kTokens]) {
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i)
+      own[i] = (scales + in.fragment_row)[i / 2 * kSlab + i % 2 * 8];
+  }
+
+  __device__ static int token(int slab, int element) { return 2 * slab + element / 2 % 2; }
+};
+
+// One K block's scales, for a thread that holds kTokens tokens.
+template <int kTokens, class Tokens>
+struct BlockScales {
+  float of_weights, of_tokens[kTokens];
+
+  __device__ __forceinline__ BlockScales(const Params&, const Operands& in)
+      : of_weights(in.scales[in.weight_block]) {
+    Tokens::read(in.scales + kTokenScales + in.first_token, in, of_tokens);
+  }
+
+  __device__ auto factors() const {
+    float products[kTokens];
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) products[i] = of_tokens[i] * of_weights;
+    pin<kTokens>(products);
+    return [=](int slab, int element) { return products[Tokens::token(slab, element)]; };
+  }
+};
+
+template <int kBlockChannels = kBlockN>
+struct BlockFp8 : RowMajorFp8<kBlockChannels> {
+  static constexpr qgemm_block_cost kCost = {22, 3.65, 81.5};
 
   static constexpr int scale_bytes(int rows) {
     return (kTokenScales + ceil_div(rows, 32) * 32) * 4;
@@ -22,8 +67,8 @@ struct BlockFp8 : RowMajorFp8<kTileChannels> {
    public:
     __device__ ScaleLoader(const Params& p, const Work& work, int block)
         : p_(p), row_(p.own_row(work.expert, work.first_row) + lane()), left_(work.rows - lane()) {
-      const int tile = min(work.first_channel / kBlock + lane() % 2, p.n_tiles - 1);
-      weight_ = p.w_scale(work.expert, tile) + block * p.args.w_scale.block_stride;
+      const int n = min(work.first_channel / kBlockN + lane() % 2, p.n_blocks - 1);
+      weight_ = p.w_scale(work.expert, n) + block * p.args.w_scale.block_stride;
       tokens_ = p.a_scales(work.expert) + block * p.args.a_scale.block_stride;
     }
 
@@ -51,37 +96,15 @@ struct BlockFp8 : RowMajorFp8<kTileChannels> {
     const float *weight_, *tokens_;
   };
 
-  using Loop = SumInRegisters;
+  using Loop = AccumulateInRegisters;
 
   template <int, int kRows>
-  struct Scales {
-    float of_weights;
-    float2 of_tokens[kRows / 8];
-
-    __device__ __forceinline__ Scales(const Params&, const Operands& in)
-        : of_weights(in.scales[in.tile]) {
-      const float* own = in.scales + kTokenScales + in.first_token + fragment_column();
-#pragma unroll
-      for (int j = 0; j < kRows / 8; ++j)
-        of_tokens[j] = *reinterpret_cast<const float2*>(own + 8 * j);
-    }
-
-    __device__ auto factors() const {
-      float products[kRows / 4];
-#pragma unroll
-      for (int j = 0; j < kRows / 8; ++j) {
-        products[2 * j] = of_tokens[j].x * of_weights;
-        products[2 * j + 1] = of_tokens[j].y * of_weights;
-      }
-      pin<kRows / 4>(products);
-      return [=](int, int i) { return products[i / 4 * 2 + i % 2]; };
-    }
-  };
+  using Scales = BlockScales<kRows / 4, TokensInColumns>;
 };
 
-// The same sums, bit for bit, with the operands' roles exchanged.
+// The same results, bit for bit, with the operands' roles exchanged.
 struct BlockFp8ManyTokens : BlockFp8<> {
-  static constexpr BlockCost kCost = {kTileBytes, 18.3, 1.58, 187};
+  static constexpr qgemm_block_cost kCost = {18.3, 1.58, 187};
 
   template <int kChannels, int kMaxRows>
   using Orientation = TokensAsA<kChannels, kMaxRows>;
@@ -89,35 +112,19 @@ struct BlockFp8ManyTokens : BlockFp8<> {
   template <int kWidth, class Product>
   __device__ __forceinline__ static void start_product(const Operands& in, int slab,
                                                        Product& product) {
-    const SharedMatrix tokens = in.token_rows + slab * kSlab * kBlock;
+    const SharedMatrix tokens = in.token_rows + slab * kSlab * kRowBytes;
     start_dense_product<kWidth>([&](int step) { return tokens.at(step * kDenseStep); },
                                 in.weight_rows, product);
   }
 
   template <int kSlabs, int>
-  struct Scales {
-    float of_weights, of_tokens[2 * kSlabs];
-
-    __device__ __forceinline__ Scales(const Params&, const Operands& in)
-        : of_weights(in.scales[in.tile]) {
-      const float* own = in.scales + kTokenScales + in.first_token + in.fragment_row;
-#pragma unroll
-      for (int i = 0; i < 2 * kSlabs; ++i) of_tokens[i] = own[i / 2 * kSlab + i % 2 * 8];
-    }
-
-    __device__ auto factors() const {
-      float products[2 * kSlabs];
-#pragma unroll
-      for (int i = 0; i < 2 * kSlabs; ++i) products[i] = of_tokens[i] * of_weights;
-      pin<2 * kSlabs>(products);
-      return [=](int slab, int i) { return products[2 * slab + i / 2 % 2]; };
-    }
-  };
+  using Scales = BlockScales<2 * kSlabs, TokensInRows>;
 };
 
 }  // namespace
 
-const Variants& block_fp8_variants() {
+template <>
+const Variants& compiled_variants<QGEMM_BLOCK_FP8>() {
   static const Variants variants = {
       instantiate<BlockFp8<kSlab>, 64, 64, 1>("block_fp8 64x64"),
       instantiate<BlockFp8<>, 128, 96, 1>("block_fp8 128x96"),

@@ -4,21 +4,22 @@
 namespace qgemm {
 namespace {
 
-// The sums stay in the tensor core, which keeps about 13 bits below the largest term.
-template <int kTileChannels = kBlock>
-struct Fp8 : RowMajorFp8<kTileChannels> {
-  static constexpr BlockCost kCost = {kBlock * kBlock, 3.01, 2.32, 74};
+// The accumulators stay in the tensor core, which keeps about 13 bits below the largest term.
+template <int kBlockChannels = kBlockN>
+struct Fp8 : RowMajorFp8<kBlockChannels> {
+  static constexpr qgemm_block_cost kCost = {3.01, 2.32, 74};
+  static bool serves(const qgemm_matmul_args& args) { return !args.promote; }
 
-  using Loop = SumInTensorCore;
+  using Loop = AccumulateInTensorCore;
 
   template <int kRows, int kSlabs, int kSize>
   __device__ __forceinline__ static void start_block(const Operands& in,
-                                                     float (&sums)[kSlabs][kSize]) {
-    start_wgmmas<kRows>(sums, [&] {
+                                                     float (&acc)[kSlabs][kSize]) {
+    start_wgmmas<kRows>(acc, [&] {
 #pragma unroll
-      for (int i = 0; i < kBlock / kDenseStep * kSlabs; ++i) {
+      for (int i = 0; i < kBlockK / kDenseStep * kSlabs; ++i) {
         const int step = i / kSlabs, slab = i % kSlabs, k = step * kDenseStep;
-        wgmma<kRows>(slab_of(in, slab).at(k), in.token_rows.at(k), sums[slab], true);
+        wgmma<kRows>(slab_of(in, slab).at(k), in.token_rows.at(k), acc[slab], true);
       }
     });
   }
@@ -31,9 +32,10 @@ struct Fp8 : RowMajorFp8<kTileChannels> {
 
 // Each K block's product is added in FP32.
 struct PromotedFp8 : Fp8<> {
-  static constexpr BlockCost kCost = {kTileBytes, 19.9, 2.31, 36.7};
+  static constexpr qgemm_block_cost kCost = {19.9, 2.31, 36.7};
+  static bool serves(const qgemm_matmul_args& args) { return args.promote; }
 
-  using Loop = SumInRegisters;
+  using Loop = AccumulateInRegisters;
 
   template <int, int>
   struct Scales {
@@ -46,15 +48,12 @@ struct PromotedFp8 : Fp8<> {
 
 }  // namespace
 
-const Variants& fp8_variants() {
+template <>
+const Variants& compiled_variants<QGEMM_FP8>() {
   static const Variants variants = {instantiate<Fp8<kSlab>, 64, 64, 1>("fp8 64x64"),
                                     instantiate<Fp8<>, 128, 256, 1>("fp8 128x256"),
-                                    instantiate<Fp8<>, 256, 192, 1>("fp8 256x192")};
-  return variants;
-}
-
-const Variants& promoted_fp8_variants() {
-  static const Variants variants = {instantiate<PromotedFp8, 128, 192, 1>("fp8 promoted 128x192"),
+                                    instantiate<Fp8<>, 256, 192, 1>("fp8 256x192"),
+                                    instantiate<PromotedFp8, 128, 192, 1>("fp8 promoted 128x192"),
                                     instantiate<PromotedFp8, 256, 128, 1>("fp8 promoted 256x128")};
   return variants;
 }

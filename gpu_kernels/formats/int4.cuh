@@ -8,13 +8,14 @@ namespace qgemm {
 
 // A slab's K block as wgmma takes it. In step s, register 2 w + h of lane l holds channel
 // fragment_row() + 8 h at the four k from 32 s + 16 w + 4 (l % 4).
-using Fragments = uint32_t[kBlock / kDenseStep][4];
+using Fragments = uint32_t[kBlockK / kDenseStep][4];
 
 template <class Layout>
 struct Int4 : FormatDefaults {
-  static constexpr int kValueBytes = kBlock * kBlock / 2;
+  static constexpr int kValueBytes = kBlockN * kBlockK / 2;
+  static constexpr int kWeightBytes = kValueBytes + kBlockN * 2;  // with bf16 scales
 
-  using Loop = SumInRegisters;
+  using Loop = AccumulateInRegisters;
 
   template <int kRows, class Product>
   __device__ __forceinline__ static void start_product(const Operands& in, int slab,

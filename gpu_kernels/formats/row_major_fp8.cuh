@@ -7,24 +7,25 @@ namespace qgemm {
 
 // One of a consumer's slabs.
 __device__ inline SharedMatrix slab_of(const Operands& in, int slab) {
-  return in.weight_rows + (in.first_slab + slab) * kSlab * kBlock;
+  return in.weight_rows + (in.first_slab + slab) * kSlab * kRowBytes;
 }
 
-// Nothing in this layout is tiled, so a tile may also be a single slab.
-template <int kTileChannels_>
+// Nothing in this layout is blocked, so a weight block may also be a single slab.
+template <int kBlockChannels_>
 struct RowMajorFp8 : FormatDefaults {
-  static constexpr int kTileChannels = kTileChannels_, kTileBytes = kTileChannels * kBlock;
+  static constexpr int kBlockChannels = kBlockChannels_, kBlockBytes = kBlockChannels * kRowBytes;
+  static constexpr int kWeightBytes = kBlockN * kBlockK;
 
   static void describe(Params& p) {
     const qgemm_matmul_args& args = p.args;
     p.weights = tensor_map(
         {args.w, CU_TENSOR_MAP_DATA_TYPE_UINT8, args.experts, args.n, args.k, args.w_pitch},
-        kTileChannels, kBlock);
+        kBlockChannels, kBlockK);
   }
 
   template <class Copy>
-  __device__ static void fetch(const Params& p, const WeightTile& at, int offset, Copy& copy) {
-    copy.box(offset, kTileBytes, p.weights, at.expert, at.tile * kTileChannels, at.block * kBlock);
+  __device__ static void fetch(const Params& p, const WeightBlock& at, int offset, Copy& copy) {
+    copy.box(offset, kBlockBytes, p.weights, at.expert, at.n * kBlockChannels, at.k * kBlockK);
   }
 
   template <int kRows, class Product>

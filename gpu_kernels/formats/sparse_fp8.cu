@@ -1,6 +1,6 @@
 // 2:4-sparse FP8, in FastDeploy's layout.
 //
-// A tile is 64 lines of 128 bytes: line r holds the kept values of channels r and r + 64, so each
+// A block is 64 lines of 128 bytes: line r holds the kept values of channels r and r + 64, so each
 // half of a line is one slab. Its 512 words of positions are [K step, slab, thread].
 #include "gemm/instantiate.cuh"
 
@@ -8,29 +8,28 @@ namespace qgemm {
 namespace {
 
 struct SparseFp8 : FormatDefaults {
-  static constexpr int kValueBytes = kBlock * kBlock / 2, kPositionBytes = kBlock * kBlock / 8;
-  static constexpr int kTileBytes = kValueBytes + kPositionBytes;
-
-  static constexpr BlockCost kCost = {kTileBytes, 34.3, 1.43, 73.1};
+  static constexpr int kValueBytes = kBlockN * kBlockK / 2, kPositionBytes = kBlockN * kBlockK / 8;
+  static constexpr int kBlockBytes = kValueBytes + kPositionBytes, kWeightBytes = kBlockBytes;
+  static constexpr qgemm_block_cost kCost = {34.3, 1.43, 73.1};
 
   static void describe(Params& p) {
     p.weights = tensor_map({p.args.w, CU_TENSOR_MAP_DATA_TYPE_UINT8,
-                            int64_t{p.args.experts} * p.n_tiles, p.k_blocks * kSlab, 128, 128},
+                            int64_t{p.args.experts} * p.n_blocks, p.k_blocks * kSlab, 128, 128},
                            kSlab, 128);
   }
 
   template <class Copy>
-  __device__ static void fetch(const Params& p, const WeightTile& at, int offset, Copy& copy) {
-    copy.box(offset, kValueBytes, p.weights, at.expert * p.n_tiles + at.tile, at.block * kSlab, 0);
+  __device__ static void fetch(const Params& p, const WeightBlock& at, int offset, Copy& copy) {
+    copy.box(offset, kValueBytes, p.weights, at.expert * p.n_blocks + at.n, at.k * kSlab, 0);
     copy.piece(offset + kValueBytes, kPositionBytes, p.args.w_meta, at.index(p));
   }
 
-  using Loop = SumInTensorCore;
+  using Loop = AccumulateInTensorCore;
 
   template <int kRows, int kSlabs, int kSize>
   __device__ __forceinline__ static void start_block(const Operands& in,
-                                                     float (&sums)[kSlabs][kSize]) {
-    constexpr int kSteps = kBlock / kSparseStep;
+                                                     float (&acc)[kSlabs][kSize]) {
+    constexpr int kSteps = kBlockK / kSparseStep;
     const uint32_t* words = reinterpret_cast<const uint32_t*>(in.weights + kValueBytes) +
                             in.first_slab * 128 + warpgroup_thread();
     uint32_t positions[kSteps * kSlabs];
@@ -40,12 +39,12 @@ struct SparseFp8 : FormatDefaults {
     pin<kSteps * kSlabs>(positions);
 
     const SharedMatrix weights = in.weight_rows + in.first_slab * 64;
-    start_wgmmas<kRows>(sums, [&] {
+    start_wgmmas<kRows>(acc, [&] {
 #pragma unroll
       for (int i = 0; i < kSteps * kSlabs; ++i) {
         const int k = i / kSlabs * kSparseStep, slab = i % kSlabs;
         sparse_wgmma<kRows>(weights.at(slab * 64 + k / 2), positions[i], in.token_rows.at(k),
-                            sums[slab]);
+                            acc[slab]);
       }
     });
   }
@@ -54,14 +53,15 @@ struct SparseFp8 : FormatDefaults {
   __device__ static void fetch_channel_scale(const Params& p, int expert, int channel,
                                              float* scale) {
     const float* scales =
-        static_cast<const float*>(p.args.w_scale.data) + int64_t{expert} * p.n_tiles * kBlock;
+        static_cast<const float*>(p.args.w_scale.data) + int64_t{expert} * p.n_blocks * kBlockN;
     copy_async(scale, scales + ((channel & ~15) + (channel & 7) * 2 + (channel >> 3 & 1)));
   }
 };
 
 }  // namespace
 
-const Variants& sparse_fp8_variants() {
+template <>
+const Variants& compiled_variants<QGEMM_SPARSE_FP8>() {
   static const Variants variants = {instantiate<SparseFp8, 128, 96, 2>("sparse_fp8 128x96"),
                                     instantiate<SparseFp8, 128, 256, 1>("sparse_fp8 128x256"),
                                     instantiate<SparseFp8, 256, 192, 1>("sparse_fp8 256x192")};

@@ -1,6 +1,6 @@
 // int4 weights in fragment order, with a scale for each 128 along K.
 //
-// A tile is [slab, pair of K steps, thread, 16 bytes]. Low nibbles belong to a thread's first
+// A block is [slab, pair of K steps, thread, 16 bytes]. Low nibbles belong to a thread's first
 // channel and high nibbles to its second. A nibble is 2 v for v >= 0 and -2 v - 1 below.
 #include "formats/int4.cuh"
 
@@ -8,17 +8,16 @@ namespace qgemm {
 namespace {
 
 struct W4a8 : Int4<W4a8> {
-  static constexpr int kTileBytes = kValueBytes + kBlock * 4;
-
-  static constexpr BlockCost kCost = {kValueBytes + kBlock * 2, 191, 2.25, 205};
+  static constexpr int kBlockBytes = kValueBytes + kBlockN * 4;  // with room for FP32 scales
+  static constexpr qgemm_block_cost kCost = {191, 2.25, 205};
 
   static void describe(Params&) {}
 
   template <class Copy>
-  __device__ static void fetch(const Params& p, const WeightTile& at, int offset, Copy& copy) {
+  __device__ static void fetch(const Params& p, const WeightBlock& at, int offset, Copy& copy) {
     const int scale_bytes = p.args.w_scale_dtype == QGEMM_FP32 ? 4 : 2;
     copy.piece(offset, kValueBytes, p.args.w, at.index(p));
-    copy.piece(offset + kValueBytes, kBlock * scale_bytes, p.args.w_scale.data, at.index(p));
+    copy.piece(offset + kValueBytes, kBlockN * scale_bytes, p.args.w_scale.data, at.index(p));
   }
 
   // The e4m3 bytes 0 to 16 are exactly n / 512. Adding 0x81 to an odd nibble makes it 2 |v| and
@@ -27,15 +26,16 @@ struct W4a8 : Int4<W4a8> {
     return (word & 0x0f0f0f0f) + (word & 0x01010101) * 0x81;
   }
 
+  // This undoes the division by 256 that decoding leaves in every weight.
   __device__ static void fetch_channel_scale(const Params&, int, int, float* scale) {
     *scale = 256;
   }
 
-  __device__ __forceinline__ static void decode(const uint8_t* tile, int slab, Fragments& out) {
+  __device__ __forceinline__ static void decode(const uint8_t* block, int slab, Fragments& out) {
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
       const uint4 packed =
-          reinterpret_cast<const uint4*>(tile)[(2 * slab + pair) * 128 + warpgroup_thread()];
+          reinterpret_cast<const uint4*>(block)[(2 * slab + pair) * 128 + warpgroup_thread()];
       const uint32_t words[] = {packed.x, packed.y, packed.z, packed.w};
 #pragma unroll
       for (int i = 0; i < 8; ++i)
@@ -53,7 +53,8 @@ struct W4a8 : Int4<W4a8> {
 
 }  // namespace
 
-const Variants& w4a8_variants() {
+template <>
+const Variants& compiled_variants<QGEMM_W4A8>() {
   static const Variants variants = {instantiate<W4a8, 128, 48, 2>("w4a8 128x48"),
                                     instantiate<W4a8, 128, 192, 1>("w4a8 128x192"),
                                     instantiate<W4a8, 256, 112, 1>("w4a8 256x112")};

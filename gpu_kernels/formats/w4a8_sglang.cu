@@ -6,10 +6,9 @@ namespace qgemm {
 namespace {
 
 struct W4a8Sglang : Int4<W4a8Sglang> {
-  static constexpr int kRowBytes = kBlock / 2;
-  static constexpr int kTileBytes = kValueBytes + kBlock * 4 * 2;
-
-  static constexpr BlockCost kCost = {kValueBytes + kBlock * 2, 290, 1.33, 292};
+  static constexpr int kPackedRowBytes = kBlockK / 2;
+  static constexpr int kBlockBytes = kValueBytes + kBlockN * 4 * 2;  // and four blocks' scales
+  static constexpr qgemm_block_cost kCost = {290, 1.33, 292};
 
   // Log2 of the K blocks whose scales are interleaved.
   __host__ __device__ static int interleave(const Params& p) { return p.args.k % 512 ? 0 : 2; }
@@ -18,20 +17,20 @@ struct W4a8Sglang : Int4<W4a8Sglang> {
     const qgemm_matmul_args& args = p.args;
     p.weights = tensor_map(
         {args.w, CU_TENSOR_MAP_DATA_TYPE_UINT8, args.experts, args.n, args.k / 2, args.k / 2},
-        kBlock, kRowBytes, CU_TENSOR_MAP_SWIZZLE_64B);
+        kBlockN, kPackedRowBytes, CU_TENSOR_MAP_SWIZZLE_64B);
     // As pairs, because a box is at most 256 elements wide.
     const int pairs = args.n / 2 << interleave(p);
     p.weight_scales = tensor_map({args.w_scale.data, CU_TENSOR_MAP_DATA_TYPE_UINT32, args.experts,
                                   p.k_blocks >> interleave(p), pairs, 4 * pairs},
-                                 1, kBlock / 2 << interleave(p), CU_TENSOR_MAP_SWIZZLE_NONE);
+                                 1, kBlockN / 2 << interleave(p), CU_TENSOR_MAP_SWIZZLE_NONE);
   }
 
   template <class Copy>
-  __device__ static void fetch(const Params& p, const WeightTile& at, int offset, Copy& copy) {
-    const int pairs = kBlock / 2 << interleave(p);
-    copy.box(offset, kValueBytes, p.weights, at.expert, at.tile * kBlock, at.block * kRowBytes);
-    copy.box(offset + kValueBytes, 4 * pairs, p.weight_scales, at.expert, at.block >> interleave(p),
-             at.tile * pairs);
+  __device__ static void fetch(const Params& p, const WeightBlock& at, int offset, Copy& copy) {
+    const int pairs = kBlockN / 2 << interleave(p);
+    copy.box(offset, kValueBytes, p.weights, at.expert, at.n * kBlockN, at.k * kPackedRowBytes);
+    copy.box(offset + kValueBytes, 4 * pairs, p.weight_scales, at.expert, at.k >> interleave(p),
+             at.n * pairs);
   }
 
   // A byte for each of four nibbles: table[nibble] below 8, and otherwise the sign bit of an entry,
@@ -44,24 +43,26 @@ struct W4a8Sglang : Int4<W4a8Sglang> {
     return bytes;
   }
 
-  // The e4m3 bytes of -v: 0x80 plus the byte of v for v >= 0, or less what leaves that of |v|.
+  // The e4m3 bytes of -v. Each starts as the sign bit, 0x80. For v >= 0 the first table adds the
+  // byte of v. For v < 0 the second takes away 0x80 minus the byte of |v|, which clears the sign.
   __device__ static uint32_t to_negated_fp8(uint32_t nibbles) {
     return 0x80808080 + look_up(0x4e4c4a48'44403800, nibbles) -
            look_up(0x48403c38'36343230, nibbles ^ 0x8888);
   }
 
+  // This undoes the negation.
   __device__ static void fetch_channel_scale(const Params&, int, int, float* scale) { *scale = -1; }
 
-  __device__ __forceinline__ static void decode(const uint8_t* tile, int slab, Fragments& out) {
+  __device__ __forceinline__ static void decode(const uint8_t* block, int slab, Fragments& out) {
     const int channel = slab * kSlab + fragment_row();
-    const uint8_t* row = tile + channel * kRowBytes + lane() % 4 * 2;
+    const uint8_t* row = block + channel * kPackedRowBytes + lane() % 4 * 2;
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       const uint8_t* piece = row + (step ^ channel / 2 % 4) * 16;  // the 64-byte swizzle
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         out[step][i] = to_negated_fp8(
-            *reinterpret_cast<const uint16_t*>(piece + i % 2 * 8 * kRowBytes + i / 2 * 8));
+            *reinterpret_cast<const uint16_t*>(piece + i % 2 * 8 * kPackedRowBytes + i / 2 * 8));
       }
     }
   }
@@ -69,13 +70,14 @@ struct W4a8Sglang : Int4<W4a8Sglang> {
   __device__ static float group_scale(const Params& p, const Operands& in, int channel) {
     const auto* scales = reinterpret_cast<const __nv_bfloat16*>(in.weights + kValueBytes);
     const int shift = interleave(p);
-    return __bfloat162float(scales[(channel << shift) + (in.block & ((1 << shift) - 1))]);
+    return __bfloat162float(scales[(channel << shift) + (in.k_block & ((1 << shift) - 1))]);
   }
 };
 
 }  // namespace
 
-const Variants& w4a8_sglang_variants() {
+template <>
+const Variants& compiled_variants<QGEMM_W4A8_SGLANG>() {
   static const Variants variants = {instantiate<W4a8Sglang, 128, 176, 1>("w4a8 sglang 128x176"),
                                     instantiate<W4a8Sglang, 256, 112, 1>("w4a8 sglang 256x112")};
   return variants;

@@ -1,21 +1,22 @@
-// Lists the sensible plans for a problem, and takes the one that the cost model finds fastest.
 #include <algorithm>
 #include <array>
 #include <limits>
 
+#include "gemm/choose.h"
 #include "gemm/cost_model.h"
-#include "status.h"
+#include "gemm/variants.h"
 
 namespace qgemm {
 namespace {
 
-constexpr int kLeastSpacing = 32;  // shorter tiles only read the weights more often
+constexpr int kLeastSpacing = 32;       // shorter tiles only read the weights more often
+constexpr int kLeastBusySpacing = 128;  // the same, when every SM has work anyway
 
 using Spacings = std::array<int, 7>;  // 0 is none
 
 // The fewest row tiles; a few more; and as many as fill the last wave, or one more wave.
 Spacings dense_spacings(int rows, const Variant& variant, int channel_tiles, int multiprocessors) {
-  if (variant.row_step > kChunk) {  // whole slabs: a mix of the two heights evens nothing out
+  if (variant.row_step > kChunkRows) {  // whole slabs: a mix of the two heights evens nothing out
     return {rows > variant.row_step ? variant.max_rows : 0, variant.row_step};
   }
   const int fewest = ceil_div(rows, variant.max_rows);
@@ -40,46 +41,73 @@ Spacings grouped_spacings(const Workload& load, const Variant& variant, int chan
     return ceil_div(rows, variant.row_step) * variant.row_step;
   };
   const int large = std::min<double>(load.rows + 2.5 * load.spread, load.most_rows);
-  if (variant.row_step > kChunk && 2 * large <= variant.row_step) return {};  // mostly padding
+  if (variant.row_step > kChunkRows && 2 * large <= variant.row_step) return {};  // mostly padding
   const int fewest = ceil_div(large, variant.max_rows);
   const auto cut = [&](int count) {
     const int spacing = round_up(ceil_div(large, count));
     const bool idle = load.groups * count * channel_tiles <= multiprocessors;
-    return spacing >= (idle ? kLeastSpacing : kBlock) ? spacing : 0;
+    return spacing >= (idle ? kLeastSpacing : kLeastBusySpacing) ? spacing : 0;
   };
   return {round_up(std::min({2 * round_up(large), load.most_rows, variant.max_rows})), cut(fewest),
           cut(fewest + 1)};
 }
 
-}  // namespace
+Spacings spacings_of(const Workload& load, const Variant& variant, const qgemm_plan& wish,
+                     int channel_tiles, int multiprocessors) {
+  if (wish.row_spacing) return {wish.row_spacing <= variant.max_rows ? wish.row_spacing : 0};
+  const Spacings spacings =
+      load.spread > 0 ? grouped_spacings(load, variant, channel_tiles, multiprocessors)
+                      : dense_spacings(load.rows, variant, channel_tiles, multiprocessors);
+  return wish.variant && spacings == Spacings{} ? Spacings{variant.row_step} : spacings;
+}
 
-Plan choose_plan(const qgemm_matmul_args& args, const Variants& variants, int multiprocessors) {
+template <class Visit>
+void visit_plans(const qgemm_matmul_args& args, const qgemm_plan& wish, int multiprocessors,
+                 Visit visit) {
   const Workload load = guess_workload(args);
+  const Sms sms = Sms::of(multiprocessors, wish.max_sms);
+  const Variant* const named = wish.variant ? &variant_named(wish.variant) : nullptr;
   // Splitting K changes the order of the additions.
-  const int most_splits = args.batch_invariant ? 1 : ceil_div(args.k, kBlock) / 2;
+  const int most_splits = args.batch_invariant ? 1 : ceil_div(args.k, kBlockK);
 
-  Plan best = {};
-  double best_time = std::numeric_limits<double>::infinity();
-  for (const Variant& variant : variants) {
+  for (const Variant& variant : variants_of(args.format)) {
+    if (!variant.serves(args)) continue;
+    if (named ? &variant != named : sms.leaves_others && variant.ctas_per_sm > 1) continue;
+    const auto weigh = [&](int spacing, int splits) {
+      const Plan plan = make_plan(args, variant, spacing, splits, sms);
+      if (plan.stages > 0) visit(TimedPlan{plan, estimate(args, load, plan, sms.count)});
+    };
     const int channel_tiles = ceil_div(args.n, variant.channels);
-    const Spacings spacings =
-        load.spread > 0 ? grouped_spacings(load, variant, channel_tiles, multiprocessors)
-                        : dense_spacings(load.rows, variant, channel_tiles, multiprocessors);
+    const Spacings spacings = spacings_of(load, variant, wish, channel_tiles, sms.count);
     for (auto spacing = spacings.begin(); spacing != spacings.end(); ++spacing) {
       if (*spacing == 0 || std::count(spacings.begin(), spacing, *spacing)) continue;
+      if (wish.splits <= most_splits) weigh(*spacing, std::max(wish.splits, 1));
+      if (wish.splits) continue;
       const double tiles = load.groups * ceil_div(load.rows, *spacing) * channel_tiles;
-      for (const int splits : {1, 2, 3, 4, 6, 8}) {
-        const bool one_wave = tiles * splits <= usable_sms(multiprocessors, splits);
-        if (splits > 1 && (splits > most_splits || !one_wave)) break;
-        const Plan plan = make_plan(args, variant, *spacing, splits, multiprocessors);
-        if (plan.stages == 0) continue;
-        const double time = estimate(args, load, plan, multiprocessors);
-        if (time < best_time) best = plan, best_time = time;
+      for (const int splits : {2, 3, 4, 6, 8}) {
+        if (2 * splits > most_splits || tiles * splits > usable_sms(sms.count, splits)) break;
+        weigh(*spacing, splits);
       }
     }
   }
-  require(best.variant, "no kernel fits this problem");
+}
+
+}  // namespace
+
+TimedPlan choose_plan(const qgemm_matmul_args& args, const qgemm_plan& wish, int multiprocessors) {
+  TimedPlan best = {{}, std::numeric_limits<double>::infinity()};
+  visit_plans(args, wish, multiprocessors, [&](const TimedPlan& each) {
+    if (each.estimate < best.estimate) best = each;
+  });
   return best;
+}
+
+std::vector<TimedPlan> rank_plans(const qgemm_matmul_args& args, int multiprocessors) {
+  std::vector<TimedPlan> plans;
+  visit_plans(args, {}, multiprocessors, [&](const TimedPlan& each) { plans.push_back(each); });
+  std::stable_sort(plans.begin(), plans.end(),
+                   [](const TimedPlan& a, const TimedPlan& b) { return a.estimate < b.estimate; });
+  return plans;
 }
 
 }  // namespace qgemm

@@ -8,17 +8,17 @@
 
 namespace qgemm {
 
-// Only a consumer's share: ptxas would move any other zeros into the main loop.
-template <int kSlabs, int kWidth, class Sums>
-__device__ __forceinline__ void clear(Sums& sums) {
+// Only the accumulators in use are cleared: ptxas would move any other zeros into the main loop.
+template <int kSlabs, int kWidth, class Accumulators>
+__device__ __forceinline__ void clear(Accumulators& acc) {
 #pragma unroll
-  for (int i = 0; i < kSlabs * kWidth / 2; ++i) sums[i % kSlabs][i / kSlabs] = 0;
+  for (int i = 0; i < kSlabs * kWidth / 2; ++i) acc[i % kSlabs][i / kSlabs] = 0;
 }
 
 template <class Tile>
 __device__ __forceinline__ void consume(const Params& p, Tile& shared, int consumer) {
   using Format = typename Tile::Format;
-  Ring stages = shared.operand_ring(p.plan), slots = shared.output_ring(p.plan, consumer);
+  Ring stages = shared.operand_ring(p.plan), stores = shared.store_ring(p.plan, consumer);
   auto& output = shared.outputs[consumer];
 
   for (int parity = 0;;) {
@@ -26,23 +26,23 @@ __device__ __forceinline__ void consume(const Params& p, Tile& shared, int consu
     const int rows = uniform(shared.rows[stages.index()]);
     if (rows == 0) return;
 
-    typename Tile::Sums sums;
+    typename Tile::Accumulators acc;
     Feed<Tile> feed(p, stages, rows, consumer);
     Tile::with_share(rows, consumer, [&](auto slabs, auto width) {
-      clear<slabs.value, width.value>(sums);
-      Format::Loop::template run<Format, slabs.value, width.value>(p, feed, sums);
+      clear<slabs.value, width.value>(acc);
+      Format::Loop::template run<Format, slabs.value, width.value>(p, feed, acc);
     });
     if constexpr (Tile::kSplitsK) {
-      if (p.plan.splits > 1) reduce_over_cluster(p, sums, rows, shared);
+      if (p.plan.splits > 1) reduce_over_cluster(p, acc, rows, shared);
     }
     const unsigned chunks = Tile::own_chunks(p, rows, consumer);
     if (chunks == 0) continue;
     await_phase(&output.scales_ready, parity);
     parity ^= 1;
     if (p.args.out_dtype == QGEMM_FP16) {
-      Tile::template finish<true>(p, sums, chunks, consumer, output, slots);
+      Tile::template epilogue<true>(p, acc, chunks, consumer, output, stores);
     } else {
-      Tile::template finish<false>(p, sums, chunks, consumer, output, slots);
+      Tile::template epilogue<false>(p, acc, chunks, consumer, output, stores);
     }
   }
 }

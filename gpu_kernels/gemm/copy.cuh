@@ -1,4 +1,4 @@
-// Asynchronous copies from global memory. A format names the pieces of a weight tile once, for
+// Asynchronous copies from global memory. A format names the pieces of a weight block once, for
 // either StageCopy or L2Prefetch.
 #pragma once
 
@@ -8,7 +8,7 @@
 
 namespace qgemm {
 
-// One scale, which needs neither a register nor the copy engine's alignment. One that does not
+// One scale, which needs neither a register nor TMA's alignment. One that does not
 // exist is not read, and becomes 0: a branch would cost a loader more than the copy.
 __device__ inline void copy_async(float* shared, const float* global, bool exists = true) {
   asm volatile(

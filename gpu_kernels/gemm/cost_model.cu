@@ -1,35 +1,39 @@
-// Times are in nanoseconds. The constants here and in each format's kCost were fitted together to
-// 6,500 timed plans of 670 problems on an H100. They rank plans; none is a measurement by itself.
+// Times are in nanoseconds. kMachineCost and each format's kCost are fitted together to timed plans
+// on an H100, as benchmarks/README.md describes. They rank plans; none is a measurement by itself.
 #include <algorithm>
 #include <cmath>
 
 #include "gemm/cost_model.h"
 
 namespace qgemm {
+
+const qgemm_machine_cost kMachineCost = {
+    .memory_rate = 3110,
+    .memory_rate_of_sm = 81,
+    .l2_rate = 13000,
+    .reread_share = 0.084,
+    .load_latency = 705,
+    .loop_turn = 60.2,
+    .serial_share = 0.211,
+    .tile_start = 267,
+    .epilogue_row = 8.58,
+    .send_row = 18.7,
+    .cluster_start = 837,
+    .cluster_member = 227,
+    .overlap_on_idle_sms = 1160,
+    .overlap_on_shared_sms = 745,
+};
+
 namespace {
-
-// Bytes a nanosecond.
-constexpr double kMemoryRate = 3110;
-constexpr double kMemoryRateOfSm = 81;
-constexpr double kL2Rate = 13000;
-
-constexpr double kRereadShare = 0.084;  // of the weights, read again for each further row tile
-constexpr double kLoadLatency = 705;
-constexpr double kLoopTurn = 60.2;
-constexpr double kSerialShare = 0.211;  // of a row's cost, for each slab of one consumer
-constexpr double kTileStart = 267;
-constexpr double kFinishRow = 8.58;  // a row of 128 channels
-constexpr double kSendRow = 18.7;    // the same, to another CTA
-constexpr double kClusterStart = 837;
-constexpr double kClusterMember = 227;
-constexpr double kOverlapOnIdleSms = 1160;  // saved when the next launch can start beside this one
-constexpr double kOverlapOnSharedSms = 745;
 
 // A maximum with a rounded corner: limits that are nearly equal hinder each other.
 template <class... Times>
 double slowest(Times... times) {
   return std::sqrt(std::sqrt(((times * times * (times * times)) + ...)));
 }
+
+// The same with a sharper corner, for limits that share no hardware.
+double slower(double a, double b) { return std::sqrt(slowest(a * a, b * b)); }
 
 // A plan's tiles, on average over the groups' likely sizes.
 struct Tiling {
@@ -44,46 +48,49 @@ Tiling tile(const qgemm_matmul_args& args, const Workload& load, const Plan& pla
                       size);
     };
     if (load.spread == 0) return double(pieces(0));
+    // Four points stand for a normal distribution with a long upper tail.
     return 0.3 * pieces(-1) + 0.35 * pieces(0) + 0.3 * pieces(1) + 0.05 * pieces(3);
   };
   const int step = plan.variant->row_step;
   const double row_tiles = mean_pieces(plan.row_spacing);
   return {row_tiles, mean_pieces(step) * step / row_tiles,
           load.groups * row_tiles * ceil_div(args.n, plan.variant->channels) * plan.splits,
-          double(ceil_div(ceil_div(args.k, kBlock), plan.splits))};
+          double(ceil_div(ceil_div(args.k, kBlockK), plan.splits))};
 }
 
 // One CTA's tile, on an SM that `sharers` CTAs have to themselves.
-double tile_time(const Plan& plan, const Tiling& tiles, double sharers) {
+double tile_time(const Plan& plan, const Tiling& tiles, double sharers,
+                 const qgemm_machine_cost& machine) {
   const Variant& variant = *plan.variant;
-  const BlockCost& cost = variant.cost;
-  const double width = double(variant.channels) / kBlock, weight_bytes = width * cost.weight_bytes;
+  const qgemm_block_cost& cost = variant.cost;
+  const double width = double(variant.channels) / kBlockN,
+               weight_bytes = width * variant.weight_bytes;
 
   const double multiply = width * (cost.fixed + cost.row * tiles.rows);
-
-  const double from_memory = weight_bytes / tiles.row_tiles / kMemoryRateOfSm;
-  const double consumer = kLoopTurn + std::max(width, 1.0) * cost.serial +
-                          kSerialShare * cost.row * variant.consumer_channels / kSlab *
+  const double from_memory = weight_bytes / tiles.row_tiles / machine.memory_rate_of_sm;
+  const double consumer = machine.loop_turn + std::max(width, 1.0) * cost.serial +
+                          machine.serial_share * cost.row * variant.consumer_channels / kSlab *
                               std::min<double>(tiles.rows, variant.consumer_rows);
   const double block = slowest(sharers * multiply, sharers * from_memory, consumer,
-                               kLoadLatency / (plan.stages - 1));
+                               machine.load_latency / (plan.stages - 1));
 
   const double own_rows = width * tiles.rows / plan.splits;
-  const double sending =
-      plan.splits == 1 ? 0 : kClusterMember * plan.splits + kSendRow * own_rows * (plan.splits - 1);
-  return kTileStart + tiles.blocks * block + sending + kFinishRow * own_rows;
+  const double sending = plan.splits == 1 ? 0
+                                          : machine.cluster_member * plan.splits +
+                                                machine.send_row * own_rows * (plan.splits - 1);
+  return machine.tile_start + tiles.blocks * block + sending + machine.epilogue_row * own_rows;
 }
 
 // One CTA's part of the time of memory or of the L2, which all SMs share.
 double traffic_time(const qgemm_matmul_args& args, const Workload& load, const Plan& plan,
-                    const Tiling& tiles) {
+                    const Tiling& tiles, const qgemm_machine_cost& machine) {
   const double weights =
-      tiles.blocks * plan.variant->cost.weight_bytes * plan.variant->channels / kBlock;
+      tiles.blocks * plan.variant->weight_bytes * plan.variant->channels / kBlockN;
   const double activations = load.groups * load.rows * (args.k + 2.0 * args.n) / tiles.ctas;
-  const double reads = (1 + kRereadShare * (tiles.row_tiles - 1)) / tiles.row_tiles;
-  const double memory = (weights * reads + activations) / kMemoryRate;
-  const double l2 = (weights + tiles.blocks * tiles.rows * kBlock) / kL2Rate;
-  return std::sqrt(slowest(memory * memory, l2 * l2));
+  const double reads = (1 + machine.reread_share * (tiles.row_tiles - 1)) / tiles.row_tiles;
+  const double memory = (weights * reads + activations) / machine.memory_rate;
+  const double l2 = (weights + tiles.blocks * tiles.rows * kRowBytes) / machine.l2_rate;
+  return slower(memory, l2);
 }
 
 }  // namespace
@@ -101,7 +108,7 @@ double usable_sms(int multiprocessors, int splits) {
 }
 
 double estimate(const qgemm_matmul_args& args, const Workload& load, const Plan& plan,
-                int multiprocessors) {
+                int multiprocessors, const qgemm_machine_cost& machine) {
   const Variant& variant = *plan.variant;
   Tiling tiles = tile(args, load, plan);
   const double sms = usable_sms(multiprocessors, plan.splits), resident = sms * variant.ctas_per_sm;
@@ -111,18 +118,18 @@ double estimate(const qgemm_matmul_args& args, const Workload& load, const Plan&
   const double tallest = std::ceil(tiles.rows / variant.row_step - 1e-9) * variant.row_step;
   tiles.rows += (tallest - tiles.rows) / (full_waves + 1);
 
-  const double traffic = traffic_time(args, load, plan, tiles);
+  const double traffic = traffic_time(args, load, plan, tiles, machine);
   const auto wave = [&](double running) {
-    const double own = tile_time(plan, tiles, running > sms ? 2 : 1), shared = running * traffic;
-    return std::sqrt(slowest(own * own, shared * shared));
+    return slower(tile_time(plan, tiles, running > sms ? 2 : 1, machine), running * traffic);
   };
   const bool leaves_sms = 2 * last_wave <= multiprocessors &&
                           (full_waves == 0 || variant.ctas_per_sm == 1) &&
                           args.grouping == QGEMM_DENSE;
   const bool shares_sms = variant.ctas_per_sm > 1 && tiles.ctas <= multiprocessors;
-  const double overlap = leaves_sms ? kOverlapOnIdleSms : shares_sms * kOverlapOnSharedSms;
+  const double overlap =
+      leaves_sms ? machine.overlap_on_idle_sms : shares_sms * machine.overlap_on_shared_sms;
   const double earlier_waves = full_waves > 0 ? full_waves * wave(resident) : 0;
-  return (plan.splits > 1) * kClusterStart + earlier_waves + wave(last_wave) - overlap;
+  return (plan.splits > 1) * machine.cluster_start + earlier_waves + wave(last_wave) - overlap;
 }
 
 }  // namespace qgemm

@@ -17,8 +17,10 @@ Workload guess_workload(const qgemm_matmul_args& args);
 // A cluster lies within one GPC, so large ones leave some SMs unused.
 double usable_sms(int multiprocessors, int splits);
 
+extern const qgemm_machine_cost kMachineCost;
+
 // In nanoseconds, less what every launch costs.
 double estimate(const qgemm_matmul_args& args, const Workload& load, const Plan& plan,
-                int multiprocessors);
+                int multiprocessors, const qgemm_machine_cost& machine = kMachineCost);
 
 }  // namespace qgemm

@@ -9,14 +9,14 @@ namespace qgemm {
 
 // A consumer warpgroup's view of one stage.
 struct Operands {
-  const uint8_t* weights;                // its weight tile
+  const uint8_t* weights;                // its weight block
   const float* scales;                   // what the format's ScaleLoader wrote
-  SharedMatrix weight_rows, token_rows;  // its weight tile and its tokens, for wgmma
-  int tile;                              // of the stage's tiles
-  int first_slab;                        // of the tile's two
+  SharedMatrix weight_rows, token_rows;  // its weight block and its tokens, for wgmma
+  int weight_block;                      // which of the stage's is its own
+  int first_slab;                        // of the block's two
   int first_token;                       // of the tile's
-  int block;                             // along K
-  int fragment_row;                      // fragment_row(), held in a register
+  int k_block;
+  int fragment_row;  // fragment_row(), held in a register
 };
 
 template <class Tile>
@@ -29,18 +29,19 @@ class Feed {
         channel_(Tile::first_channel(consumer)),
         // A consumer whose tokens lie past the tile keeps step on the first ones.
         token_(Tile::first_token(consumer) < rows ? Tile::first_token(consumer) : 0),
-        // Through a shuffle, or the compiler works it out again in every step.
+        // The shuffle hides the row's origin, or the compiler would work it out again in every
+        // step.
         row_(__shfl_sync(~0u, fragment_row(), lane())) {}
 
   __device__ Operands operands() const {
     const uint8_t* stage = stages_.buffer();
-    const uint8_t* weights = stage + channel_ / kBlock * Tile::Format::kTileBytes;
+    const uint8_t* weights = stage + channel_ / kBlockN * Tile::Format::kBlockBytes;
     return {weights,
             reinterpret_cast<const float*>(stage + Tile::kScalesOffset),
             SharedMatrix(weights),
-            SharedMatrix(stage + Tile::kTokensOffset + token_ * kBlock),
-            int(channel_ / kBlock),
-            int(channel_ % kBlock / kSlab),
+            SharedMatrix(stage + Tile::kTokensOffset + token_ * kRowBytes),
+            int(channel_ / kBlockN),
+            int(channel_ % kBlockN / kSlab),
             token_,
             blocks_.begin,
             row_};

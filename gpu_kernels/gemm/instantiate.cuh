@@ -10,24 +10,24 @@ inline Params make_params(const qgemm_matmul_args& args, const Plan& plan) {
   Params p = {};
   p.args = args;
   p.plan = plan;
-  p.n_tiles = ceil_div(args.n, kBlock);
-  p.k_blocks = ceil_div(args.k, kBlock);
+  p.n_blocks = ceil_div(args.n, kBlockN);
+  p.k_blocks = ceil_div(args.k, kBlockK);
   if (args.grouping == QGEMM_MASKED) {
     p.capacity = args.rows / args.experts;
   } else {
     p.args.a_scale.expert_stride = 0;
   }
   const Array tokens = {args.a, CU_TENSOR_MAP_DATA_TYPE_UINT8, 1, args.rows, args.k, args.a_pitch};
-  for (int map = 0; map < kTokenMaps && kChunk << map <= plan.tile_rows; ++map) {
-    p.tokens[map] = tensor_map(tokens, kChunk << map, kBlock);
+  for (int map = 0; map < kTokenMaps && kChunkRows << map <= plan.tile_rows; ++map) {
+    p.tokens[map] = tensor_map(tokens, kChunkRows << map, kBlockK);
   }
   p.out_aligned = (reinterpret_cast<uintptr_t>(args.out) | 2 * args.n) % QGEMM_ALIGNMENT == 0;
   if (p.out_aligned) {
     const Array out = {args.out, CU_TENSOR_MAP_DATA_TYPE_UINT16, 1, args.rows, args.n, 2 * args.n};
-    p.out_chunk = tensor_map(out, kChunk, kSlab);
-    if (plan.tile_rows >= kSlotRows) p.out_slot = tensor_map(out, kSlotRows, kSlab);
+    p.out_chunk = tensor_map(out, kChunkRows, kSlab);
+    if (plan.tile_rows >= kStoreRows) p.out_buffer = tensor_map(out, kStoreRows, kSlab);
   }
-  p.a_scale_shift = args.a_scale_rows == kBlock ? 7 : 0;
+  p.a_scale_shift = args.a_scale_rows == 1 << 7 ? 7 : 0;
   p.a_scales_in_columns = (args.a_scale.row_stride == 1 || args.rows == 1) && p.a_scale_shift == 0;
   p.channel_tiles = ceil_div(args.n, plan.variant->channels);
   p.by_row_spacing = cutlass::FastDivmod(plan.row_spacing);
@@ -53,7 +53,7 @@ void launch_gemm(const qgemm_matmul_args& args, const Plan& plan, void* stream) 
 template <class Format, int kChannels, int kMaxRows, int kCtasPerSm>
 Variant instantiate(const char* name) {
   using Shape = Tile<Format, kChannels, kMaxRows, kCtasPerSm>;
-  static_assert(kMaxRows < kChunk << kTokenMaps);
+  static_assert(kMaxRows < kChunkRows << kTokenMaps, "the token boxes must add up to a tile");
   return {name,
           kChannels,
           kMaxRows,
@@ -64,8 +64,9 @@ Variant instantiate(const char* name) {
           Shape::kConsumerRows,
           sizeof(Shape),
           Shape::kTokensOffset,
-
+          Format::kWeightBytes,
           Format::kCost,
+          Format::serves,
           launch_gemm<Shape>};
 }
 

@@ -1,14 +1,15 @@
 // The skeleton of every GEMM: persistent and warp-specialized.
 //
-//   weight loader --+                   +-- consumer 0 --> output ring --> writer 0
+//   weight loader --+                   +-- consumer 0 --> store ring --> writer 0
 //                   +--> operand ring --+
-//   token loader ---+                   +-- consumer 1 --> output ring --> writer 1
+//   token loader ---+                   +-- consumer 1 --> store ring --> writer 1
 //
 // A format plugs in as a struct with:
 //
-//   kTileBytes, kCost   a weight tile's size in a stage, and the cost of its products
+//   kBlockBytes         a weight block's size in a stage
+//   kWeightBytes, kCost its size in global memory and the cost of its products, for the cost model
 //   describe(params)    on the host: the weights' tensor maps
-//   fetch(...)          the copies that bring one weight tile
+//   fetch(...)          the copies that bring one weight block
 //   Loop                one of main_loops.cuh, with the wgmmas that it asks for
 //
 // and whatever it overrides of FormatDefaults.
@@ -27,12 +28,15 @@
 namespace qgemm {
 
 struct FormatDefaults {
-  static constexpr int kTileChannels = kBlock;
+  static constexpr int kBlockChannels = kBlockN;
 
   template <int kChannels, int kMaxRows>
   using Orientation = WeightsAsA<kChannels, kMaxRows>;
 
-  // The factor of a channel's finished sums.
+  // Whether the options of a call allow this struct, for a format that has several.
+  static bool serves(const qgemm_matmul_args&) { return true; }
+
+  // The factor that the epilogue applies to a channel.
   __device__ static void fetch_channel_scale(const Params&, int, int, float* scale) { *scale = 1; }
 
   // Brings the scales that change with each K block, for formats whose activations have such.
@@ -47,19 +51,31 @@ struct FormatDefaults {
 constexpr int kConsumerWarps = kConsumers * 4;
 constexpr int kThreads = (kConsumers + 1) * 128;
 
-// The warps of the last warpgroup.
+// An SM's 65,536 registers give each of 384 threads 168 at launch, or 80 with two CTAs, as they
+// come in eights. The producers keep the fewest that they compile in, and the consumers take the
+// rest.
+template <int kCtasPerSm>
+struct Registers {
+  static constexpr int kAtLaunch = 65536 / (kCtasPerSm * kThreads) / 8 * 8;
+  static constexpr int kOfConsumer = (kAtLaunch * (kConsumers + 1) - 40) / kConsumers / 8 * 8;
+  static constexpr int kOfProducer = kAtLaunch * (kConsumers + 1) - kConsumers * kOfConsumer;
+  static_assert(kOfConsumer == (kCtasPerSm == 1 ? 232 : 96), "the tiles are sized for these");
+};
+
+// The producers are the warps of the last warpgroup.
 enum Role { kWeightLoader, kTokenLoader, kFirstWriter };
+static_assert(kFirstWriter + kConsumers == 4, "each role needs a warp of its own");
 
 template <class Tile>
 __device__ __forceinline__ void set_up(const Params& p, Tile& shared, int warp) {
   if (cute::elect_one_sync()) {
     if (warp < kConsumers) {
-      shared.outputs[warp].slots.initialize(4 * kWarpArrivals, kWarpArrivals);
+      shared.outputs[warp].stores.initialize(4 * kWarpArrivals, kWarpArrivals);
       Barrier::init(&shared.outputs[warp].scales_ready, kScaleArrivals);
     } else if (warp == kConsumers) {
       shared.stages.initialize(kStageArrivals<Tile>, kConsumerWarps * kWarpArrivals);
       Barrier::init(&shared.peers_idle, p.plan.splits);
-      Barrier::init(&shared.inbox_full, 1);
+      Barrier::init(&shared.partials_full, 1);
     }
   }
   __syncthreads();
@@ -72,16 +88,16 @@ __device__ __forceinline__ void set_up(const Params& p, Tile& shared, int warp) 
 
 __device__ __forceinline__ void prefetch_tensor_maps(const Params& p) {
   if (!cute::elect_one_sync()) return;
-  cute::prefetch_tma_descriptor(&p.tokens[31 - __clz(p.plan.tile_rows / kChunk)]);
+  cute::prefetch_tma_descriptor(&p.tokens[31 - __clz(p.plan.tile_rows / kChunkRows)]);
   cute::prefetch_tma_descriptor(&p.weights);
 }
 
 // Each of the four warps walks the same tiles, at its own pace.
 template <class Tile>
-__device__ __forceinline__ void serve(const Params& p, Tile& shared, int role) {
+__device__ __forceinline__ void produce(const Params& p, Tile& shared, int role) {
   const int consumer = role - kFirstWriter;
   Ring ring =
-      role < kFirstWriter ? shared.operand_ring(p.plan) : shared.output_ring(p.plan, consumer);
+      role < kFirstWriter ? shared.operand_ring(p.plan) : shared.store_ring(p.plan, consumer);
   // A dense problem finds its first tile without reading memory, so its warps wait later.
   if (p.args.grouping != QGEMM_DENSE) wait_for_previous_kernel();
   Scheduler<Tile> scheduler(p);
@@ -100,11 +116,10 @@ __device__ __forceinline__ void serve(const Params& p, Tile& shared, int role) {
     if (p.plan.splits > 1) break;
   }
   // With the last weights on their way, the next kernel may start on its own.
-  if (role == kWeightLoader) start_next_kernel();
+  if (role == kWeightLoader && p.plan.starts_next) start_next_kernel();
   if (role == kTokenLoader) post_end_of_work(ring, shared);
 }
 
-// Registers move from the serving warps to the consumers, whose sums need nearly all of them.
 template <class Tile>
 __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm)
     gemm_kernel(const __grid_constant__ Params p) {
@@ -113,12 +128,12 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm)
   const int warp = uniform(threadIdx.x / 32);
   set_up(p, shared, warp);
   if (warp < kConsumerWarps) {
-    cutlass::arch::warpgroup_reg_alloc<Tile::kCtasPerSm == 1 ? 232 : 96>();
+    cutlass::arch::warpgroup_reg_alloc<Registers<Tile::kCtasPerSm>::kOfConsumer>();
     if (warp == kConsumerWarps - 1) prefetch_tensor_maps(p);
     consume(p, shared, warp / 4);
   } else {
-    cutlass::arch::warpgroup_reg_dealloc<Tile::kCtasPerSm == 1 ? 40 : 48>();
-    serve(p, shared, warp - kConsumerWarps);
+    cutlass::arch::warpgroup_reg_dealloc<Registers<Tile::kCtasPerSm>::kOfProducer>();
+    produce(p, shared, warp - kConsumerWarps);
   }
 }
 

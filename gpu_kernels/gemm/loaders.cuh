@@ -12,15 +12,15 @@ template <class Tile, class Copy>
 __device__ __forceinline__ void fetch_weights(const Params& p, const Work& work, int block,
                                               Copy& copy) {
 #pragma unroll
-  for (int i = 0; i < Tile::kWeightTiles; ++i) {
-    // A second tile past N repeats the first, so that no consumer multiplies stale bytes.
-    const int first = unsigned(work.first_channel) / Tile::Format::kTileChannels;
-    const int tile = i == 0 ? first : min(first + i, p.n_tiles - 1);
-    Tile::Format::fetch(p, {work.expert, tile, block}, i * Tile::Format::kTileBytes, copy);
+  for (int i = 0; i < Tile::kWeightBlocks; ++i) {
+    // A second block past N repeats the first, so that no consumer multiplies stale bytes.
+    const int first = unsigned(work.first_channel) / Tile::Format::kBlockChannels;
+    const int n = i == 0 ? first : min(first + i, p.n_blocks - 1);
+    Tile::Format::fetch(p, {work.expert, n, block}, i * Tile::Format::kBlockBytes, copy);
   }
 }
 
-// Keeps memory busy across the gap between two launches.
+// This keeps memory busy across the gap between two launches.
 template <class Tile>
 __device__ __forceinline__ void prefetch_weights(const Params& p, const Work& work) {
   if (p.plan.prefetch_blocks == 0 || work.first_row > 0 || !cute::elect_one_sync()) return;
@@ -53,8 +53,8 @@ template <class Tile>
 __device__ __forceinline__ void load_tokens(const Params& p, const Work& work, Ring& ring,
                                             Tile& shared) {
   const auto [begin, end] = own_blocks(p);
-  // The last chunk may run into the next group. Those tokens' sums are never stored.
-  const unsigned chunks = ceil_div(work.rows, kChunk);
+  // The last chunk may run into the next group. Those tokens' accumulators are never stored.
+  const unsigned chunks = ceil_div(work.rows, kChunkRows);
   wait_for_previous_kernel();
 #pragma unroll 1
   for (int block = begin; block < end; ++block, ring.advance()) {
@@ -67,8 +67,8 @@ __device__ __forceinline__ void load_tokens(const Params& p, const Work& work, R
     do {  // the largest box that fits, at the end of what is left
       const int map = 31 - __clz(left);
       left ^= 1 << map;
-      copy.box(Tile::kTokensOffset + left * kChunk * kBlock, kChunk * kBlock << map, p.tokens[map],
-               0, work.first_row + left * kChunk, block * kBlock);
+      copy.box(Tile::kTokensOffset + left * kChunkRows * kRowBytes, kChunkRows * kRowBytes << map,
+               p.tokens[map], 0, work.first_row + left * kChunkRows, block * kBlockK);
     } while (left);
     copy.commit();
   }

@@ -1,5 +1,5 @@
-// The two ways to sum a tile over K. A format says what to multiply, and its loop says when: the
-// tensor core idles unless barriers, addresses and scales are dealt with while wgmmas run.
+// The two ways to accumulate a tile over K. A format says what to multiply, and its loop says when:
+// the tensor core idles unless barriers, addresses and scales are dealt with while wgmmas run.
 //
 // A consumer's share of a tile is kSlabs products of 64 by kWidth.
 #pragma once
@@ -8,22 +8,22 @@
 
 namespace qgemm {
 
-// The sums stay in the tensor core, which has the other consumer's wgmmas while this one waits.
-// The format has
+// The accumulators stay in the tensor core, which has the other consumer's wgmmas while this one
+// waits. The format has
 //
-//   start_block<kWidth>(in, sums)   starts the wgmmas of one block
-struct SumInTensorCore {
-  template <class Format, int kSlabs, int kWidth, class Feed, class Sums>
-  __device__ __forceinline__ static void run(const Params&, Feed& feed, Sums& sums) {
+//   start_block<kWidth>(in, acc)   starts the wgmmas of one block
+struct AccumulateInTensorCore {
+  template <class Format, int kSlabs, int kWidth, class Feed, class Accumulators>
+  __device__ __forceinline__ static void run(const Params&, Feed& feed, Accumulators& acc) {
     Operands in = feed.operands();
 #pragma unroll 1
     do {
-      Format::template start_block<kWidth>(in, sums);
+      Format::template start_block<kWidth>(in, acc);
       const bool arrived = feed.next_has_arrived();
       in = feed.advance();
-      await_wgmmas<kWidth>(sums);
+      await_wgmmas<kWidth>(acc);
       feed.release_last();
-      // Only now, because the loaders may be waiting for the stage just freed.
+      // The wait comes after the release, because the loaders may need the stage just freed.
       if (!arrived) feed.await();
     } while (!feed.ended());
   }
@@ -35,15 +35,16 @@ struct SumInTensorCore {
 //   start_product<kWidth>(in, slab, product)   starts the wgmmas of one slab's block
 //   Scales<kSlabs, kWidth>(p, in)              reads a block's scales, a block ahead
 //   scales.factors()                           a function of slab and element
-struct SumInRegisters {
-  template <class Format, int kSlabs, int kWidth, class Feed, class Sums>
-  __device__ __forceinline__ static void run(const Params& p, Feed& feed, Sums& sums) {
+struct AccumulateInRegisters {
+  template <class Format, int kSlabs, int kWidth, class Feed, class Accumulators>
+  __device__ __forceinline__ static void run(const Params& p, Feed& feed, Accumulators& acc) {
     using Scales = typename Format::template Scales<kSlabs, kWidth>;
     Operands in = feed.operands();
     Scales scales(p, in);
 #pragma unroll 1
     do {
-      // The wgmmas of a second slab leave time to ask later.
+      // Asking whether the next stage is full takes a while. With one slab the question must be
+      // early; with two, the second slab's wgmmas hide an ordinary wait.
       const bool arrived = kSlabs == 1 && feed.next_has_arrived();
       const auto factor = scales.factors();
 #pragma unroll
@@ -60,8 +61,8 @@ struct SumInRegisters {
         if (last) feed.release_last();
 #pragma unroll
         for (int i = 0; i < kWidth / 2; ++i)
-          sums[slab][i] = fmaf(product[0][i], factor(slab, i), sums[slab][i]);
-        pin<kWidth / 2>(sums[slab]);
+          acc[slab][i] = fmaf(product[0][i], factor(slab, i), acc[slab][i]);
+        pin<kWidth / 2>(acc[slab]);
       }
     } while (!feed.ended());
   }

@@ -15,28 +15,28 @@ struct alignas(8) Affine {
 
 template <int kChannels, int kRows>
 struct Output {
-  RingBarriers slots;
+  RingBarriers stores;
   uint64_t scales_ready;
   alignas(16) Affine channels[kChannels];
   float token_scales[kRows];
 };
 
-// The chunks of a tile that this CTA finishes, as a bit mask: chunk c goes to CTA c % splits.
+// The chunks of a tile that this CTA stores, as a bit mask: chunk c goes to CTA c % splits.
 __device__ inline unsigned chunks_of_cta(const Params& p, int rows) {
   return p.every_splits_bits << cute::block_rank_in_cluster() &
-         ((1u << ceil_div(rows, kChunk)) - 1);
+         ((1u << ceil_div(rows, kChunkRows)) - 1);
 }
 
-constexpr unsigned kWholeSlot = (1 << kSlotRows / kChunk) - 1;
+constexpr unsigned kWholeBuffer = (1 << kStoreRows / kChunkRows) - 1;
 
-// Those of `chunks` that share a slot with the one at `first_row`, from bit 0.
-__device__ inline unsigned chunks_of_slot(unsigned chunks, unsigned first_row) {
-  return chunks >> first_row / kChunk & kWholeSlot;
+// Those of `chunks` that share a store buffer with the one at `first_row`, from bit 0.
+__device__ inline unsigned chunks_of_buffer(unsigned chunks, unsigned first_row) {
+  return chunks >> first_row / kChunkRows & kWholeBuffer;
 }
 
-// A slot is [tokens, 64 channels], swizzled as the copy engine expects.
-__device__ inline unsigned slot_offset(unsigned token, unsigned channel) {
-  return token * 128 + (channel * 2 ^ token % 8 * 16);
+// A store buffer is [tokens, 64 channels], swizzled as TMA expects.
+__device__ inline unsigned store_offset(unsigned token, unsigned channel) {
+  return token * kSlab * 2 + (channel * 2 ^ token % 8 * 16);
 }
 
 template <bool kFp16>

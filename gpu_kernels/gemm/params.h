@@ -14,13 +14,13 @@ constexpr int kTokenMaps = 5;  // boxes of 16, 32, 64, 128 and 256 rows add up t
 
 // Row tiles in a band, so that a wave of 132 tiles is about square. Neither divides 132, or an SM
 // would get the same row tile, longer or shorter than the rest, in every wave.
-__host__ __device__ constexpr unsigned band_of(int channels) { return channels > kBlock ? 16 : 8; }
+__host__ __device__ constexpr unsigned band_of(int channels) { return channels > kBlockN ? 16 : 8; }
 
 struct Params {
   qgemm_matmul_args args;
   Plan plan;
-  int n_tiles, k_blocks;  // of 128
-  int channel_tiles;      // of this kernel's width
+  int n_blocks, k_blocks;
+  int channel_tiles;  // of this kernel's width
   cutlass::FastDivmod by_row_spacing, by_band_tiles;
   int block_cuts[kMaxSplits + 1];  // where each CTA of a cluster starts along K
   unsigned every_splits_bits;      // bits 0, splits, 2 splits...
@@ -29,7 +29,7 @@ struct Params {
 
   bool a_scales_in_columns;  // those of one K block lie side by side
   int a_scale_shift;         // log2 of the rows that share a scale
-  CUtensorMap weights, weight_scales, tokens[kTokenMaps], out_chunk, out_slot;
+  CUtensorMap weights, weight_scales, tokens[kTokenMaps], out_chunk, out_buffer;
 
   // An activation's scale for K block 0 is a_scales(expert)[a_scale_offset(own_row(expert, row))].
   __device__ int own_row(int expert, int row) const { return row - expert * capacity; }
@@ -55,12 +55,12 @@ struct Work {
 };
 
 // 128 channels by 128 of K.
-struct WeightTile {
-  int expert, tile, block;
+struct WeightBlock {
+  int expert, n, k;  // counted in blocks
 
-  // Its position in the tiled layouts, [E, T(N), T(K)].
+  // Its position in the blocked layouts, [E, T(N), T(K)].
   __device__ int64_t index(const Params& p) const {
-    return static_cast<int64_t>(expert * p.n_tiles + tile) * p.k_blocks + block;
+    return static_cast<int64_t>(expert * p.n_blocks + n) * p.k_blocks + k;
   }
 };
 

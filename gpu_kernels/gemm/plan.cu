@@ -6,10 +6,10 @@
 namespace qgemm {
 namespace {
 
-constexpr int kMinStages = 3;
-
+constexpr int kMinStages = 3;            // one being multiplied, one arriving and one being freed
+constexpr int kMostClusterWaves = 8;     // most of these clusters find no tile, and leave at once
 constexpr int kPrefetchBytes = 6 << 20;  // what memory delivers in the gap between two launches
-constexpr int kCachedBytes = 14 << 20;
+constexpr int kCachedBytes = 14 << 20;   // what stays in the L2 while weights stream through it
 
 // No grouping of these rows has more row tiles.
 int64_t most_row_tiles(const qgemm_matmul_args& args, int spacing) {
@@ -37,31 +37,33 @@ float expected_rows(const qgemm_matmul_args& args) {
 }
 
 Plan make_plan(const qgemm_matmul_args& args, const Variant& variant, int row_spacing, int splits,
-               int multiprocessors) {
+               Sms sms) {
   row_spacing = std::max(row_spacing, variant.row_step);  // so that no tile is empty
   const int tile_rows = ceil_div(row_spacing, variant.row_step) * variant.row_step;
   Plan plan = {&variant, row_spacing, tile_rows, splits};
   // A split launch is not persistent: it has a cluster for every tile that there could be.
   const int64_t tiles = most_row_tiles(args, row_spacing) * ceil_div(args.n, variant.channels);
-  if (splits > variant.max_splits || (splits > 1 && tiles * splits > 8 * multiprocessors))
-    return plan;
-  plan.ctas =
-      splits > 1 ? tiles * splits : std::min<int64_t>(tiles, multiprocessors * variant.ctas_per_sm);
+  // CTAs go to empty SMs first, so a grid that must leave some free has one for each of its own.
+  const int ctas_per_sm = splits > 1 ? kMostClusterWaves : variant.ctas_per_sm;
+  const int most_ctas = sms.count * (sms.leaves_others ? 1 : ctas_per_sm);
+  if (splits > variant.max_splits || (splits > 1 && tiles * splits > most_ctas)) return plan;
+  plan.ctas = std::min<int64_t>(tiles * splits, most_ctas);
+  plan.starts_next = !sms.leaves_others;
 
-  // Operand stages come first, once each consumer has two output slots, or all that a tile fills.
+  // Operand stages come first, once each consumer has two store buffers, or all that a tile fills.
   const int room = shared_bytes_per_cta(variant.ctas_per_sm) - variant.control_bytes;
-  const int chunks = ceil_div(tile_rows / kChunk, splits);
-  plan.slot_bytes = std::min(tile_rows, kSlotRows) * kSlab * 2;
-  const int slot_pair = kConsumers * plan.slot_bytes;
-  const int least_slots = variant.channels > kBlock || tile_rows > kSlotRows ? 2 : 1;
-  plan.stage_bytes = variant.stage_head_bytes + tile_rows * kBlock;
-  const int stages = std::min((room - least_slots * slot_pair) / plan.stage_bytes, kMaxDepth);
+  const int chunks = ceil_div(tile_rows / kChunkRows, splits);
+  plan.store_bytes = std::min(tile_rows, kStoreRows) * kSlab * 2;
+  const int buffer_pair = kConsumers * plan.store_bytes;
+  const int least_buffers = variant.channels > kBlockN || tile_rows > kStoreRows ? 2 : 1;
+  plan.stage_bytes = variant.stage_head_bytes + tile_rows * kRowBytes;
+  const int stages = std::min((room - least_buffers * buffer_pair) / plan.stage_bytes, kMaxDepth);
   const int ring_bytes = stages * plan.stage_bytes;
-  const int inbox_bytes = chunks * splits * kChunk * variant.channels * sizeof(float);
-  if (stages < kMinStages || (splits > 1 && inbox_bytes > ring_bytes)) return plan;
+  const int partial_bytes = chunks * splits * kChunkRows * variant.channels * sizeof(float);
+  if (stages < kMinStages || (splits > 1 && partial_bytes > ring_bytes)) return plan;
   plan.stages = stages;
-  plan.slots = std::min((room - ring_bytes) / slot_pair, kMaxDepth);
-  plan.shared_bytes = variant.control_bytes + ring_bytes + plan.slots * slot_pair;
+  plan.store_buffers = std::min((room - ring_bytes) / buffer_pair, kMaxDepth);
+  plan.shared_bytes = variant.control_bytes + ring_bytes + plan.store_buffers * buffer_pair;
 
   // Weights that pass once or twice should not push small activations and outputs out of the L2.
   const float rows = expected_rows(args);

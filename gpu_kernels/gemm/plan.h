@@ -5,16 +5,18 @@
 
 #include <vector>
 
-#include "qgemm.h"
+#include "qgemm_tuning.h"
 
 namespace qgemm {
 
-constexpr int kBlock = 128;  // a weight tile's channels, and the K of one pipeline stage
-constexpr int kSlab = 64;    // the channels of one wgmma
-constexpr int kChunk = 16;   // token rows come in chunks: wgmma widths, copies, stores
+constexpr int kBlockN = 128;        // the channels of a weight block
+constexpr int kBlockK = 128;        // the K of a weight block, and of a pipeline stage
+constexpr int kRowBytes = kBlockK;  // a row of FP8 in a stage: exactly one line of the 128B swizzle
+constexpr int kSlab = 64;           // the M of one wgmma
+constexpr int kChunkRows = 16;      // tokens come in chunks: wgmma widths, loads, stores
+constexpr int kStoreRows = 64;      // a store buffer holds so many tokens of one slab of channels
 constexpr int kConsumers = 2;
 constexpr int kMaxDepth = 16;  // of a ring
-constexpr int kSlotRows = 64;  // an output slot holds so many rows of one slab
 constexpr int kMaxSplits = 8;  // the largest portable cluster
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -24,21 +26,35 @@ constexpr int shared_bytes_per_cta(int ctas_per_sm) { return (228 / ctas_per_sm 
 
 struct Plan;
 
-// A format's K block of 128 channels, for the cost model. Times are in nanoseconds.
-struct BlockCost {
-  float weight_bytes;  // in global memory
-  float fixed, row;    // of the SM's throughput: once, and for each token
-  float serial;        // while a consumer has no wgmma in flight
-};
-
+// A compiled kernel: one format at one tile shape.
 struct Variant {
   const char* name;
   int channels, max_rows, row_step, max_splits, ctas_per_sm;
   int consumer_channels, consumer_rows;  // the largest share of a tile
   int control_bytes;                     // shared memory before the rings
   int stage_head_bytes;                  // a stage without its tokens
-  BlockCost cost;
+  int weight_bytes;                      // a weight block in global memory
+  qgemm_block_cost cost;
+  bool (*serves)(const qgemm_matmul_args&);
   void (*launch)(const qgemm_matmul_args&, const Plan&, void* stream);
+};
+
+using Variants = std::vector<Variant>;
+
+// Each file of formats/ defines this for its format.
+template <qgemm_format>
+const Variants& compiled_variants();
+
+// The SMs that a GEMM may use.
+struct Sms {
+  int count;
+  bool leaves_others;  // the GPU has more, and they must stay free
+
+  // `limit` is 0 for none.
+  static Sms of(int multiprocessors, int limit) {
+    const bool limited = limit > 0 && limit < multiprocessors;
+    return {limited ? limit : multiprocessors, limited};
+  }
 };
 
 struct Plan {
@@ -49,31 +65,20 @@ struct Plan {
   int ctas;         // the grid
   int stages;       // depth of the operand ring
   int stage_bytes;
-  int slots;  // depth of each consumer's output ring
-  int slot_bytes;
+  int store_buffers;  // depth of each consumer's store ring
+  int store_bytes;
   int shared_bytes;
 
   int prefetch_blocks;  // K blocks pulled into L2 while the previous kernel runs
   bool stream_weights;  // each is read once, so it may leave L2 first
+  bool starts_next;     // the next kernel may start, on any SM, before this one ends
 };
-
-using Variants = std::vector<Variant>;
-
-const Variants& sparse_fp8_variants();
-const Variants& fp8_variants();
-const Variants& promoted_fp8_variants();
-const Variants& block_fp8_variants();
-const Variants& w4a8_variants();
-const Variants& w4a8_sglang_variants();
 
 // The rows that one expert is expected to have.
 float expected_rows(const qgemm_matmul_args& args);
 
-// Fills in the rest of a plan. Its `stages` is 0 if the choice does not fit in shared memory.
+// Fills in the rest of a plan. Its `stages` is 0 if the choice does not fit.
 Plan make_plan(const qgemm_matmul_args& args, const Variant& variant, int row_spacing, int splits,
-               int multiprocessors);
-
-// The plan that the cost model expects to be fastest.
-Plan choose_plan(const qgemm_matmul_args& args, const Variants& variants, int multiprocessors);
+               Sms sms);
 
 }  // namespace qgemm

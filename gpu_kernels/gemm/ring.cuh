@@ -36,7 +36,7 @@ __device__ inline void warp_arrive(uint64_t* barrier) {
 struct RingBarriers {
   uint64_t full[kMaxDepth], empty[kMaxDepth];
 
-  // By one elected thread: spread over lanes, each barrier would cost a fence of its own.
+  // One elected thread calls this. Spread over lanes, each barrier would cost a fence of its own.
   __device__ void initialize(int fillers, int emptiers) {
 #pragma unroll
     for (int i = 0; i < kMaxDepth; ++i)

@@ -19,7 +19,8 @@ __global__ void __launch_bounds__(kWarps * 32)
     const int at = min(row, rows - 1);
     return (row < end) & ((index[at] != index[max(at - 1, 0)]) | (row == 0));
   };
-  wait_then_start_next_kernel();
+  wait_for_previous_kernel();
+  start_next_kernel();
 
   int count = 0;
 #pragma unroll 8

@@ -1,4 +1,4 @@
-// Describes arrays to the copy engine (TMA). Loads outside an array give zeros; stores are dropped.
+// Describes arrays to TMA. Loads outside an array give zeros; stores are dropped.
 #pragma once
 
 #include <cuda.h>
@@ -38,7 +38,7 @@ inline CUtensorMap tensor_map(const Array& array, int box_rows, int box_columns,
              CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
-    throw std::runtime_error("describing an operand to the copy engine: CUDA driver error " +
+    throw std::runtime_error("describing an operand to TMA: CUDA driver error " +
                              std::to_string(result));
   }
   return map;

@@ -1,5 +1,5 @@
 // A compiled kernel's shape, and how it lays out shared memory: this struct, then the ring of
-// operand stages, then each consumer's ring of output slots.
+// operand stages, then each consumer's ring of store buffers.
 #pragma once
 
 #include "gemm/output.cuh"
@@ -14,24 +14,28 @@ struct alignas(kSwizzleBytes) Tile : Format_::template Orientation<kChannels_, k
   using Format = Format_;
   using Orientation = typename Format::template Orientation<kChannels_, kMaxRows_>;
   static constexpr int kChannels = kChannels_, kMaxRows = kMaxRows_, kCtasPerSm = kCtasPerSm_;
-  static constexpr int kWeightTiles = kChannels / Format::kTileChannels;
+  static constexpr int kWeightBlocks = kChannels / Format::kBlockChannels;
 
-  // A stage is weight tiles, block scales and tokens.
+  // A stage is weight blocks, block scales and tokens.
   using ScaleLoader = typename Format::template ScaleLoader<kMaxRows>;
-  static constexpr int kScalesOffset = kWeightTiles * Format::kTileBytes;
+  static constexpr int kScalesOffset = kWeightBlocks * Format::kBlockBytes;
   static constexpr int kTokensOffset =
       ceil_div(kScalesOffset + Format::scale_bytes(kMaxRows), kSwizzleBytes) * kSwizzleBytes;
   static constexpr bool kBlockScales = Format::scale_bytes(kMaxRows) > 0;
 
+  static_assert(kChannels % Format::kBlockChannels == 0, "a tile holds whole weight blocks");
+  static_assert(kChunkRows * kRowBytes % kSwizzleBytes == 0, "every stage must stay aligned");
+  static_assert(kMaxRows / kChunkRows < 32, "a tile's chunks must fit in a bit mask");
+
   RingBarriers stages;
   int rows[kMaxDepth];  // of the tile that a stage belongs to; 0 when the work is done
-  uint64_t peers_idle, inbox_full;
+  uint64_t peers_idle, partials_full;
   Output<Orientation::kConsumerChannels, kMaxRows> outputs[kConsumers];
 
   // The chunks of a tile that a consumer stores, as a bit mask.
   __device__ static unsigned own_chunks(const Params& p, int rows, int consumer) {
-    constexpr unsigned kShare = (1 << Orientation::kConsumerRows / kChunk) - 1;
-    return chunks_of_cta(p, rows) & (kShare << Orientation::first_token(consumer) / kChunk);
+    constexpr unsigned kShare = (1 << Orientation::kConsumerRows / kChunkRows) - 1;
+    return chunks_of_cta(p, rows) & (kShare << Orientation::first_token(consumer) / kChunkRows);
   }
 
   __device__ uint8_t* buffers() { return reinterpret_cast<uint8_t*>(this + 1); }
@@ -40,10 +44,11 @@ struct alignas(kSwizzleBytes) Tile : Format_::template Orientation<kChannels_, k
     return {stages, buffers(), plan.stages, plan.stage_bytes};
   }
 
-  __device__ Ring output_ring(const Plan& plan, int consumer) {
-    return {outputs[consumer].slots,
-            buffers() + plan.stages * plan.stage_bytes + consumer * plan.slots * plan.slot_bytes,
-            plan.slots, plan.slot_bytes};
+  __device__ Ring store_ring(const Plan& plan, int consumer) {
+    return {outputs[consumer].stores,
+            buffers() + plan.stages * plan.stage_bytes +
+                consumer * plan.store_buffers * plan.store_bytes,
+            plan.store_buffers, plan.store_bytes};
   }
 };
 

@@ -1,7 +1,7 @@
 // The orientation for many tokens that have a scale in every K block. With tokens as wgmma's
 // operand A, a thread holds two of them in a slab instead of 32, and needs that many fewer scales.
-// A consumer multiplies one weight tile by slabs of 64 tokens: by both if the stage has a tile for
-// each consumer, and otherwise by one.
+// A consumer multiplies one weight block by slabs of 64 tokens: by both if the stage has a block
+// for each consumer, and otherwise by one.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
@@ -13,64 +13,65 @@ namespace qgemm {
 
 template <int kChannels, int kMaxRows>
 struct TokensAsA {
-  static_assert(kMaxRows == 2 * kSlab);
+  static_assert(kMaxRows == kConsumers * kSlab, "one weight block is shared by slabs of tokens");
+  static_assert(kSlab == kStoreRows, "a slab of tokens must fill a store buffer");
   static constexpr int kRowStep = kSlab;
   static constexpr bool kSplitsK = false;
-  static constexpr int kConsumerChannels = kBlock;
-  static constexpr int kSlabs = kChannels / kBlock;
+  static constexpr int kConsumerChannels = kBlockN;
+  static constexpr int kSlabs = kChannels / kBlockN;
   static constexpr int kConsumerRows = kSlabs * kSlab;
 
   // Element 4 j + 2 h + c of a slab is token fragment_row() + 8 h, channel 8 j + fragment_column()
   // + c.
-  using Sums = float[kSlabs][kBlock / 2];
+  using Accumulators = float[kSlabs][kBlockN / 2];
 
-  __device__ static int first_channel(int consumer) { return kSlabs == 1 ? 0 : consumer * kBlock; }
+  __device__ static int first_channel(int consumer) { return kSlabs == 1 ? 0 : consumer * kBlockN; }
   __device__ static int first_token(int consumer) { return kSlabs == 1 ? consumer * kSlab : 0; }
 
   template <class Body>
   __device__ __forceinline__ static void with_share(int rows, int, Body body) {
     if (kSlabs > 1 && rows > kSlab) {
-      body(cute::Int<kSlabs>{}, cute::Int<kBlock>{});
+      body(cute::Int<kSlabs>{}, cute::Int<kBlockN>{});
     } else {
-      body(cute::Int<1>{}, cute::Int<kBlock>{});
+      body(cute::Int<1>{}, cute::Int<kBlockN>{});
     }
   }
 
-  // The sums are scaled already.
+  // The accumulators are scaled already.
   template <bool kFp16, class Output>
-  __device__ __forceinline__ static void finish(const Params& p, Sums& sums, unsigned chunks,
-                                                int consumer, const Output& output, Ring& slots) {
-    if (p.args.bias) add_bias(sums, output.channels + fragment_column());
+  __device__ __forceinline__ static void epilogue(const Params& p, Accumulators& acc,
+                                                  unsigned chunks, int consumer,
+                                                  const Output& output, Ring& stores) {
+    if (p.args.bias) add_bias(acc, output.channels + fragment_column());
     const unsigned token = warpgroup_thread() / 32 * 16 + lane() % 16;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      if (chunks_of_slot(chunks, first_token(consumer) + slab * kSlab) == 0) break;
+      if (chunks_of_buffer(chunks, first_token(consumer) + slab * kSlab) == 0) break;
 #pragma unroll
-      for (int first = 0; first < kBlock; first += kSlab) {
-        slots.await_empty();
+      for (int first = 0; first < kBlockN; first += kSlab) {
+        stores.await_empty();
 #pragma unroll
         for (int channel = 0; channel < kSlab; channel += 16) {
-          const float* sum = &sums[slab][(first + channel) / 2];
+          const float* sum = &acc[slab][(first + channel) / 2];
           uint32_t pairs[4];
 #pragma unroll
           for (int i = 0; i < 4; ++i) pairs[i] = round_pair<kFp16>(sum[2 * i], sum[2 * i + 1]);
           store_matrices<cute::SM90_U32x4_STSM_N>(
-              pairs, slots.buffer() + slot_offset(token, channel + lane() / 16 * 8));
+              pairs, stores.buffer() + store_offset(token, channel + lane() / 16 * 8));
         }
-        warp_arrive(slots.full());
-        slots.advance();
+        warp_arrive(stores.full());
+        stores.advance();
       }
     }
   }
 
  private:
-  __device__ __forceinline__ static void add_bias(Sums& sums, const Affine* channels) {
+  __device__ __forceinline__ static void add_bias(Accumulators& acc, const Affine* channels) {
 #pragma unroll
-    for (int i = 0; i < kBlock / 2; ++i) {
+    for (int i = 0; i < kBlockN / 2; ++i) {
       const float bias = channels[i / 4 * 8 + i % 2].bias;
-
 #pragma unroll
-      for (auto& slab : sums) slab[i] += bias;
+      for (auto& slab : acc) slab[i] += bias;
     }
   }
 };

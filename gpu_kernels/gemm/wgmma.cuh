@@ -16,7 +16,7 @@ namespace qgemm {
 constexpr int kDenseStep = 32;   // K of one dense wgmma
 constexpr int kSparseStep = 64;  // K of one sparse wgmma
 
-// 128-byte rows in shared memory, swizzled as the copy engine leaves them.
+// 128-byte rows in shared memory, swizzled as TMA leaves them.
 class SharedMatrix {
  public:
   __device__ explicit SharedMatrix(const uint8_t* start)
@@ -28,7 +28,7 @@ class SharedMatrix {
     return part;
   }
 
-  // Has the address worked out here, and not where it is used.
+  // Makes the compiler work the address out here, and not where it is used.
   __device__ void pin() { cute::warpgroup_fence_operand(address_); }
 
   // The descriptor of the part that starts `bytes` further on.
@@ -58,13 +58,13 @@ using Sparse =
     decltype(gmma::ss_op_selector_sparse<E4m3, E4m3, float, Shape<kRows, kSparseStep>>());
 
 template <class Function, int... kIndex>
-__device__ __forceinline__ void spread(float* sums, std::integer_sequence<int, kIndex...>,
+__device__ __forceinline__ void spread(float* acc, std::integer_sequence<int, kIndex...>,
                                        Function function) {
-  function(sums[kIndex]...);
+  function(acc[kIndex]...);
 }
 
 template <int kRows>
-using Sums = std::make_integer_sequence<int, kRows / 2>;
+using Accumulators = std::make_integer_sequence<int, kRows / 2>;
 
 __device__ constexpr auto keep(bool add) {
   return add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero;
@@ -73,16 +73,16 @@ __device__ constexpr auto keep(bool add) {
 }  // namespace atoms
 
 template <int kRows>
-__device__ __forceinline__ void wgmma(uint64_t weights, uint64_t tokens, float* sums, bool add) {
-  atoms::spread(sums, atoms::Sums<kRows>{}, [&](auto&... sum) {
+__device__ __forceinline__ void wgmma(uint64_t weights, uint64_t tokens, float* acc, bool add) {
+  atoms::spread(acc, atoms::Accumulators<kRows>{}, [&](auto&... sum) {
     atoms::Dense<kRows>::fma(weights, tokens, sum..., atoms::keep(add));
   });
 }
 
 template <int kRows>
-__device__ __forceinline__ void wgmma(const uint32_t (&weights)[4], uint64_t tokens, float* sums,
+__device__ __forceinline__ void wgmma(const uint32_t (&weights)[4], uint64_t tokens, float* acc,
                                       bool add) {
-  atoms::spread(sums, atoms::Sums<kRows>{}, [&](auto&... sum) {
+  atoms::spread(acc, atoms::Accumulators<kRows>{}, [&](auto&... sum) {
     atoms::FromRegisters<kRows>::fma(weights[0], weights[1], weights[2], weights[3], tokens, sum...,
                                      atoms::keep(add));
   });
@@ -90,8 +90,8 @@ __device__ __forceinline__ void wgmma(const uint32_t (&weights)[4], uint64_t tok
 
 template <int kRows>
 __device__ __forceinline__ void sparse_wgmma(uint64_t weights, uint32_t positions, uint64_t tokens,
-                                             float* sums) {
-  atoms::spread(sums, atoms::Sums<kRows>{}, [&](auto&... sum) {
+                                             float* acc) {
+  atoms::spread(acc, atoms::Accumulators<kRows>{}, [&](auto&... sum) {
     atoms::Sparse<kRows>::fma(weights, tokens, sum..., positions);
   });
 }
@@ -103,22 +103,21 @@ __device__ __forceinline__ void pin(Register* registers) {
   for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(registers[i]);
 }
 
-// Starts the wgmmas that `issue` names, on `sums`.
+// Starts the wgmmas that `issue` names, on `acc`.
 template <int kRows, int kSlabs, int kSize, class Issue>
-__device__ __forceinline__ void start_wgmmas(float (&sums)[kSlabs][kSize], Issue issue) {
+__device__ __forceinline__ void start_wgmmas(float (&acc)[kSlabs][kSize], Issue issue) {
 #pragma unroll
-  for (auto& slab : sums) pin<kRows / 2>(slab);
-
+  for (auto& slab : acc) pin<kRows / 2>(slab);
   cute::warpgroup_arrive();
   issue();
   cute::warpgroup_commit_batch();
 }
 
 template <int kRows, int kSlabs, int kSize>
-__device__ __forceinline__ void await_wgmmas(float (&sums)[kSlabs][kSize]) {
+__device__ __forceinline__ void await_wgmmas(float (&acc)[kSlabs][kSize]) {
   cute::warpgroup_wait<0>();
 #pragma unroll
-  for (auto& slab : sums) pin<kRows / 2>(slab);
+  for (auto& slab : acc) pin<kRows / 2>(slab);
 }
 
 // Starts one slab's product over one K block. `a(step)` is a descriptor or a register fragment.
@@ -127,7 +126,7 @@ __device__ __forceinline__ void start_dense_product(A a, SharedMatrix b,
                                                     float (&product)[1][kRows / 2]) {
   start_wgmmas<kRows>(product, [&] {
 #pragma unroll
-    for (int step = 0; step < kBlock / kDenseStep; ++step) {
+    for (int step = 0; step < kBlockK / kDenseStep; ++step) {
       wgmma<kRows>(a(step), b.at(step * kDenseStep), product[0], step > 0);
     }
   });

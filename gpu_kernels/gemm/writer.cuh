@@ -1,5 +1,5 @@
 // A consumer's writer warp. It fetches a tile's scales and bias while the tile is multiplied, and
-// stores the tile's output slots while the next one is, so the consumer never touches global
+// stores the tile's store buffers while the next one is, so the consumer never touches global
 // memory.
 #pragma once
 
@@ -47,9 +47,9 @@ __device__ __forceinline__ void fetch_scales(const Params& p, const Work& work, 
   warp_arrive(&output.scales_ready);
 }
 
-// The copy engine cannot stop at a group's last row, nor write rows that are not aligned.
+// TMA cannot stop at a group's last row, nor write rows that are not aligned.
 template <class Value>
-__device__ __forceinline__ void store_by_lanes(const Params& p, const uint8_t* slot, int row,
+__device__ __forceinline__ void store_by_lanes(const Params& p, const uint8_t* buffer, int row,
                                                int rows, int first_channel) {
   constexpr unsigned kWidth = sizeof(Value) / 2, kPerRow = kSlab / kWidth;
   uint16_t* const out =
@@ -59,30 +59,32 @@ __device__ __forceinline__ void store_by_lanes(const Params& p, const uint8_t* s
     const int token = i / kPerRow, channel = i % kPerRow * kWidth;
     if (first_channel + channel >= p.args.n) continue;
     *reinterpret_cast<Value*>(out + (token * p.args.n + channel)) =
-        *reinterpret_cast<const Value*>(slot + slot_offset(token, channel));
+        *reinterpret_cast<const Value*>(buffer + store_offset(token, channel));
   }
 }
 
-// The chunks in `chunks` of a slot that starts at `row`, with `rows` left in the tile.
-__device__ __forceinline__ void store_slot(const Params& p, const uint8_t* slot, unsigned chunks,
-                                           int row, int rows, int first_channel) {
+// The chunks in `chunks` of a store buffer that starts at `row`, with `rows` left in the tile.
+__device__ __forceinline__ void store_buffer(const Params& p, const uint8_t* buffer,
+                                             unsigned chunks, int row, int rows,
+                                             int first_channel) {
   const auto store = [&](const CUtensorMap& box, int first) {
     if (!cute::elect_one_sync()) return;
     cute::tma_store_fence();
-    cute::SM90_TMA_STORE_3D::copy(&box, slot + slot_offset(first, 0), first_channel, row + first,
+    cute::SM90_TMA_STORE_3D::copy(&box, buffer + store_offset(first, 0), first_channel, row + first,
                                   0);
   };
-  if (p.out_aligned && rows >= kSlotRows && chunks == kWholeSlot) {
-    store(p.out_slot, 0);
+  if (p.out_aligned && rows >= kStoreRows && chunks == kWholeBuffer) {
+    store(p.out_buffer, 0);
   } else {
 #pragma unroll 1
     for (; chunks; chunks &= chunks - 1) {
-      const int first = (__ffs(chunks) - 1) * kChunk, count = min(rows - first, kChunk);
+      const int first = (__ffs(chunks) - 1) * kChunkRows, count = min(rows - first, kChunkRows);
       if (!p.out_aligned) {
-        store_by_lanes<uint16_t>(p, slot + slot_offset(first, 0), row + first, count,
+        store_by_lanes<uint16_t>(p, buffer + store_offset(first, 0), row + first, count,
                                  first_channel);
-      } else if (count < kChunk) {
-        store_by_lanes<uint4>(p, slot + slot_offset(first, 0), row + first, count, first_channel);
+      } else if (count < kChunkRows) {
+        store_by_lanes<uint4>(p, buffer + store_offset(first, 0), row + first, count,
+                              first_channel);
       } else {
         store(p.out_chunk, first);
       }
@@ -93,26 +95,26 @@ __device__ __forceinline__ void store_slot(const Params& p, const uint8_t* slot,
 }
 
 template <class Tile>
-__device__ __forceinline__ void write_tile(const Params& p, const Work& work, Ring& slots,
+__device__ __forceinline__ void write_tile(const Params& p, const Work& work, Ring& stores,
                                            Tile& shared, int consumer) {
   const int first_channel = work.first_channel + Tile::first_channel(consumer);
   const unsigned chunks = Tile::own_chunks(p, work.rows, consumer);
   if (chunks == 0) return;
   wait_for_previous_kernel();
-  // The last tile's scales are free: its slots were filled after they were read.
+  // The last tile's scales are free: its store buffers were filled after they were read.
   fetch_scales<Tile>(p, work, first_channel, shared.outputs[consumer]);
 
 #pragma unroll 1
-  for (int row = 0; row < work.rows; row += kSlotRows) {
-    const unsigned own = chunks_of_slot(chunks, row);
+  for (int row = 0; row < work.rows; row += kStoreRows) {
+    const unsigned own = chunks_of_buffer(chunks, row);
     if (own == 0) continue;
 #pragma unroll 1
     for (int channel = 0; channel < Tile::kConsumerChannels; channel += kSlab) {
-      slots.await_full();
-      store_slot(p, slots.buffer(), own, work.first_row + row, work.rows - row,
-                 first_channel + channel);
-      slots.release(slots.index());
-      slots.advance();
+      stores.await_full();
+      store_buffer(p, stores.buffer(), own, work.first_row + row, work.rows - row,
+                   first_channel + channel);
+      stores.release(stores.index());
+      stores.advance();
     }
   }
 }

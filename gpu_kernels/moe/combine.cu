@@ -1,7 +1,7 @@
 // The weighted sum of each token's rows. A thread owns its outputs, so the order never varies.
 #include "launch.cuh"
 #include "moe/slots.cuh"
-#include "quantize/chunk.cuh"
+#include "quantize/vector.cuh"
 
 namespace qgemm {
 namespace {
@@ -11,18 +11,19 @@ constexpr int kRowsInFlight = 8;
 
 template <class Out, class Weight, bool kAligned>
 __global__ void __launch_bounds__(kThreads) combine_rows(const qgemm_combine_args args) {
-  wait_then_start_next_kernel();
-  const int token = blockIdx.x, column = (blockIdx.y * kThreads + threadIdx.x) * kChunk;
+  wait_for_previous_kernel();
+  start_next_kernel();
+  const int token = blockIdx.x, column = (blockIdx.y * kThreads + threadIdx.x) * kVectorWidth;
   const int end = (token + 1) * args.top_k, slots = args.tokens * args.top_k;
   const auto* y = static_cast<const nv_bfloat16*>(args.y);
   const auto* all_weights = static_cast<const Weight*>(args.weights);
 
-  float sums[kChunk] = {};
+  float sums[kVectorWidth] = {};
 #pragma unroll 1
   for (int first = token * args.top_k; first < end; first += kRowsInFlight) {
     int rows[kRowsInFlight];
     Weight weights[kRowsInFlight];
-    Chunk<nv_bfloat16> chunks[kRowsInFlight];
+    Vector<nv_bfloat16> vectors[kRowsInFlight];
 #pragma unroll
     for (int j = 0; j < kRowsInFlight; ++j) {
       const int slot = first + j;
@@ -31,20 +32,20 @@ __global__ void __launch_bounds__(kThreads) combine_rows(const qgemm_combine_arg
     }
 #pragma unroll
     for (int j = 0; j < kRowsInFlight; ++j) {
-      chunks[j] = Chunk<nv_bfloat16>::load<kAligned>(y + int64_t{rows[j]} * args.n, column,
-                                                     is_row(rows[j], slots) ? args.n : 0);
+      vectors[j] = Vector<nv_bfloat16>::load<kAligned>(y + int64_t{rows[j]} * args.n, column,
+                                                       is_row(rows[j], slots) ? args.n : 0);
     }
 #pragma unroll
     for (int j = 0; j < kRowsInFlight; ++j) {
       const float weight = is_row(rows[j], slots) ? static_cast<float>(weights[j]) : 0.0f;
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) sums[i] = fmaf(weight, chunks[j][i], sums[i]);
+      for (int i = 0; i < kVectorWidth; ++i) sums[i] = fmaf(weight, vectors[j][i], sums[i]);
     }
   }
 
-  Chunk<Out> result;
+  Vector<Out> result;
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) result.set(i, Out(sums[i]));
+  for (int i = 0; i < kVectorWidth; ++i) result.set(i, Out(sums[i]));
   result.template store<kAligned>(static_cast<Out*>(args.out) + int64_t{token} * args.n, column,
                                   args.n);
 }
@@ -53,13 +54,14 @@ void combine(const qgemm_combine_args& args, void* stream) {
   check_slots(args.tokens, args.top_k);
   require(args.n >= 0 && args.n <= QGEMM_MAX_CHANNELS, "n must be from 0 to QGEMM_MAX_CHANNELS");
   if (args.tokens == 0 || args.n == 0) return;
-  const dim3 grid(args.tokens, (args.n + kThreads * kChunk - 1) / (kThreads * kChunk));
+  require_hopper();
+  const dim3 grid(args.tokens, (args.n + kThreads * kVectorWidth - 1) / (kThreads * kVectorWidth));
   with_dtype(args.out_dtype, [&](auto out) {
     with_dtype(args.weights_dtype, [&](auto weight) {
       using Out = decltype(out);
       using Weight = decltype(weight);
       const bool aligned =
-          Chunk<nv_bfloat16>::aligned(args.y, args.n) && Chunk<Out>::aligned(args.out, args.n);
+          Vector<nv_bfloat16>::aligned(args.y, args.n) && Vector<Out>::aligned(args.out, args.n);
       launch(aligned ? combine_rows<Out, Weight, true> : combine_rows<Out, Weight, false>,
              {grid, dim3(kThreads)}, stream, args);
     });

@@ -25,6 +25,7 @@ void gather(const qgemm_quantize_args& args, const RoutedRows& routed, void* str
   check_sizes(args);
   check_slots(args.capacity, routed.top_k);
   require(args.experts == 1, "gathering takes one list of tokens: experts must be 1");
+  require_hopper();
   with_dtype(args.x_dtype, [&](auto element) {
     quantize_each_row<StoredRow, decltype(element)>(args, routed, stream);
   });

@@ -39,7 +39,8 @@ template <class Id>
 __global__ void __launch_bounds__(32 * kWarps) route_slots(const qgemm_route_args args) {
   __shared__ int lower_by_warp[kWarps], own_by_warp[kWarps];
   const int own_expert = blockIdx.x, lane = threadIdx.x, warp = threadIdx.y;
-  wait_then_start_next_kernel();
+  wait_for_previous_kernel();
+  start_next_kernel();
 
   int lower = 0, own = 0;
   visit_slots<Id>(args, [&](int, int expert) {
@@ -72,6 +73,7 @@ void route(const qgemm_route_args& args, void* stream) {
               args.first_expert <= INT32_MAX - args.experts,
           "experts must be from 1 to QGEMM_MAX_EXPERTS, and their ids from 0 to INT32_MAX - 1");
   require(args.id_bytes == 4 || args.id_bytes == 8, "id_bytes must be 4 or 8");
+  require_hopper();
   launch(args.id_bytes == 4 ? route_slots<uint32_t> : route_slots<uint64_t>,
          {dim3(args.experts + 1), dim3(32, kWarps)}, stream, args);
 }

@@ -12,12 +12,12 @@ struct SwigluRow {
   static constexpr int kHeld = kAligned ? 2 : 1;  // two loads each
 
   struct Halves {
-    Chunk<T> gate, up;
+    Vector<T> gate, up;
 
-    __device__ operator Chunk<float>() const {
-      Chunk<float> product;
+    __device__ operator Vector<float>() const {
+      Vector<float> product;
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
+      for (int i = 0; i < kVectorWidth; ++i) {
         product.set(i, __fdividef(gate[i], 1.0f + __expf(-gate[i])) * up[i]);
       }
       return product;
@@ -32,14 +32,15 @@ struct SwigluRow {
         length(in_use ? args.k : 0) {}
 
   __device__ Halves load(unsigned column) const {
-    return {Chunk<T>::template load<kAligned>(gate, column, length),
-            Chunk<T>::template load<kAligned>(gate + length, column, length)};
+    return {Vector<T>::template load<kAligned>(gate, column, length),
+            Vector<T>::template load<kAligned>(gate + length, column, length)};
   }
 };
 
 void swiglu(const qgemm_quantize_args& args, void* stream) {
   check_sizes(args);
   require(args.x_dtype == QGEMM_BF16, "SwiGLU takes bf16");
+  require_hopper();
   quantize_each_row<SwigluRow, nv_bfloat16>(args, SameRow{}, stream);
 }
 

@@ -4,7 +4,7 @@
 #include <cuda_fp8.h>
 
 #include "qgemm_quantize.h"
-#include "quantize/chunk.cuh"
+#include "quantize/vector.cuh"
 
 namespace qgemm {
 
@@ -15,16 +15,16 @@ using Magnitude = uint32_t;
 __device__ inline Magnitude magnitude(float x) { return __float_as_uint(x) & 0x7fffffff; }
 
 template <class T>
-__device__ Magnitude amax_of(const Chunk<T>& x) {
+__device__ Magnitude amax_of(const Vector<T>& x) {
   uint32_t amax = 0;
   if constexpr (sizeof(T) == 4) {
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) amax = max(amax, magnitude(x[i]));
+    for (int i = 0; i < kVectorWidth; ++i) amax = max(amax, magnitude(x[i]));
     return amax;
   } else {
 #pragma unroll
     for (uint32_t pair : x.words) amax = __vmaxu2(amax, pair & 0x7fff7fff);
-    const Chunk<T> pair = {{amax}};
+    const Vector<T> pair = {{amax}};
     return max(magnitude(pair[0]), magnitude(pair[1]));
   }
 }
@@ -50,7 +50,7 @@ class Encoder {
   }
 
   template <class T>
-  __device__ Chunk<uint8_t> operator()(const Chunk<T>& x) const {
+  __device__ Vector<uint8_t> operator()(const Vector<T>& x) const {
     return {{encode(x[0], x[1], x[2], x[3]), encode(x[4], x[5], x[6], x[7])}};
   }
 

@@ -7,7 +7,8 @@ namespace {
 // Each block leaves one maximum in the workspace, which therefore needs no clearing.
 template <class Row>
 __global__ void __launch_bounds__(kMaxTeam) find_amax(const qgemm_quantize_args args) {
-  wait_then_start_next_kernel();
+  wait_for_previous_kernel();
+  start_next_kernel();
   Magnitude amax = 0;
   for (int row = blockIdx.x * blockDim.y + threadIdx.y; row < args.experts * args.capacity;
        row += gridDim.x * blockDim.y) {
@@ -34,6 +35,7 @@ void quantize_tensor(const qgemm_quantize_args& args, void* stream) {
 
 void quantize(const qgemm_quantize_args& args, void* stream) {
   check_sizes(args);
+  require_hopper();
   with_dtype(args.x_dtype, [&](auto element) {
     using T = decltype(element);
     if (args.granularity == QGEMM_STATIC_TENSOR || args.granularity == QGEMM_PER_TENSOR) {

@@ -7,7 +7,7 @@
 
 namespace qgemm {
 
-constexpr int kScaleBlock = kHalfWarp * kChunk;
+constexpr int kScaleGroup = kHalfWarp * kVectorWidth;
 
 template <class T, bool kAlignedRows>
 struct StoredRow {
@@ -21,8 +21,8 @@ struct StoredRow {
   __device__ StoredRow(const qgemm_quantize_args& args, int row, bool in_use)
       : x(static_cast<const T*>(args.x) + int64_t{row} * args.k), length(in_use ? args.k : 0) {}
 
-  __device__ Chunk<T> load(unsigned column) const {
-    return Chunk<T>::template load<kAligned>(x, column, length);
+  __device__ Vector<T> load(unsigned column) const {
+    return Vector<T>::template load<kAligned>(x, column, length);
   }
 };
 
@@ -75,7 +75,7 @@ __device__ float row_scale(const qgemm_quantize_args& args, int partials, const 
 
 // Dividing the padding would not give zeros if the scale is negative or NaN.
 template <bool kAligned>
-__device__ void clear_padding(Chunk<uint8_t>& codes, unsigned column, unsigned k) {
+__device__ void clear_padding(Vector<uint8_t>& codes, unsigned column, unsigned k) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int valid = kAligned ? (column < k ? 4 : 0) : int(k - column) - 4 * i;
@@ -88,7 +88,8 @@ template <qgemm_granularity kGranularity, class Row, class Placement>
 __global__ void __launch_bounds__(kMaxTeam)
     quantize_rows(const qgemm_quantize_args args, const Placement placement, const int partials) {
   constexpr bool kPerBlock = kGranularity == QGEMM_PER_BLOCK;
-  wait_then_start_next_kernel();
+  wait_for_previous_kernel();
+  start_next_kernel();
   const unsigned index = blockIdx.x * blockDim.y + threadIdx.y, k = args.k, pitch = args.q_pitch;
   const bool in_use = row_in_use(args, index);
   // An idle team stays for its neighbours' shuffles and barriers; block 0 owes the tensor's scale.
@@ -99,13 +100,13 @@ __global__ void __launch_bounds__(kMaxTeam)
   const float shared_scale = row_scale<kGranularity>(args, partials, row, piece);
   while (true) {
     float scales[Row::kHeld];
-    Chunk<uint8_t> codes[Row::kHeld];
+    Vector<uint8_t> codes[Row::kHeld];
 #pragma unroll
     for (int i = 0; i < Row::kHeld; ++i) {
       scales[i] = kPerBlock
-                      ? dynamic_scale(half_warp_max(amax_of(piece.chunks[i])), args.power_of_two)
+                      ? dynamic_scale(half_warp_max(amax_of(piece.vectors[i])), args.power_of_two)
                       : shared_scale;
-      codes[i] = Encoder(scales[i])(piece.chunks[i]);
+      codes[i] = Encoder(scales[i])(piece.vectors[i]);
       clear_padding<Row::kAligned>(codes[i], piece.column(i), k);
     }
     const auto write = [&](int64_t q_offset, int64_t scale_offset) {
@@ -114,9 +115,9 @@ __global__ void __launch_bounds__(kMaxTeam)
         const unsigned column = piece.column(i);
         codes[i].template store<Row::kAligned>(static_cast<uint8_t*>(args.q) + q_offset, column,
                                                pitch);
-        if (kPerBlock ? column % kScaleBlock == 0 && column < k
+        if (kPerBlock ? column % kScaleGroup == 0 && column < k
                       : kGranularity == QGEMM_PER_TOKEN && i == 0 && column == 0) {
-          args.scale[scale_offset + column / kScaleBlock * args.scale_block_stride] = scales[i];
+          args.scale[scale_offset + column / kScaleGroup * args.scale_block_stride] = scales[i];
         }
       }
     };
@@ -138,7 +139,7 @@ inline void check_sizes(const qgemm_quantize_args& args) {
 template <template <class, bool> class Row, class T, class Body>
 void with_alignment(const qgemm_quantize_args& args, Body body) {
   const bool aligned =
-      Chunk<T>::aligned(args.x, args.k) && Chunk<uint8_t>::aligned(args.q, args.q_pitch);
+      Vector<T>::aligned(args.x, args.k) && Vector<uint8_t>::aligned(args.q, args.q_pitch);
   aligned ? body(std::common_type<Row<T, true>>{}) : body(std::common_type<Row<T, false>>{});
 }
 

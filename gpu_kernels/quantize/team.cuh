@@ -1,5 +1,5 @@
 // A team is the threads that share a row: threadIdx.x counts within it, threadIdx.y counts teams.
-// It is made of half warps, each of which covers one 1x128 block with a chunk a thread.
+// It is made of half warps, each of which covers one 1x128 block with a vector a thread.
 #pragma once
 
 #include <algorithm>
@@ -12,10 +12,10 @@ namespace qgemm {
 constexpr int kHalfWarp = 16;
 constexpr int kMaxTeam = 1024;
 
-// Teams just large enough to hold a row in registers, at `held` chunks a thread.
+// Teams just large enough to hold a row in registers, at `held` vectors a thread.
 inline LaunchShape team_shape(int rows, int length, int held) {
   constexpr int kUsualBlock = 256;
-  const int needed = (length + held * kChunk - 1) / (held * kChunk);
+  const int needed = (length + held * kVectorWidth - 1) / (held * kVectorWidth);
   const int team = needed <= kHalfWarp ? kHalfWarp : std::min((needed + 31) / 32 * 32, kMaxTeam);
   const int teams = std::max(kUsualBlock / team, 1);
   return {dim3(std::max((rows + teams - 1) / teams, 1)), dim3(team, teams)};
@@ -58,12 +58,12 @@ __device__ inline Magnitude block_max(Magnitude value) {
 template <class Row>
 struct Piece {
   unsigned start;
-  Chunk<typename Row::Value> chunks[Row::kHeld];
+  Vector<typename Row::Value> vectors[Row::kHeld];
 
-  __device__ static unsigned length() { return Row::kHeld * blockDim.x * kChunk; }
+  __device__ static unsigned length() { return Row::kHeld * blockDim.x * kVectorWidth; }
 
   __device__ unsigned column(int i) const {
-    return start + (i * blockDim.x + threadIdx.x) * kChunk;
+    return start + (i * blockDim.x + threadIdx.x) * kVectorWidth;
   }
 
   // All loads are issued before the first is used.
@@ -73,13 +73,13 @@ struct Piece {
 #pragma unroll
     for (int i = 0; i < Row::kHeld; ++i) loaded[i] = row.load(column(i));
 #pragma unroll
-    for (int i = 0; i < Row::kHeld; ++i) chunks[i] = loaded[i];
+    for (int i = 0; i < Row::kHeld; ++i) vectors[i] = loaded[i];
   }
 
   __device__ Magnitude amax() const {
     Magnitude result = 0;
 #pragma unroll
-    for (const auto& chunk : chunks) result = max(result, amax_of(chunk));
+    for (const auto& vector : vectors) result = max(result, amax_of(vector));
     return result;
   }
 };

@@ -1,6 +1,6 @@
 // Eight neighbours in a row: what a thread of a memory-bound kernel moves at a time.
 //
-// kAligned promises that rows start on a vector's edge and hold whole chunks. Without it, any
+// kAligned promises that rows start on a vector's edge and hold whole vectors. Without it, any
 // length and any element-aligned pointer will do.
 #pragma once
 
@@ -15,15 +15,15 @@
 
 namespace qgemm {
 
-constexpr int kChunk = 8;
+constexpr int kVectorWidth = 8;
 
 template <class T>
-struct Chunk {
-  using Vector = std::conditional_t<sizeof(T) == 1, uint2, uint4>;
-  static constexpr int kVectors = kChunk * sizeof(T) / sizeof(Vector);
+struct Vector {
+  using Access = std::conditional_t<sizeof(T) == 1, uint2, uint4>;
+  static constexpr int kAccesses = kVectorWidth * sizeof(T) / sizeof(Access);
 
   // Packed, so that narrow values take no more registers than they need until they are used.
-  uint32_t words[kChunk * sizeof(T) / 4];
+  uint32_t words[kVectorWidth * sizeof(T) / 4];
 
   __device__ T get(int i) const {
     T value;
@@ -45,43 +45,43 @@ struct Chunk {
 
   // Columns from `length` on are not touched, and read as zero.
   template <bool kAligned>
-  __device__ static Chunk load(const T* row, unsigned column, unsigned length) {
-    Chunk chunk = {};
+  __device__ static Vector load(const T* row, unsigned column, unsigned length) {
+    Vector vector = {};
     if constexpr (kAligned) {
-      Vector vectors[kVectors] = {};
+      Access accesses[kAccesses] = {};
 #pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        if (column < length) vectors[i] = reinterpret_cast<const Vector*>(row + column)[i];
+      for (int i = 0; i < kAccesses; ++i) {
+        if (column < length) accesses[i] = reinterpret_cast<const Access*>(row + column)[i];
       }
-      memcpy(chunk.words, vectors, sizeof(vectors));
+      memcpy(vector.words, accesses, sizeof(accesses));
     } else {
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
-        if (i < int(length - column)) chunk.set(i, (row + column)[i]);
+      for (int i = 0; i < kVectorWidth; ++i) {
+        if (i < int(length - column)) vector.set(i, (row + column)[i]);
       }
     }
-    return chunk;
+    return vector;
   }
 
   template <bool kAligned>
   __device__ void store(T* row, unsigned column, unsigned length) const {
     if constexpr (kAligned) {
-      Vector vectors[kVectors];
-      memcpy(vectors, words, sizeof(vectors));
+      Access accesses[kAccesses];
+      memcpy(accesses, words, sizeof(accesses));
 #pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        if (column < length) reinterpret_cast<Vector*>(row + column)[i] = vectors[i];
+      for (int i = 0; i < kAccesses; ++i) {
+        if (column < length) reinterpret_cast<Access*>(row + column)[i] = accesses[i];
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
+      for (int i = 0; i < kVectorWidth; ++i) {
         if (i < int(length - column)) (row + column)[i] = get(i);
       }
     }
   }
 
   static bool aligned(const void* rows, int64_t length) {
-    return reinterpret_cast<uintptr_t>(rows) % sizeof(Vector) == 0 && length % kChunk == 0;
+    return reinterpret_cast<uintptr_t>(rows) % sizeof(Access) == 0 && length % kVectorWidth == 0;
   }
 };
 

@@ -1,0 +1,16 @@
+// What the C interface refuses of a GEMM's arguments.
+#pragma once
+
+#include "qgemm.h"
+
+namespace qgemm {
+
+// All that a plan depends on. It follows no pointer.
+void check_sizes(const qgemm_matmul_args& args);
+
+// The rest, for a GEMM that has any output.
+void check_operands(const qgemm_matmul_args& args);
+
+void check_wish(const qgemm_plan& wish);
+
+}  // namespace qgemm

@@ -1,0 +1,19 @@
+// Finds the plans that fit a problem, and ranks them by the cost model.
+#pragma once
+
+#include "gemm/plan.h"
+
+namespace qgemm {
+
+struct TimedPlan {
+  Plan plan;        // its variant is null if nothing fits
+  double estimate;  // in nanoseconds
+};
+
+// The fastest plan that agrees with `wish`.
+TimedPlan choose_plan(const qgemm_matmul_args& args, const qgemm_plan& wish, int multiprocessors);
+
+// All that choose_plan weighs when nothing is wished, fastest first.
+std::vector<TimedPlan> rank_plans(const qgemm_matmul_args& args, int multiprocessors);
+
+}  // namespace qgemm
