@@ -1,12 +1,8 @@
 // FP8 with a scale for each 128x128 block of weights and each 1x128 block of activations.
 #include "formats/row_major_fp8.cuh"
-#include "gemm/tokens_as_a.cuh"
 
 namespace qgemm {
 namespace {
-
-// A stage's scales: its weight blocks', repeated for every lane, then the tokens'.
-constexpr int kTokenScales = 32;
 
 // Where a thread's tokens lie in its accumulators, for each orientation. `read` takes their scales
 // from those of the consumer's tokens, and `token` says which of them an accumulator belongs to.
@@ -34,6 +30,13 @@ struct TokensInRows {
   __device__ static int token(int slab, int element) { return 2 * slab + element / 2 % 2; }
 };
 
+struct OneToken {
+  __device__ static void read(const float* scales, const Operands&, float (&own)[1]) {
+    own[0] = *scales;
+  }
+  __device__ static int token(int, int) { return 0; }
+};
+
 // One K block's scales, for a thread that holds kTokens tokens.
 template <int kTokens, class Tokens>
 struct BlockScales {
@@ -41,7 +44,7 @@ struct BlockScales {
 
   __device__ __forceinline__ BlockScales(const Params&, const Operands& in)
       : of_weights(in.scales[in.weight_block]) {
-    Tokens::read(in.scales + kTokenScales + in.first_token, in, of_tokens);
+    Tokens::read(in.token_scales + in.first_token, in, of_tokens);
   }
 
   __device__ auto factors() const {
@@ -53,37 +56,68 @@ struct BlockScales {
   }
 };
 
+// The same for a gated tile, whose first 64 channels are gate's and the others up's.
+template <int kTokens>
+struct GatedScales {
+  float2 of_weights;
+  float of_tokens[kTokens];
+
+  __device__ __forceinline__ GatedScales(const Params&, const Operands& in)
+      : of_weights(*reinterpret_cast<const float2*>(in.scales)) {
+    TokensInRows::read(in.token_scales + in.first_token, in, of_tokens);
+  }
+
+  __device__ auto factors() const {
+    float products[2 * kTokens];
+#pragma unroll
+    for (int i = 0; i < 2 * kTokens; ++i)
+      products[i] = of_tokens[i / 2] * (i % 2 ? of_weights.y : of_weights.x);
+    pin<2 * kTokens>(products);
+    return [=](int slab, int element) {
+      return products[2 * TokensInRows::token(slab, element) + element / (kSlab / 2)];
+    };
+  }
+};
+
 template <int kBlockChannels = kBlockN>
 struct BlockFp8 : RowMajorFp8<kBlockChannels> {
   static constexpr qgemm_block_cost kCost = {22, 3.65, 81.5};
 
   static constexpr int scale_bytes(int rows) {
-    return (kTokenScales + ceil_div(rows, 32) * 32) * 4;
+    return (kFirstTokenScale + ceil_div(rows, 32) * 32) * sizeof(float);
   }
 
-  // A loader's lanes copy the scales, so any strides do.
-  template <int kMaxRows>
+  // The weight loader's lanes copy the scales, so any strides do.
+  template <class Tile>
   class ScaleLoader {
+    static constexpr int kRows =
+        Tile::kFusion == Fusion::kBySlot ? 0 : ceil_div(Tile::kMaxRows, 32);  // a lane's
+
    public:
     __device__ ScaleLoader(const Params& p, const Work& work, int block)
-        : p_(p), row_(p.own_row(work.expert, work.first_row) + lane()), left_(work.rows - lane()) {
-      const int n = min(work.first_channel / kBlockN + lane() % 2, p.n_blocks - 1);
+        : p_(p), left_(work.rows - lane()) {
+      const int n =
+          Tile::template weight_block<kBlockN>(p, work.first_channel / kBlockN, lane() % 2);
       weight_ = p.w_scale(work.expert, n) + block * p.args.w_scale.block_stride;
       tokens_ = p.a_scales(work.expert) + block * p.args.a_scale.block_stride;
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        rows_[i] = p.scale_row(work.expert, work.first_row + min(32 * i + lane(), work.rows - 1));
+      }
     }
 
     __device__ void load_next(float* scales, uint64_t* barrier) {
       copy_async(scales + lane(), weight_);
-      float* const own = scales + kTokenScales + lane();
+      float* const own = scales + kFirstTokenScale + lane();
       if (p_.a_scales_in_columns) {
         // Constant offsets from one address, so that no copy waits for another's registers.
-        const float* column = tokens_ + row_;
 #pragma unroll
-        for (int i = 0; i < kMaxRows; i += 32) copy_async(own + i, column + i, i < left_);
+        for (int i = 0; i < kRows; ++i)
+          copy_async(own + 32 * i, tokens_ + rows_[0] + 32 * i, 32 * i < left_);
       } else {
 #pragma unroll
-        for (int i = 0; i < kMaxRows; i += 32)
-          copy_async(own + i, tokens_ + p_.a_scale_offset(row_ + i), i < left_);
+        for (int i = 0; i < kRows; ++i)
+          copy_async(own + 32 * i, tokens_ + p_.a_scale_offset(rows_[i]), 32 * i < left_);
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(barrier);
       weight_ += p_.args.w_scale.block_stride;
@@ -92,7 +126,8 @@ struct BlockFp8 : RowMajorFp8<kBlockChannels> {
 
    private:
     const Params& p_;
-    const int row_, left_;  // this lane's first row, and those of the tile from it on
+    const int left_;  // the tile's rows from this lane's first on
+    int rows_[kRows ? kRows : 1];
     const float *weight_, *tokens_;
   };
 
@@ -102,8 +137,14 @@ struct BlockFp8 : RowMajorFp8<kBlockChannels> {
   using Scales = BlockScales<kRows / 4, TokensInColumns>;
 };
 
+struct BlockFp8BySlot : BySlot<BlockFp8<>> {
+  template <int, int>
+  using Scales = BlockScales<1, OneToken>;
+};
+
 // The same results, bit for bit, with the operands' roles exchanged.
-struct BlockFp8ManyTokens : BlockFp8<> {
+template <int kBlockChannels = kBlockN>
+struct BlockFp8ManyTokens : BlockFp8<kBlockChannels> {
   static constexpr qgemm_block_cost kCost = {18.3, 1.58, 187};
 
   template <int kChannels, int kMaxRows>
@@ -121,6 +162,16 @@ struct BlockFp8ManyTokens : BlockFp8<> {
   using Scales = BlockScales<2 * kSlabs, TokensInRows>;
 };
 
+struct BlockFp8Gated : BlockFp8ManyTokens<kSlab> {
+  static constexpr Fusion kFusion = Fusion::kGated;
+
+  template <int kChannels, int kMaxRows>
+  using Orientation = GatedTokensAsA<kChannels, kMaxRows>;
+
+  template <int kSlabs, int>
+  using Scales = GatedScales<2 * kSlabs>;
+};
+
 }  // namespace
 
 template <>
@@ -128,8 +179,10 @@ const Variants& compiled_variants<QGEMM_BLOCK_FP8>() {
   static const Variants variants = {
       instantiate<BlockFp8<kSlab>, 64, 64, 1>("block_fp8 64x64"),
       instantiate<BlockFp8<>, 128, 96, 1>("block_fp8 128x96"),
-      instantiate<BlockFp8ManyTokens, 128, 128, 1>("block_fp8 128x128"),
-      instantiate<BlockFp8ManyTokens, 256, 128, 1>("block_fp8 256x128")};
+      instantiate<BlockFp8ManyTokens<>, 128, 128, 1>("block_fp8 128x128"),
+      instantiate<BlockFp8ManyTokens<>, 256, 128, 1>("block_fp8 256x128"),
+      instantiate<BlockFp8Gated, 256, 128, 1>("block_fp8 gated 256x128"),
+      instantiate<BlockFp8BySlot, 128, 16, 2>("block_fp8 by slot")};
   return variants;
 }
 

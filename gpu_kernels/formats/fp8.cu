@@ -24,9 +24,9 @@ struct Fp8 : RowMajorFp8<kBlockChannels> {
     });
   }
 
-  __device__ static void fetch_channel_scale(const Params& p, int expert, int channel,
-                                             float* scale) {
-    copy_async(scale, p.w_scale(expert, channel));
+  static constexpr bool kChannelScales = true;
+  __device__ static const float* channel_scale(const Params& p, int expert, int channel) {
+    return p.w_scale(expert, channel);
   }
 };
 
@@ -54,7 +54,9 @@ const Variants& compiled_variants<QGEMM_FP8>() {
                                     instantiate<Fp8<>, 128, 256, 1>("fp8 128x256"),
                                     instantiate<Fp8<>, 256, 192, 1>("fp8 256x192"),
                                     instantiate<PromotedFp8, 128, 192, 1>("fp8 promoted 128x192"),
-                                    instantiate<PromotedFp8, 256, 128, 1>("fp8 promoted 256x128")};
+                                    instantiate<PromotedFp8, 256, 128, 1>("fp8 promoted 256x128"),
+                                    instantiate<Gated<Fp8<>>, 256, 192, 1>("fp8 gated 256x192"),
+                                    instantiate<BySlot<Fp8<>>, 128, 16, 2>("fp8 by slot")};
   return variants;
 }
 

@@ -21,7 +21,7 @@ struct Int4 : FormatDefaults {
   __device__ __forceinline__ static void start_product(const Operands& in, int slab,
                                                        Product& product) {
     Fragments fragments;
-    Layout::decode(in.weights, in.first_slab + slab, fragments);
+    Layout::decode(in.weights + in.offset(slab), in.half(slab), fragments);
 #pragma unroll
     for (auto& fragment : fragments) pin<4>(fragment);
     start_dense_product<kRows>([&](int step) -> auto& { return fragments[step]; }, in.token_rows,
@@ -35,8 +35,8 @@ struct Int4 : FormatDefaults {
     __device__ __forceinline__ Scales(const Params& p, const Operands& in) {
 #pragma unroll
       for (int i = 0; i < 2 * kSlabs; ++i) {
-        const int channel = (in.first_slab + i / 2) * kSlab + in.fragment_row + i % 2 * 8;
-        of_channel[i] = Layout::group_scale(p, in, channel);
+        const int channel = in.half(i / 2) * kSlab + in.fragment_row + i % 2 * 8;
+        of_channel[i] = Layout::group_scale(p, in.weights + in.offset(i / 2), in.k_block, channel);
       }
     }
 

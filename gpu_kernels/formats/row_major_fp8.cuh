@@ -7,7 +7,7 @@ namespace qgemm {
 
 // One of a consumer's slabs.
 __device__ inline SharedMatrix slab_of(const Operands& in, int slab) {
-  return in.weight_rows + (in.first_slab + slab) * kSlab * kRowBytes;
+  return in.weight_rows + in.offset(slab) + in.half(slab) * kSlab * kRowBytes;
 }
 
 // Nothing in this layout is blocked, so a weight block may also be a single slab.

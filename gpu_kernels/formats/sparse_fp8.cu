@@ -26,6 +26,11 @@ struct SparseFp8 : FormatDefaults {
 
   using Loop = AccumulateInTensorCore;
 
+  // The bytes from a consumer's first slab to another, in an array whose halves are so far apart.
+  __device__ static int next_slab(const Operands& in, int slab, int half_bytes) {
+    return in.offset(slab) + (in.half(slab) - in.first_slab) * half_bytes;
+  }
+
   template <int kRows, int kSlabs, int kSize>
   __device__ __forceinline__ static void start_block(const Operands& in,
                                                      float (&acc)[kSlabs][kSize]) {
@@ -35,7 +40,7 @@ struct SparseFp8 : FormatDefaults {
     uint32_t positions[kSteps * kSlabs];
 #pragma unroll
     for (int i = 0; i < kSteps * kSlabs; ++i)
-      positions[i] = words[i / kSlabs * 256 + i % kSlabs * 128];
+      positions[i] = words[i / kSlabs * 256 + next_slab(in, i % kSlabs, 512) / 4];
     pin<kSteps * kSlabs>(positions);
 
     const SharedMatrix weights = in.weight_rows + in.first_slab * 64;
@@ -43,18 +48,18 @@ struct SparseFp8 : FormatDefaults {
 #pragma unroll
       for (int i = 0; i < kSteps * kSlabs; ++i) {
         const int k = i / kSlabs * kSparseStep, slab = i % kSlabs;
-        sparse_wgmma<kRows>(weights.at(slab * 64 + k / 2), positions[i], in.token_rows.at(k),
-                            acc[slab]);
+        sparse_wgmma<kRows>(weights.at(next_slab(in, slab, 64) + k / 2), positions[i],
+                            in.token_rows.at(k), acc[slab]);
       }
     });
   }
 
   // Each 16 channels are stored as 0, 8, 1, 9, ... 7, 15.
-  __device__ static void fetch_channel_scale(const Params& p, int expert, int channel,
-                                             float* scale) {
+  static constexpr bool kChannelScales = true;
+  __device__ static const float* channel_scale(const Params& p, int expert, int channel) {
     const float* scales =
         static_cast<const float*>(p.args.w_scale.data) + int64_t{expert} * p.n_blocks * kBlockN;
-    copy_async(scale, scales + ((channel & ~15) + (channel & 7) * 2 + (channel >> 3 & 1)));
+    return scales + ((channel & ~15) + (channel & 7) * 2 + (channel >> 3 & 1));
   }
 };
 
@@ -62,9 +67,12 @@ struct SparseFp8 : FormatDefaults {
 
 template <>
 const Variants& compiled_variants<QGEMM_SPARSE_FP8>() {
-  static const Variants variants = {instantiate<SparseFp8, 128, 96, 2>("sparse_fp8 128x96"),
-                                    instantiate<SparseFp8, 128, 256, 1>("sparse_fp8 128x256"),
-                                    instantiate<SparseFp8, 256, 192, 1>("sparse_fp8 256x192")};
+  static const Variants variants = {
+      instantiate<SparseFp8, 128, 96, 2>("sparse_fp8 128x96"),
+      instantiate<SparseFp8, 128, 256, 1>("sparse_fp8 128x256"),
+      instantiate<SparseFp8, 256, 192, 1>("sparse_fp8 256x192"),
+      instantiate<Gated<SparseFp8>, 256, 192, 1>("sparse_fp8 gated 256x192"),
+      instantiate<BySlot<SparseFp8>, 128, 16, 2>("sparse_fp8 by slot")};
   return variants;
 }
 

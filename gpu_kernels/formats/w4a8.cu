@@ -27,9 +27,7 @@ struct W4a8 : Int4<W4a8> {
   }
 
   // This undoes the division by 256 that decoding leaves in every weight.
-  __device__ static void fetch_channel_scale(const Params&, int, int, float* scale) {
-    *scale = 256;
-  }
+  static constexpr float kDecodingScale = 256;
 
   __device__ __forceinline__ static void decode(const uint8_t* block, int slab, Fragments& out) {
 #pragma unroll
@@ -43,8 +41,8 @@ struct W4a8 : Int4<W4a8> {
     }
   }
 
-  __device__ static float group_scale(const Params& p, const Operands& in, int channel) {
-    const uint8_t* scales = in.weights + kValueBytes;
+  __device__ static float group_scale(const Params& p, const uint8_t* block, int, int channel) {
+    const uint8_t* scales = block + kValueBytes;
     return p.args.w_scale_dtype == QGEMM_FP32
                ? reinterpret_cast<const float*>(scales)[channel]
                : __bfloat162float(reinterpret_cast<const __nv_bfloat16*>(scales)[channel]);
@@ -57,7 +55,9 @@ template <>
 const Variants& compiled_variants<QGEMM_W4A8>() {
   static const Variants variants = {instantiate<W4a8, 128, 48, 2>("w4a8 128x48"),
                                     instantiate<W4a8, 128, 192, 1>("w4a8 128x192"),
-                                    instantiate<W4a8, 256, 112, 1>("w4a8 256x112")};
+                                    instantiate<W4a8, 256, 112, 1>("w4a8 256x112"),
+                                    instantiate<Gated<W4a8>, 256, 112, 1>("w4a8 gated 256x112"),
+                                    instantiate<BySlot<W4a8>, 128, 16, 2>("w4a8 by slot")};
   return variants;
 }
 

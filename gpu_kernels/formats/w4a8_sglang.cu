@@ -51,7 +51,7 @@ struct W4a8Sglang : Int4<W4a8Sglang> {
   }
 
   // This undoes the negation.
-  __device__ static void fetch_channel_scale(const Params&, int, int, float* scale) { *scale = -1; }
+  static constexpr float kDecodingScale = -1;
 
   __device__ __forceinline__ static void decode(const uint8_t* block, int slab, Fragments& out) {
     const int channel = slab * kSlab + fragment_row();
@@ -67,10 +67,11 @@ struct W4a8Sglang : Int4<W4a8Sglang> {
     }
   }
 
-  __device__ static float group_scale(const Params& p, const Operands& in, int channel) {
-    const auto* scales = reinterpret_cast<const __nv_bfloat16*>(in.weights + kValueBytes);
+  __device__ static float group_scale(const Params& p, const uint8_t* block, int k_block,
+                                      int channel) {
+    const auto* scales = reinterpret_cast<const __nv_bfloat16*>(block + kValueBytes);
     const int shift = interleave(p);
-    return __bfloat162float(scales[(channel << shift) + (in.k_block & ((1 << shift) - 1))]);
+    return __bfloat162float(scales[(channel << shift) + (k_block & ((1 << shift) - 1))]);
   }
 };
 

@@ -11,24 +11,24 @@ bool aligned(const void* data, int64_t pitch = 0) {
   return data && (reinterpret_cast<uintptr_t>(data) | pitch) % QGEMM_ALIGNMENT == 0;
 }
 
-void check_weight(const qgemm_matmul_args& args) {
-  const FormatTraits& traits = traits_of(args.format);
+}  // namespace
+
+void check_weight(const qgemm_projection& weight, int n, int k) {
+  const FormatTraits& traits = traits_of(weight.format);
   require(
-      traits.strided ? aligned(args.w, args.w_pitch) && args.w_pitch >= args.k : aligned(args.w),
+      traits.strided ? aligned(weight.w, weight.w_pitch) && weight.w_pitch >= k : aligned(weight.w),
       "w and w_pitch must be aligned to 16 bytes, with w_pitch at least k");
-  require(traits.sizes(args.n, args.k).meta_words == 0 || aligned(args.w_meta),
+  require(traits.sizes(n, k).meta_words == 0 || aligned(weight.w_meta),
           "sparse weights need w_meta, aligned to 16 bytes");
   // TMA brings the scales of groups, along with the values.
-  require(traits.scale_of == ScaleOf::kGroupOfChannel ? aligned(args.w_scale.data)
-                                                      : args.w_scale.data != nullptr,
+  require(traits.scale_of == ScaleOf::kGroupOfChannel ? aligned(weight.w_scale.data)
+                                                      : weight.w_scale.data != nullptr,
           "w_scale is needed, and for int4 weights must be aligned to 16 bytes");
   require(
-      args.w_scale_dtype == QGEMM_FP32 ? traits.fp32_scales
-                                       : args.w_scale_dtype == QGEMM_BF16 && traits.bf16_scales,
+      weight.w_scale_dtype == QGEMM_FP32 ? traits.fp32_scales
+                                         : weight.w_scale_dtype == QGEMM_BF16 && traits.bf16_scales,
       "w_scale must be float32 for FP8 weights, bfloat16 in SGLang's layout, or either for int4");
 }
-
-}  // namespace
 
 void check_sizes(const qgemm_matmul_args& args) {
   require(args.experts > 0 && args.experts <= QGEMM_MAX_EXPERTS, "experts must be 1 to 2^16");
@@ -53,7 +53,8 @@ void check_sizes(const qgemm_matmul_args& args) {
 void check_operands(const qgemm_matmul_args& args) {
   require(aligned(args.a, args.a_pitch) && args.a_pitch >= args.k,
           "a and a_pitch must be aligned to 16 bytes, with a_pitch at least k");
-  check_weight(args);
+  check_weight({args.format, args.w, args.w_pitch, args.w_meta, args.w_scale, args.w_scale_dtype},
+               args.n, args.k);
   require(!traits_of(args.format).block_scales() || args.a_scale.data, "block FP8 needs a_scale");
   require(args.a_scale.row_stride == static_cast<int32_t>(args.a_scale.row_stride),
           "a_scale's row stride must fit in 32 bits");

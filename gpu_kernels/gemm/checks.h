@@ -1,7 +1,7 @@
 // What the C interface refuses of a GEMM's arguments.
 #pragma once
 
-#include "qgemm.h"
+#include "qgemm_moe.h"
 
 namespace qgemm {
 
@@ -10,6 +10,8 @@ void check_sizes(const qgemm_matmul_args& args);
 
 // The rest, for a GEMM that has any output.
 void check_operands(const qgemm_matmul_args& args);
+
+void check_weight(const qgemm_projection& weight, int n, int k);
 
 void check_wish(const qgemm_plan& wish);
 

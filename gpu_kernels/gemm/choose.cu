@@ -54,6 +54,7 @@ Spacings grouped_spacings(const Workload& load, const Variant& variant, int chan
 
 Spacings spacings_of(const Workload& load, const Variant& variant, const qgemm_plan& wish,
                      int channel_tiles, int multiprocessors) {
+  if (variant.fusion == Fusion::kBySlot) return {variant.row_step};
   if (wish.row_spacing) return {wish.row_spacing <= variant.max_rows ? wish.row_spacing : 0};
   const Spacings spacings =
       load.spread > 0 ? grouped_spacings(load, variant, channel_tiles, multiprocessors)
@@ -62,8 +63,7 @@ Spacings spacings_of(const Workload& load, const Variant& variant, const qgemm_p
 }
 
 template <class Visit>
-void visit_plans(const qgemm_matmul_args& args, const qgemm_plan& wish, int multiprocessors,
-                 Visit visit) {
+void visit_plans(const Gemm& args, const qgemm_plan& wish, int multiprocessors, Visit visit) {
   const Workload load = guess_workload(args);
   const Sms sms = Sms::of(multiprocessors, wish.max_sms);
   const Variant* const named = wish.variant ? &variant_named(wish.variant) : nullptr;
@@ -71,7 +71,7 @@ void visit_plans(const qgemm_matmul_args& args, const qgemm_plan& wish, int mult
   const int most_splits = args.batch_invariant ? 1 : ceil_div(args.k, kBlockK);
 
   for (const Variant& variant : variants_of(args.format)) {
-    if (!variant.serves(args)) continue;
+    if (variant.fusion != args.fusion || !variant.serves(args)) continue;
     if (named ? &variant != named : sms.leaves_others && variant.ctas_per_sm > 1) continue;
     const auto weigh = [&](int spacing, int splits) {
       const Plan plan = make_plan(args, variant, spacing, splits, sms);
@@ -94,7 +94,7 @@ void visit_plans(const qgemm_matmul_args& args, const qgemm_plan& wish, int mult
 
 }  // namespace
 
-TimedPlan choose_plan(const qgemm_matmul_args& args, const qgemm_plan& wish, int multiprocessors) {
+TimedPlan choose_plan(const Gemm& args, const qgemm_plan& wish, int multiprocessors) {
   TimedPlan best = {{}, std::numeric_limits<double>::infinity()};
   visit_plans(args, wish, multiprocessors, [&](const TimedPlan& each) {
     if (each.estimate < best.estimate) best = each;
@@ -102,7 +102,7 @@ TimedPlan choose_plan(const qgemm_matmul_args& args, const qgemm_plan& wish, int
   return best;
 }
 
-std::vector<TimedPlan> rank_plans(const qgemm_matmul_args& args, int multiprocessors) {
+std::vector<TimedPlan> rank_plans(const Gemm& args, int multiprocessors) {
   std::vector<TimedPlan> plans;
   visit_plans(args, {}, multiprocessors, [&](const TimedPlan& each) { plans.push_back(each); });
   std::stable_sort(plans.begin(), plans.end(),

@@ -11,9 +11,9 @@ struct TimedPlan {
 };
 
 // The fastest plan that agrees with `wish`.
-TimedPlan choose_plan(const qgemm_matmul_args& args, const qgemm_plan& wish, int multiprocessors);
+TimedPlan choose_plan(const Gemm& args, const qgemm_plan& wish, int multiprocessors);
 
 // All that choose_plan weighs when nothing is wished, fastest first.
-std::vector<TimedPlan> rank_plans(const qgemm_matmul_args& args, int multiprocessors);
+std::vector<TimedPlan> rank_plans(const Gemm& args, int multiprocessors);
 
 }  // namespace qgemm

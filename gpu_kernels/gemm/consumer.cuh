@@ -19,7 +19,7 @@ template <class Tile>
 __device__ __forceinline__ void consume(const Params& p, Tile& shared, int consumer) {
   using Format = typename Tile::Format;
   Ring stages = shared.operand_ring(p.plan), stores = shared.store_ring(p.plan, consumer);
-  auto& output = shared.outputs[consumer];
+  Tile::Tokens::prepare(p, shared);
 
   for (int parity = 0;;) {
     stages.await_full();
@@ -27,7 +27,7 @@ __device__ __forceinline__ void consume(const Params& p, Tile& shared, int consu
     if (rows == 0) return;
 
     typename Tile::Accumulators acc;
-    Feed<Tile> feed(p, stages, rows, consumer);
+    Feed<Tile> feed(p, shared, stages, rows, consumer);
     Tile::with_share(rows, consumer, [&](auto slabs, auto width) {
       clear<slabs.value, width.value>(acc);
       Format::Loop::template run<Format, slabs.value, width.value>(p, feed, acc);
@@ -35,15 +35,13 @@ __device__ __forceinline__ void consume(const Params& p, Tile& shared, int consu
     if constexpr (Tile::kSplitsK) {
       if (p.plan.splits > 1) reduce_over_cluster(p, acc, rows, shared);
     }
+    Tile::Tokens::scale(shared, acc);
     const unsigned chunks = Tile::own_chunks(p, rows, consumer);
     if (chunks == 0) continue;
-    await_phase(&output.scales_ready, parity);
+    await_phase(&shared.outputs[consumer].scales_ready, parity);
     parity ^= 1;
-    if (p.args.out_dtype == QGEMM_FP16) {
-      Tile::template epilogue<true>(p, acc, chunks, consumer, output, stores);
-    } else {
-      Tile::template epilogue<false>(p, acc, chunks, consumer, output, stores);
-    }
+    Store<Tile> store = {shared, stores, consumer, chunks, parity};
+    Tile::epilogue(p, acc, store);
   }
 }
 

@@ -8,6 +8,8 @@
 
 namespace qgemm {
 
+constexpr int kWordsPerSector = 8;  // the caches fetch 32 bytes at a time
+
 // One scale, which needs neither a register nor TMA's alignment. One that does not
 // exist is not read, and becomes 0: a branch would cost a loader more than the copy.
 __device__ inline void copy_async(float* shared, const float* global, bool exists = true) {
@@ -17,6 +19,26 @@ __device__ inline void copy_async(float* shared, const float* global, bool exist
           cute::cast_smem_ptr_to_uint(shared)),
       "l"(global), "r"(int(exists))
       : "memory");
+}
+
+__device__ inline void copy_async_16(uint32_t shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
+}
+
+// Those from `bytes` on are not read, and become 0.
+__device__ inline void copy_async_16(uint32_t shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
+               "r"(bytes)
+               : "memory");
+}
+
+// Brings a sector into the L1. A relaxed load is one that ptxas keeps though its value is unused.
+__device__ inline void prefetch_to_l1(const void* global) {
+  asm volatile("{ .reg .b32 unused; ld.relaxed.cta.global.b32 unused, [%0]; }" ::"l"(global));
+}
+
+__device__ inline void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
 // Into the ring's current stage, by one thread.

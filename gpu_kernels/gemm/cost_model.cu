@@ -41,7 +41,7 @@ struct Tiling {
   double ctas, blocks;     // blocks of K, for each CTA
 };
 
-Tiling tile(const qgemm_matmul_args& args, const Workload& load, const Plan& plan) {
+Tiling tile(const Gemm& args, const Workload& load, const Plan& plan) {
   const auto mean_pieces = [&](int size) {
     const auto pieces = [&](double deviations) {
       return ceil_div(std::clamp<int>(load.rows + deviations * load.spread, 1, load.most_rows),
@@ -82,8 +82,8 @@ double tile_time(const Plan& plan, const Tiling& tiles, double sharers,
 }
 
 // One CTA's part of the time of memory or of the L2, which all SMs share.
-double traffic_time(const qgemm_matmul_args& args, const Workload& load, const Plan& plan,
-                    const Tiling& tiles, const qgemm_machine_cost& machine) {
+double traffic_time(const Gemm& args, const Workload& load, const Plan& plan, const Tiling& tiles,
+                    const qgemm_machine_cost& machine) {
   const double weights =
       tiles.blocks * plan.variant->weight_bytes * plan.variant->channels / kBlockN;
   const double activations = load.groups * load.rows * (args.k + 2.0 * args.n) / tiles.ctas;
@@ -95,7 +95,8 @@ double traffic_time(const qgemm_matmul_args& args, const Workload& load, const P
 
 }  // namespace
 
-Workload guess_workload(const qgemm_matmul_args& args) {
+Workload guess_workload(const Gemm& args) {
+  if (args.fusion == Fusion::kBySlot) return {double(args.rows), 1, 0, 1};
   if (args.experts == 1) return {1, double(expected_rows(args)), 0, args.rows};
   const double mean = expected_rows(args);
   const double used = 1 - std::exp(-mean);  // as for tokens routed at random
@@ -107,8 +108,8 @@ double usable_sms(int multiprocessors, int splits) {
   return multiprocessors * (splits <= 2 ? 1 : splits <= 4 ? 0.85 : 0.73);
 }
 
-double estimate(const qgemm_matmul_args& args, const Workload& load, const Plan& plan,
-                int multiprocessors, const qgemm_machine_cost& machine) {
+double estimate(const Gemm& args, const Workload& load, const Plan& plan, int multiprocessors,
+                const qgemm_machine_cost& machine) {
   const Variant& variant = *plan.variant;
   Tiling tiles = tile(args, load, plan);
   const double sms = usable_sms(multiprocessors, plan.splits), resident = sms * variant.ctas_per_sm;

@@ -12,7 +12,7 @@ struct Workload {
   int most_rows;
 };
 
-Workload guess_workload(const qgemm_matmul_args& args);
+Workload guess_workload(const Gemm& args);
 
 // A cluster lies within one GPC, so large ones leave some SMs unused.
 double usable_sms(int multiprocessors, int splits);
@@ -20,7 +20,7 @@ double usable_sms(int multiprocessors, int splits);
 extern const qgemm_machine_cost kMachineCost;
 
 // In nanoseconds, less what every launch costs.
-double estimate(const qgemm_matmul_args& args, const Workload& load, const Plan& plan,
-                int multiprocessors, const qgemm_machine_cost& machine = kMachineCost);
+double estimate(const Gemm& args, const Workload& load, const Plan& plan, int multiprocessors,
+                const qgemm_machine_cost& machine = kMachineCost);
 
 }  // namespace qgemm

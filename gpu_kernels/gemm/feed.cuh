@@ -9,39 +9,48 @@ namespace qgemm {
 
 // A consumer warpgroup's view of one stage.
 struct Operands {
-  const uint8_t* weights;                // its weight block
+  const uint8_t* weights;                // its first weight block
   const float* scales;                   // what the format's ScaleLoader wrote
-  SharedMatrix weight_rows, token_rows;  // its weight block and its tokens, for wgmma
-  int weight_block;                      // which of the stage's is its own
+  const float* token_scales;             // of this K block, for formats that have such
+  SharedMatrix weight_rows, token_rows;  // its first weight block and its tokens, for wgmma
+  int weight_block;                      // which of the stage's that is
   int first_slab;                        // of the block's two
+  int block_step;                        // bytes from one slab's weight block to the next one's
   int first_token;                       // of the tile's
   int k_block;
   int fragment_row;  // fragment_row(), held in a register
+
+  // A consumer's slab is one half of the weight block that lies so many bytes after its first.
+  __device__ int offset(int slab) const { return slab * block_step; }
+  __device__ int half(int slab) const { return block_step ? first_slab : first_slab + slab; }
 };
 
 template <class Tile>
 class Feed {
  public:
   // The tile's first stage is full.
-  __device__ Feed(const Params& p, Ring& stages, int rows, int consumer)
-      : stages_(stages),
+  __device__ Feed(const Params& p, const Tile& shared, Ring& stages, int rows, int consumer)
+      : shared_(shared),
+        stages_(stages),
         blocks_(own_blocks(p)),
         channel_(Tile::first_channel(consumer)),
         // A consumer whose tokens lie past the tile keeps step on the first ones.
         token_(Tile::first_token(consumer) < rows ? Tile::first_token(consumer) : 0),
-        // The shuffle hides the row's origin, or the compiler would work it out again in every
-        // step.
+        // Without the shuffle, the compiler would work the row out again in every step.
         row_(__shfl_sync(~0u, fragment_row(), lane())) {}
 
   __device__ Operands operands() const {
+    using Format = typename Tile::Format;
     const uint8_t* stage = stages_.buffer();
-    const uint8_t* weights = stage + channel_ / kBlockN * Tile::Format::kBlockBytes;
+    const uint8_t* weights = stage + channel_ / Format::kBlockChannels * Format::kBlockBytes;
     return {weights,
             reinterpret_cast<const float*>(stage + Tile::kScalesOffset),
+            Tile::Tokens::block_scales(shared_, stage, blocks_.begin),
             SharedMatrix(weights),
-            SharedMatrix(stage + Tile::kTokensOffset + token_ * kRowBytes),
+            SharedMatrix(Tile::Tokens::block(shared_, stage, blocks_.begin) + token_ * kRowBytes),
             int(channel_ / kBlockN),
             int(channel_ % kBlockN / kSlab),
+            Tile::kSlabsAcrossBlocks ? Format::kBlockBytes : 0,
             token_,
             blocks_.begin,
             row_};
@@ -71,6 +80,7 @@ class Feed {
   __device__ void await() const { stages_.await_full(); }
 
  private:
+  const Tile& shared_;
   Ring& stages_;
   BlockRange blocks_;  // those that are left
   int last_ = 0;

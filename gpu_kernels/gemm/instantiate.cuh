@@ -1,12 +1,14 @@
 // Compiles the skeleton for one format and tile shape, and launches it.
 #pragma once
 
+#include "gemm/by_slot.cuh"
+#include "gemm/gated.cuh"
 #include "gemm/kernel.cuh"
 #include "gemm/tensor_map.h"
 
 namespace qgemm {
 
-inline Params make_params(const qgemm_matmul_args& args, const Plan& plan) {
+inline Params make_params(const Gemm& args, const Plan& plan) {
   Params p = {};
   p.args = args;
   p.plan = plan;
@@ -18,17 +20,23 @@ inline Params make_params(const qgemm_matmul_args& args, const Plan& plan) {
     p.args.a_scale.expert_stride = 0;
   }
   const Array tokens = {args.a, CU_TENSOR_MAP_DATA_TYPE_UINT8, 1, args.rows, args.k, args.a_pitch};
-  for (int map = 0; map < kTokenMaps && kChunkRows << map <= plan.tile_rows; ++map) {
+  const bool by_tma = !args.source_rows && args.fusion != Fusion::kBySlot;
+  for (int map = 0; by_tma && kChunkRows << map <= plan.tile_rows; ++map) {
     p.tokens[map] = tensor_map(tokens, kChunkRows << map, kBlockK);
   }
-  p.out_aligned = (reinterpret_cast<uintptr_t>(args.out) | 2 * args.n) % QGEMM_ALIGNMENT == 0;
-  if (p.out_aligned) {
-    const Array out = {args.out, CU_TENSOR_MAP_DATA_TYPE_UINT16, 1, args.rows, args.n, 2 * args.n};
+  const int columns = p.out_columns = args.fusion == Fusion::kGated ? args.n / 2 : args.n;
+  p.out_aligned = (reinterpret_cast<uintptr_t>(args.out) | 2 * columns) % QGEMM_ALIGNMENT == 0;
+  // Single rows, and rows of FP8, are stored by the writers' lanes.
+  if (p.out_aligned && args.fusion != Fusion::kBySlot && !args.out_scales) {
+    const Array out = {args.out,   CU_TENSOR_MAP_DATA_TYPE_UINT16, 1, args.rows, columns,
+                       2 * columns};
     p.out_chunk = tensor_map(out, kChunkRows, kSlab);
     if (plan.tile_rows >= kStoreRows) p.out_buffer = tensor_map(out, kStoreRows, kSlab);
   }
   p.a_scale_shift = args.a_scale_rows == 1 << 7 ? 7 : 0;
-  p.a_scales_in_columns = (args.a_scale.row_stride == 1 || args.rows == 1) && p.a_scale_shift == 0;
+  p.a_scales_in_columns =
+      (args.a_scale.row_stride == 1 || args.rows == 1) && p.a_scale_shift == 0 && !args.source_rows;
+  p.clusters_per_slot = plan.ctas / plan.splits / args.rows;
   p.channel_tiles = ceil_div(args.n, plan.variant->channels);
   p.by_row_spacing = cutlass::FastDivmod(plan.row_spacing);
   p.by_band_tiles = cutlass::FastDivmod(band_of(plan.variant->channels) * p.channel_tiles);
@@ -38,7 +46,7 @@ inline Params make_params(const qgemm_matmul_args& args, const Plan& plan) {
 }
 
 template <class Tile>
-void launch_gemm(const qgemm_matmul_args& args, const Plan& plan, void* stream) {
+void launch_gemm(const Gemm& args, const Plan& plan, void* stream) {
   // On every call, since it holds for one device. It also gives a new thread the context that
   // making a tensor map needs.
   check(cudaFuncSetAttribute(gemm_kernel<Tile>, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -54,20 +62,11 @@ template <class Format, int kChannels, int kMaxRows, int kCtasPerSm>
 Variant instantiate(const char* name) {
   using Shape = Tile<Format, kChannels, kMaxRows, kCtasPerSm>;
   static_assert(kMaxRows < kChunkRows << kTokenMaps, "the token boxes must add up to a tile");
-  return {name,
-          kChannels,
-          kMaxRows,
-          Shape::kRowStep,
-          Shape::kSplitsK ? kMaxSplits : 1,
-          kCtasPerSm,
-          Shape::kConsumerChannels,
-          Shape::kConsumerRows,
-          sizeof(Shape),
-          Shape::kTokensOffset,
-          Format::kWeightBytes,
-          Format::kCost,
-          Format::serves,
-          launch_gemm<Shape>};
+  return {name,          Shape::kFusion,           kChannels,
+          kMaxRows,      Shape::kRowStep,          Shape::kSplitsK ? kMaxSplits : 1,
+          kCtasPerSm,    Shape::kConsumerChannels, Shape::kConsumerRows,
+          sizeof(Shape), Shape::kTokensOffset,     Format::kWeightBytes,
+          Format::kCost, Format::serves,           launch_gemm<Shape>};
 }
 
 }  // namespace qgemm

@@ -18,8 +18,8 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "gemm/consumer.cuh"
-#include "gemm/loaders.cuh"
-#include "gemm/scheduler.cuh"
+#include "gemm/token_loader.cuh"
+#include "gemm/weight_loader.cuh"
 #include "gemm/weights_as_a.cuh"
 #include "gemm/wgmma.cuh"
 #include "gemm/writer.cuh"
@@ -29,6 +29,8 @@ namespace qgemm {
 
 struct FormatDefaults {
   static constexpr int kBlockChannels = kBlockN;
+  static constexpr Fusion kFusion = Fusion::kNone;
+  using Tokens = StagedTokens;
 
   template <int kChannels, int kMaxRows>
   using Orientation = WeightsAsA<kChannels, kMaxRows>;
@@ -36,12 +38,13 @@ struct FormatDefaults {
   // Whether the options of a call allow this struct, for a format that has several.
   static bool serves(const qgemm_matmul_args&) { return true; }
 
-  // The factor that the epilogue applies to a channel.
-  __device__ static void fetch_channel_scale(const Params&, int, int, float* scale) { *scale = 1; }
+  // The epilogue multiplies a channel by *channel_scale(p, expert, channel), or else by a constant.
+  static constexpr bool kChannelScales = false;
+  static constexpr float kDecodingScale = 1;
 
   // Brings the scales that change with each K block, for formats whose activations have such.
   static constexpr int scale_bytes(int) { return 0; }
-  template <int kMaxRows>
+  template <class Tile>
   struct ScaleLoader {
     __device__ ScaleLoader(const Params&, const Work&, int) {}
     __device__ void load_next(float*, uint64_t*) {}
@@ -99,8 +102,10 @@ __device__ __forceinline__ void produce(const Params& p, Tile& shared, int role)
   Ring ring =
       role < kFirstWriter ? shared.operand_ring(p.plan) : shared.store_ring(p.plan, consumer);
   // A dense problem finds its first tile without reading memory, so its warps wait later.
-  if (p.args.grouping != QGEMM_DENSE) wait_for_previous_kernel();
-  Scheduler<Tile> scheduler(p);
+  if (p.args.grouping != QGEMM_DENSE)
+    p.args.settled ? see_settled_data() : wait_for_previous_kernel();
+  using Scheduler = typename Tile::Tokens::template Scheduler<Tile>;
+  Scheduler scheduler(p);
   for (bool first = true;; first = false) {
     const Work work = scheduler.next();
     if (work.rows == 0) break;
@@ -108,7 +113,8 @@ __device__ __forceinline__ void produce(const Params& p, Tile& shared, int role)
       if (first) prefetch_weights<Tile>(p, work);
       load_weights<Tile>(p, work, ring);
     } else if (role == kTokenLoader) {
-      load_tokens(p, work, ring, shared);
+      prefetch_channel_scales<Tile>(p, work);
+      Tile::Tokens::load(p, work, ring, shared);
     } else {
       write_tile(p, work, ring, shared, consumer);
     }
@@ -116,8 +122,15 @@ __device__ __forceinline__ void produce(const Params& p, Tile& shared, int role)
     if (p.plan.splits > 1) break;
   }
   // With the last weights on their way, the next kernel may start on its own.
-  if (role == kWeightLoader && p.plan.starts_next) start_next_kernel();
-  if (role == kTokenLoader) post_end_of_work(ring, shared);
+  if (role == kWeightLoader) {
+    if (p.plan.starts_next) start_next_kernel();
+    p.args.lookahead.prefetch(Scheduler::groups(p),
+                              [&](int i) { return Scheduler::expert_of(p, i); });
+  } else if (role == kTokenLoader) {
+    // Even a launch with no work must not end before the one that it follows.
+    wait_for_previous_kernel();
+    post_end_of_work(ring, shared);
+  }
 }
 
 template <class Tile>

@@ -17,12 +17,12 @@ const char* qgemm_matmul_planned(const qgemm_matmul_args* args, const qgemm_plan
     if (args->rows == 0 || args->n == 0) return;
     check_operands(*args);
     require_hopper();
-    const Plan plan = choose_plan(*args, *wish, multiprocessor_count()).plan;
+    const Plan plan = choose_plan({*args}, *wish, multiprocessor_count()).plan;
     require(plan.variant, "no kernel fits this problem and plan");
     if (args->grouping == QGEMM_ROW_INDEX) {
       find_row_runs(args->groups, args->rows, args->workspace, stream);
     }
-    plan.variant->launch(*args, plan, stream);
+    plan.variant->launch({*args}, plan, stream);
   });
 }
 
@@ -42,7 +42,7 @@ int32_t qgemm_choose_variant(const qgemm_matmul_args* args, int32_t multiprocess
   report([&] {
     check_sizes(*args);
     if (args->rows == 0 || args->n == 0 || multiprocessors <= 0) return;
-    const Plan plan = choose_plan(*args, {}, multiprocessors).plan;
+    const Plan plan = choose_plan({*args}, {}, multiprocessors).plan;
     if (!plan.variant) return;
     const auto& all = all_variants();
     index = std::find(all.begin(), all.end(), plan.variant) - all.begin();

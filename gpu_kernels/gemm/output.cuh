@@ -21,6 +21,43 @@ struct Output {
   float token_scales[kRows];
 };
 
+// A consumer's side of its store ring, for one tile.
+template <class Tile>
+struct Store {
+  Tile& shared;
+  Ring& buffers;
+  int consumer;
+  unsigned chunks;  // those that it stores
+  int parity;       // alternates from tile to tile
+
+  __device__ auto& output() const { return shared.outputs[consumer]; }
+
+  __device__ void hand_over() const {
+    warp_arrive(buffers.full());
+    buffers.advance();
+  }
+};
+
+// How an orientation's channels map to the weight's and the output's, unless it says otherwise.
+struct PlainChannels {
+  // Whether a consumer's slabs lie in successive weight blocks, and not side by side in one.
+  static constexpr bool kSlabsAcrossBlocks = false;
+  static constexpr int kChannelsPerColumn = 1;
+  static constexpr bool kStoresFp8 = false;
+
+  // The weight's block for block `i` of a stage, in a tile that starts at block `first`. One past N
+  // repeats the last, so that no consumer multiplies stale bytes.
+  template <int kBlockChannels>
+  __device__ static int weight_block(const Params& p, int first, int i) {
+    return i == 0 ? first : min(first + i, p.n_blocks - 1);
+  }
+
+  // The weight's channel for channel `i` of a consumer whose output starts at `column`.
+  __device__ static int weight_channel(const Params& p, int column, int i) {
+    return min(column + i, p.args.n - 1);
+  }
+};
+
 // The chunks of a tile that this CTA stores, as a bit mask: chunk c goes to CTA c % splits.
 __device__ inline unsigned chunks_of_cta(const Params& p, int rows) {
   return p.every_splits_bits << cute::block_rank_in_cluster() &

@@ -17,7 +17,7 @@ constexpr int kTokenMaps = 5;  // boxes of 16, 32, 64, 128 and 256 rows add up t
 __host__ __device__ constexpr unsigned band_of(int channels) { return channels > kBlockN ? 16 : 8; }
 
 struct Params {
-  qgemm_matmul_args args;
+  Gemm args;
   Plan plan;
   int n_blocks, k_blocks;
   int channel_tiles;  // of this kernel's width
@@ -25,21 +25,26 @@ struct Params {
   int block_cuts[kMaxSplits + 1];  // where each CTA of a cluster starts along K
   unsigned every_splits_bits;      // bits 0, splits, 2 splits...
   int capacity;                    // rows set aside for each expert; 0 unless masked
-  bool out_aligned;                // every row of the output starts on 16 bytes
+  int out_columns;
+  int clusters_per_slot;  // of Fusion::kBySlot
+  bool out_aligned;       // every row of the output starts on 16 bytes
 
   bool a_scales_in_columns;  // those of one K block lie side by side
   int a_scale_shift;         // log2 of the rows that share a scale
   CUtensorMap weights, weight_scales, tokens[kTokenMaps], out_chunk, out_buffer;
 
-  // An activation's scale for K block 0 is a_scales(expert)[a_scale_offset(own_row(expert, row))].
-  __device__ int own_row(int expert, int row) const { return row - expert * capacity; }
+  // An activation's scale for K block 0 is a_scales(expert)[a_scale_offset(scale_row(expert,
+  // row))].
+  __device__ int scale_row(int expert, int row) const {
+    return args.source_rows ? args.source_rows[row] : (row - expert * capacity) >> a_scale_shift;
+  }
 
   __device__ const float* a_scales(int expert) const {
     return static_cast<const float*>(args.a_scale.data) + expert * args.a_scale.expert_stride;
   }
 
-  __device__ int64_t a_scale_offset(int own_row) const {
-    return int64_t{own_row >> a_scale_shift} * static_cast<int>(args.a_scale.row_stride);
+  __device__ int64_t a_scale_offset(int scale_row) const {
+    return int64_t{scale_row} * static_cast<int>(args.a_scale.row_stride);
   }
 
   // The scale of a channel, or of a block of channels, for K block 0.

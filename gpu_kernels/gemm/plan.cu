@@ -8,11 +8,13 @@ namespace {
 
 constexpr int kMinStages = 3;            // one being multiplied, one arriving and one being freed
 constexpr int kMostClusterWaves = 8;     // most of these clusters find no tile, and leave at once
+constexpr int kShortK = 1024;            // such a tile takes about as long as a load from memory
 constexpr int kPrefetchBytes = 6 << 20;  // what memory delivers in the gap between two launches
 constexpr int kCachedBytes = 14 << 20;   // what stays in the L2 while weights stream through it
 
 // No grouping of these rows has more row tiles.
-int64_t most_row_tiles(const qgemm_matmul_args& args, int spacing) {
+int64_t most_row_tiles(const Gemm& args, int spacing) {
+  if (args.fusion == Fusion::kBySlot) return args.rows;
   switch (args.grouping) {
     case QGEMM_DENSE:
       return ceil_div(args.rows, spacing);
@@ -29,15 +31,24 @@ int64_t most_row_tiles(const qgemm_matmul_args& args, int spacing) {
   }
 }
 
+// A CTA keeps to one slot. Few SMs get two, so that the next GEMM's CTAs fit in beside these.
+int ctas_by_slot(int slots, int channel_tiles, Sms sms) {
+  const int most =
+      sms.leaves_others ? sms.count : sms.count * (qgemm_knobs[6] ? qgemm_knobs[6] : 1.125);
+  if (slots > most) return 0;
+  return slots * ceil_div(channel_tiles, ceil_div(channel_tiles, most / slots));
+}
+
 }  // namespace
 
-float expected_rows(const qgemm_matmul_args& args) {
+double qgemm_knobs[16];
+
+float expected_rows(const Gemm& args) {
   const float mean = float(args.rows) / args.experts;
   return args.expected_rows > 0 ? std::min<float>(args.expected_rows, mean) : mean;
 }
 
-Plan make_plan(const qgemm_matmul_args& args, const Variant& variant, int row_spacing, int splits,
-               Sms sms) {
+Plan make_plan(const Gemm& args, const Variant& variant, int row_spacing, int splits, Sms sms) {
   row_spacing = std::max(row_spacing, variant.row_step);  // so that no tile is empty
   const int tile_rows = ceil_div(row_spacing, variant.row_step) * variant.row_step;
   Plan plan = {&variant, row_spacing, tile_rows, splits};
@@ -48,28 +59,35 @@ Plan make_plan(const qgemm_matmul_args& args, const Variant& variant, int row_sp
   const int most_ctas = sms.count * (sms.leaves_others ? 1 : ctas_per_sm);
   if (splits > variant.max_splits || (splits > 1 && tiles * splits > most_ctas)) return plan;
   plan.ctas = std::min<int64_t>(tiles * splits, most_ctas);
+  const bool by_slot = args.fusion == Fusion::kBySlot;
+  if (by_slot && splits == 1) plan.ctas = ctas_by_slot(args.rows, tiles / args.rows, sms);
+  if (plan.ctas == 0) return plan;
   plan.starts_next = !sms.leaves_others;
 
   // Operand stages come first, once each consumer has two store buffers, or all that a tile fills.
-  const int room = shared_bytes_per_cta(variant.ctas_per_sm) - variant.control_bytes;
+  const int fixed_bytes = variant.control_bytes + (args.source_rows ? kSourceListBytes : 0);
+  const int room = shared_bytes_per_cta(variant.ctas_per_sm) - fixed_bytes;
   const int chunks = ceil_div(tile_rows / kChunkRows, splits);
   plan.store_bytes = std::min(tile_rows, kStoreRows) * kSlab * 2;
   const int buffer_pair = kConsumers * plan.store_bytes;
   const int least_buffers = variant.channels > kBlockN || tile_rows > kStoreRows ? 2 : 1;
-  plan.stage_bytes = variant.stage_head_bytes + tile_rows * kRowBytes;
+  plan.stage_bytes = variant.stage_head_bytes + (by_slot ? 0 : tile_rows * kRowBytes);
   const int stages = std::min((room - least_buffers * buffer_pair) / plan.stage_bytes, kMaxDepth);
   const int ring_bytes = stages * plan.stage_bytes;
   const int partial_bytes = chunks * splits * kChunkRows * variant.channels * sizeof(float);
   if (stages < kMinStages || (splits > 1 && partial_bytes > ring_bytes)) return plan;
   plan.stages = stages;
   plan.store_buffers = std::min((room - ring_bytes) / buffer_pair, kMaxDepth);
-  plan.shared_bytes = variant.control_bytes + ring_bytes + plan.store_buffers * buffer_pair;
+  plan.shared_bytes = fixed_bytes + ring_bytes + plan.store_buffers * buffer_pair;
 
   // Weights that pass once or twice should not push small activations and outputs out of the L2.
   const float rows = expected_rows(args);
   plan.stream_weights =
       rows <= 2 * tile_rows && rows * args.experts * (args.k + 2 * args.n) < kCachedBytes;
-  if (args.grouping == QGEMM_DENSE) {
+  if (qgemm_knobs[4])
+    plan.stream_weights = qgemm_knobs[4] > 0 && rows <= tile_rows * qgemm_knobs[4];
+  plan.prefetch_scales = args.k <= kShortK && qgemm_knobs[5] == 0;
+  if (args.grouping == QGEMM_DENSE || args.settled) {
     plan.prefetch_blocks =
         std::min(kPrefetchBytes / (plan.ctas * variant.stage_head_bytes), stages);
   }

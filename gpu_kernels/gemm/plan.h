@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "gemm/gemm.h"
 #include "qgemm_tuning.h"
 
 namespace qgemm {
@@ -29,6 +30,7 @@ struct Plan;
 // A compiled kernel: one format at one tile shape.
 struct Variant {
   const char* name;
+  Fusion fusion;
   int channels, max_rows, row_step, max_splits, ctas_per_sm;
   int consumer_channels, consumer_rows;  // the largest share of a tile
   int control_bytes;                     // shared memory before the rings
@@ -36,7 +38,7 @@ struct Variant {
   int weight_bytes;                      // a weight block in global memory
   qgemm_block_cost cost;
   bool (*serves)(const qgemm_matmul_args&);
-  void (*launch)(const qgemm_matmul_args&, const Plan&, void* stream);
+  void (*launch)(const Gemm&, const Plan&, void* stream);
 };
 
 using Variants = std::vector<Variant>;
@@ -69,16 +71,19 @@ struct Plan {
   int store_bytes;
   int shared_bytes;
 
-  int prefetch_blocks;  // K blocks pulled into L2 while the previous kernel runs
-  bool stream_weights;  // each is read once, so it may leave L2 first
-  bool starts_next;     // the next kernel may start, on any SM, before this one ends
+  int prefetch_blocks;   // K blocks pulled into L2 while the previous kernel runs
+  bool stream_weights;   // each is read once, so it may leave L2 first
+  bool prefetch_scales;  // tiles are too short to hide the writers' loads of their scales
+  bool starts_next;      // the next kernel may start, on any SM, before this one ends
 };
 
 // The rows that one expert is expected to have.
-float expected_rows(const qgemm_matmul_args& args);
+float expected_rows(const Gemm& args);
+
+// The shared memory, after the rings, in which a gathering loader lists its tile's rows.
+constexpr int kSourceListBytes = 1024;
 
 // Fills in the rest of a plan. Its `stages` is 0 if the choice does not fit.
-Plan make_plan(const qgemm_matmul_args& args, const Variant& variant, int row_spacing, int splits,
-               Sms sms);
+Plan make_plan(const Gemm& args, const Variant& variant, int row_spacing, int splits, Sms sms);
 
 }  // namespace qgemm

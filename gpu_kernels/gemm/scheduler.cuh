@@ -3,7 +3,7 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "gemm/params.h"
+#include "gemm/copy.cuh"
 
 namespace qgemm {
 
@@ -43,10 +43,22 @@ __device__ inline Group read_group(const Params& p, int i) {
 // Run by one whole warp. Its lanes hold a window of 32 groups, so the number of experts costs
 // neither shared memory nor the consumers' registers.
 template <class Tile>
-class Scheduler {
+class GroupScheduler {
  public:
-  __device__ explicit Scheduler(const Params& p)
-      : p_(p), groups_(group_count(p.args)), index_(cute::cluster_id_in_grid().x) {}
+  __device__ explicit GroupScheduler(const Params& p)
+      : p_(p), groups_(group_count(p.args)), index_(cute::cluster_id_in_grid().x) {
+    // Otherwise each window of groups would wait for a load of its own.
+    const int ahead = 32 + lane() * kWordsPerSector;
+    if (ahead < groups_) prefetch_to_l1(p.args.groups + ahead);
+  }
+
+  __device__ static int groups(const Params& p) { return group_count(p.args); }
+
+  // -1 for a group with no rows.
+  __device__ static int expert_of(const Params& p, int i) {
+    const Group group = read_group(p, i);
+    return group.rows > 0 ? group.expert : -1;
+  }
 
   __device__ Work next() {
     while (index_ >= window_tiles_) {

@@ -10,14 +10,17 @@ namespace qgemm {
 constexpr int kSwizzleBytes = 1024;  // the alignment of a swizzled operand
 
 template <class Format_, int kChannels_, int kMaxRows_, int kCtasPerSm_>
-struct alignas(kSwizzleBytes) Tile : Format_::template Orientation<kChannels_, kMaxRows_> {
+struct alignas(kSwizzleBytes) Tile : Format_::template Orientation<kChannels_, kMaxRows_>,
+                                     Format_::Tokens {
   using Format = Format_;
+  using Tokens = typename Format::Tokens;
+  static constexpr Fusion kFusion = Format::kFusion;
   using Orientation = typename Format::template Orientation<kChannels_, kMaxRows_>;
   static constexpr int kChannels = kChannels_, kMaxRows = kMaxRows_, kCtasPerSm = kCtasPerSm_;
   static constexpr int kWeightBlocks = kChannels / Format::kBlockChannels;
 
   // A stage is weight blocks, block scales and tokens.
-  using ScaleLoader = typename Format::template ScaleLoader<kMaxRows>;
+  using ScaleLoader = typename Format::template ScaleLoader<Tile>;
   static constexpr int kScalesOffset = kWeightBlocks * Format::kBlockBytes;
   static constexpr int kTokensOffset =
       ceil_div(kScalesOffset + Format::scale_bytes(kMaxRows), kSwizzleBytes) * kSwizzleBytes;
@@ -26,11 +29,20 @@ struct alignas(kSwizzleBytes) Tile : Format_::template Orientation<kChannels_, k
   static_assert(kChannels % Format::kBlockChannels == 0, "a tile holds whole weight blocks");
   static_assert(kChunkRows * kRowBytes % kSwizzleBytes == 0, "every stage must stay aligned");
   static_assert(kMaxRows / kChunkRows < 32, "a tile's chunks must fit in a bit mask");
+  static_assert(kMaxRows * sizeof(int) <= kSourceListBytes);
 
   RingBarriers stages;
   int rows[kMaxDepth];  // of the tile that a stage belongs to; 0 when the work is done
   uint64_t peers_idle, partials_full;
   Output<Orientation::kConsumerChannels, kMaxRows> outputs[kConsumers];
+
+  // A consumer's share of a tile's output is kColumns wide.
+  static constexpr int kColumns = Orientation::kConsumerChannels / Orientation::kChannelsPerColumn;
+
+  __device__ static int first_column(const Work& work, int consumer) {
+    return unsigned(work.first_channel) / Orientation::kChannelsPerColumn +
+           (kColumns * Orientation::kChannelsPerColumn < kChannels ? consumer * kColumns : 0);
+  }
 
   // The chunks of a tile that a consumer stores, as a bit mask.
   __device__ static unsigned own_chunks(const Params& p, int rows, int consumer) {
@@ -42,6 +54,11 @@ struct alignas(kSwizzleBytes) Tile : Format_::template Orientation<kChannels_, k
 
   __device__ Ring operand_ring(const Plan& plan) {
     return {stages, buffers(), plan.stages, plan.stage_bytes};
+  }
+
+  __device__ int* source_list(const Plan& plan) {
+    return reinterpret_cast<int*>(reinterpret_cast<uint8_t*>(this) + plan.shared_bytes -
+                                  kSourceListBytes);
   }
 
   __device__ Ring store_ring(const Plan& plan, int consumer) {

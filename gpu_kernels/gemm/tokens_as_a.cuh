@@ -12,7 +12,7 @@
 namespace qgemm {
 
 template <int kChannels, int kMaxRows>
-struct TokensAsA {
+struct TokensAsA : PlainChannels {
   static_assert(kMaxRows == kConsumers * kSlab, "one weight block is shared by slabs of tokens");
   static_assert(kSlab == kStoreRows, "a slab of tokens must fill a store buffer");
   static constexpr int kRowStep = kSlab;
@@ -38,18 +38,23 @@ struct TokensAsA {
   }
 
   // The accumulators are scaled already.
-  template <bool kFp16, class Output>
+  template <class Tile>
   __device__ __forceinline__ static void epilogue(const Params& p, Accumulators& acc,
-                                                  unsigned chunks, int consumer,
-                                                  const Output& output, Ring& stores) {
-    if (p.args.bias) add_bias(acc, output.channels + fragment_column());
+                                                  Store<Tile>& to) {
+    if (p.args.bias) add_bias(acc, to.output().channels + fragment_column());
+    p.args.out_dtype == QGEMM_FP16 ? store<true>(acc, to) : store<false>(acc, to);
+  }
+
+ protected:
+  template <bool kFp16, class Tile>
+  __device__ __forceinline__ static void store(Accumulators& acc, Store<Tile>& to) {
     const unsigned token = warpgroup_thread() / 32 * 16 + lane() % 16;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      if (chunks_of_buffer(chunks, first_token(consumer) + slab * kSlab) == 0) break;
+      if (chunks_of_buffer(to.chunks, first_token(to.consumer) + slab * kSlab) == 0) break;
 #pragma unroll
       for (int first = 0; first < kBlockN; first += kSlab) {
-        stores.await_empty();
+        to.buffers.await_empty();
 #pragma unroll
         for (int channel = 0; channel < kSlab; channel += 16) {
           const float* sum = &acc[slab][(first + channel) / 2];
@@ -57,15 +62,13 @@ struct TokensAsA {
 #pragma unroll
           for (int i = 0; i < 4; ++i) pairs[i] = round_pair<kFp16>(sum[2 * i], sum[2 * i + 1]);
           store_matrices<cute::SM90_U32x4_STSM_N>(
-              pairs, stores.buffer() + store_offset(token, channel + lane() / 16 * 8));
+              pairs, to.buffers.buffer() + store_offset(token, channel + lane() / 16 * 8));
         }
-        warp_arrive(stores.full());
-        stores.advance();
+        to.hand_over();
       }
     }
   }
 
- private:
   __device__ __forceinline__ static void add_bias(Accumulators& acc, const Affine* channels) {
 #pragma unroll
     for (int i = 0; i < kBlockN / 2; ++i) {

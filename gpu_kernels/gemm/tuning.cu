@@ -23,7 +23,7 @@ const char* qgemm_list_plans(const qgemm_matmul_args* args, int32_t multiprocess
                              qgemm_plan* plans, int32_t* count) {
   return report([&] {
     check_problem(*args, multiprocessors);
-    const std::vector<TimedPlan> ranked = rank_plans(*args, multiprocessors);
+    const std::vector<TimedPlan> ranked = rank_plans({*args}, multiprocessors);
     *count = std::clamp<int>(*count, 0, ranked.size());
     for (int i = 0; i < *count; ++i) {
       const Plan& plan = ranked[i].plan;
@@ -43,12 +43,12 @@ const char* qgemm_estimate(const qgemm_matmul_args* args, int32_t multiprocessor
   return report([&] {
     check_problem(*args, multiprocessors);
     check_wish(*wish);
-    Plan plan = choose_plan(*args, *wish, multiprocessors).plan;
+    Plan plan = choose_plan({*args}, *wish, multiprocessors).plan;
     require(plan.variant, "no kernel fits this problem and plan");
     Variant variant = *plan.variant;
     variant.cost = *block;
     plan.variant = &variant;
-    *nanoseconds = estimate(*args, guess_workload(*args), plan,
+    *nanoseconds = estimate({*args}, guess_workload({*args}), plan,
                             Sms::of(multiprocessors, wish->max_sms).count, *machine);
   });
 }

@@ -12,7 +12,7 @@
 namespace qgemm {
 
 template <int kChannels, int kMaxRows>
-struct WeightsAsA {
+struct WeightsAsA : PlainChannels {
   static constexpr int kRowStep = kChunkRows;
   // In a tile of one slab, each consumer takes half of the tokens instead.
   static constexpr bool kOneSlab = kChannels == kSlab;
@@ -50,41 +50,65 @@ struct WeightsAsA {
   }
 
   // Scales the accumulators, adds the bias, rounds once, and transposes them into store buffers.
-  template <bool kFp16, class Output>
-  __device__ __forceinline__ static void epilogue(const Params&, Accumulators& acc, unsigned chunks,
-                                                  int consumer, const Output& output,
-                                                  Ring& stores) {
-    const float* token_scales = output.token_scales + first_token(consumer) + fragment_column();
+  template <class Tile>
+  __device__ __forceinline__ static void epilogue(const Params& p, Accumulators& acc,
+                                                  Store<Tile>& to) {
+    if (p.args.out_dtype == QGEMM_FP16) {
+      store<true, 1>(acc, to, [](const float* values) { return values[0]; });
+    } else {
+      store<false, 1>(acc, to, [](const float* values) { return values[0]; });
+    }
+  }
+
+ protected:
+  // Each kInputs slabs give one of the output, through `merge` of their scaled values.
+  template <bool kFp16, int kInputs, class Tile, class Merge>
+  __device__ __forceinline__ static void store(Accumulators& acc, Store<Tile>& to, Merge merge) {
+    const int consumer = to.consumer;
+    const float* token_scales =
+        to.output().token_scales + first_token(consumer) + fragment_column();
     const int offset = store_offset(first_token(consumer) + lane() / 16 * 8 + lane() % 8,
                                     warpgroup_thread() / 32 * 16 + lane() / 8 % 2 * 8);
 #pragma unroll
     for (int first = 0; first < kConsumerRows; first += kStoreRows) {
-      const unsigned own = chunks_of_buffer(chunks, first_token(consumer) + first);
+      const unsigned own = chunks_of_buffer(to.chunks, first_token(consumer) + first);
       if (own == 0) continue;
       scale_tokens(acc, first, token_scales);
 
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        const Affine* affine = output.channels + slab * kSlab + fragment_row();
-        const Affine channels[] = {affine[0], affine[8]};
-        stores.await_empty();
+      for (int slab = 0; slab < kSlabs; slab += kInputs) {
+        Affine channels[kInputs][2];
+#pragma unroll
+        for (int i = 0; i < 2 * kInputs; ++i) {
+          channels[i / 2][i % 2] =
+              (to.output().channels + fragment_row())[(slab + i / 2) * kSlab + i % 2 * 8];
+        }
+        const auto value = [&](int element) {
+          float inputs[kInputs];
+#pragma unroll
+          for (int i = 0; i < kInputs; ++i)
+            inputs[i] = channels[i][element / 2 % 2](acc[slab + i][element]);
+          return merge(inputs);
+        };
+        to.buffers.await_empty();
 #pragma unroll
         for (int chunk = 0; chunk < kStoreRows / kChunkRows; ++chunk) {
           if (first + chunk * kChunkRows >= kConsumerRows) break;
+          // A merge costs more than a branch around it.
+          if (kInputs > 1 && chunk % 2 == 0 && own >> chunk == 0) break;
           uint32_t pairs[4];
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            const float* sum = &acc[slab][first / 2 + 8 * chunk + 2 * i];
-            pairs[i] = round_pair<kFp16>(channels[i % 2](sum[0]), channels[i % 2](sum[1]));
+            const int element = first / 2 + 8 * chunk + 2 * i;
+            pairs[i] = round_pair<kFp16>(value(element), value(element + 1));
           }
           pin<4>(pairs);  // so that the store is predicated, and no branch parts the chunks
           if (own >> chunk & 1) {
             store_matrices<cute::SM90_U16x8_STSM_T>(
-                pairs, stores.buffer() + offset + store_offset(chunk * kChunkRows, 0));
+                pairs, to.buffers.buffer() + offset + store_offset(chunk * kChunkRows, 0));
           }
         }
-        warp_arrive(stores.full());
-        stores.advance();
+        to.hand_over();
       }
     }
   }

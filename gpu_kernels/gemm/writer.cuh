@@ -1,6 +1,5 @@
 // A consumer's writer warp. It fetches a tile's scales and bias while the tile is multiplied, and
-// stores the tile's store buffers while the next one is, so the consumer never touches global
-// memory.
+// stores the tile while the next one is, so the consumer's loop never touches global memory.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -24,53 +23,68 @@ __device__ inline float read_bias(const qgemm_matmul_args& args, int expert, int
 constexpr int kScaleArrivals = 32 + kWarpArrivals;
 
 template <class Tile, class Output>
-__device__ __forceinline__ void fetch_scales(const Params& p, const Work& work, int first_channel,
+__device__ __forceinline__ void fetch_scales(const Params& p, const Work& work, int column,
                                              Output& output) {
+  using Format = typename Tile::Format;
+#pragma unroll 1
+  for (int i = lane(); i < Tile::kConsumerChannels; i += 32) {
+    const int channel = Tile::weight_channel(p, column, i);
+    if constexpr (Format::kChannelScales) {
+      copy_async(&output.channels[i].scale, Format::channel_scale(p, work.expert, channel));
+    } else {
+      output.channels[i].scale = Format::kDecodingScale;
+    }
+    // Adding -0 changes no bit, so an orientation may leave it out.
+    output.channels[i].bias = p.args.bias ? read_bias(p.args, work.expert, channel) : -0.f;
+  }
   const float* token_scales = p.a_scales(work.expert);
-  const int first_row = p.own_row(work.expert, work.first_row);
 #pragma unroll 1
   for (int token = lane(); token < work.rows; token += 32) {
     if (Tile::kBlockScales || !p.args.a_scale.data) {
       output.token_scales[token] = 1;
     } else {
-      copy_async(&output.token_scales[token], token_scales + p.a_scale_offset(first_row + token));
+      const int row = p.scale_row(work.expert, work.first_row + token);
+      copy_async(&output.token_scales[token], token_scales + p.a_scale_offset(row));
     }
-  }
-#pragma unroll 1
-  for (int i = lane(); i < Tile::kConsumerChannels; i += 32) {
-    const int channel = min(first_channel + i, p.args.n - 1);
-    Tile::Format::fetch_channel_scale(p, work.expert, channel, &output.channels[i].scale);
-    // Adding -0 changes no bit, so an orientation may leave it out.
-    output.channels[i].bias = p.args.bias ? read_bias(p.args, work.expert, channel) : -0.f;
   }
   cutlass::arch::cpasync_barrier_arrive_noinc(&output.scales_ready);
   warp_arrive(&output.scales_ready);
 }
 
+// A writer asks for a tile's scales only once the last tile is stored. The token loader is a ring
+// ahead of that, so it can have them brought into the L2.
+template <class Tile>
+__device__ __forceinline__ void prefetch_channel_scales(const Params& p, const Work& work) {
+  if constexpr (Tile::Format::kChannelScales && Tile::kChannelsPerColumn == 1) {
+    if (!p.plan.prefetch_scales || lane() * kWordsPerSector >= Tile::kChannels) return;
+    const int channel = Tile::weight_channel(p, work.first_channel, lane() * kWordsPerSector);
+    prefetch_to_l2(Tile::Format::channel_scale(p, work.expert, channel));
+  }
+}
+
 // TMA cannot stop at a group's last row, nor write rows that are not aligned.
 template <class Value>
 __device__ __forceinline__ void store_by_lanes(const Params& p, const uint8_t* buffer, int row,
-                                               int rows, int first_channel) {
+                                               int rows, int first_column) {
   constexpr unsigned kWidth = sizeof(Value) / 2, kPerRow = kSlab / kWidth;
   uint16_t* const out =
-      static_cast<uint16_t*>(p.args.out) + int64_t{row} * p.args.n + first_channel;
+      static_cast<uint16_t*>(p.args.out) + int64_t{row} * p.out_columns + first_column;
 #pragma unroll 1
   for (unsigned i = lane(); i < rows * kPerRow; i += 32) {
     const int token = i / kPerRow, channel = i % kPerRow * kWidth;
-    if (first_channel + channel >= p.args.n) continue;
-    *reinterpret_cast<Value*>(out + (token * p.args.n + channel)) =
+    if (first_column + channel >= p.out_columns) continue;
+    *reinterpret_cast<Value*>(out + (token * p.out_columns + channel)) =
         *reinterpret_cast<const Value*>(buffer + store_offset(token, channel));
   }
 }
 
 // The chunks in `chunks` of a store buffer that starts at `row`, with `rows` left in the tile.
 __device__ __forceinline__ void store_buffer(const Params& p, const uint8_t* buffer,
-                                             unsigned chunks, int row, int rows,
-                                             int first_channel) {
+                                             unsigned chunks, int row, int rows, int first_column) {
   const auto store = [&](const CUtensorMap& box, int first) {
     if (!cute::elect_one_sync()) return;
     cute::tma_store_fence();
-    cute::SM90_TMA_STORE_3D::copy(&box, buffer + store_offset(first, 0), first_channel, row + first,
+    cute::SM90_TMA_STORE_3D::copy(&box, buffer + store_offset(first, 0), first_column, row + first,
                                   0);
   };
   if (p.out_aligned && rows >= kStoreRows && chunks == kWholeBuffer) {
@@ -81,10 +95,9 @@ __device__ __forceinline__ void store_buffer(const Params& p, const uint8_t* buf
       const int first = (__ffs(chunks) - 1) * kChunkRows, count = min(rows - first, kChunkRows);
       if (!p.out_aligned) {
         store_by_lanes<uint16_t>(p, buffer + store_offset(first, 0), row + first, count,
-                                 first_channel);
+                                 first_column);
       } else if (count < kChunkRows) {
-        store_by_lanes<uint4>(p, buffer + store_offset(first, 0), row + first, count,
-                              first_channel);
+        store_by_lanes<uint4>(p, buffer + store_offset(first, 0), row + first, count, first_column);
       } else {
         store(p.out_chunk, first);
       }
@@ -97,22 +110,26 @@ __device__ __forceinline__ void store_buffer(const Params& p, const uint8_t* buf
 template <class Tile>
 __device__ __forceinline__ void write_tile(const Params& p, const Work& work, Ring& stores,
                                            Tile& shared, int consumer) {
-  const int first_channel = work.first_channel + Tile::first_channel(consumer);
+  const int first_column = Tile::first_column(work, consumer);
   const unsigned chunks = Tile::own_chunks(p, work.rows, consumer);
   if (chunks == 0) return;
   wait_for_previous_kernel();
   // The last tile's scales are free: its store buffers were filled after they were read.
-  fetch_scales<Tile>(p, work, first_channel, shared.outputs[consumer]);
+  fetch_scales<Tile>(p, work, first_column, shared.outputs[consumer]);
 
 #pragma unroll 1
   for (int row = 0; row < work.rows; row += kStoreRows) {
     const unsigned own = chunks_of_buffer(chunks, row);
     if (own == 0) continue;
 #pragma unroll 1
-    for (int channel = 0; channel < Tile::kConsumerChannels; channel += kSlab) {
+    for (int channel = 0; channel < Tile::kColumns; channel += kSlab) {
       stores.await_full();
-      store_buffer(p, stores.buffer(), own, work.first_row + row, work.rows - row,
-                   first_channel + channel);
+      if constexpr (Tile::kStoresFp8) {
+        Tile::store_codes(p, stores.buffer(), work.first_row + row, work.rows - row, first_column);
+      } else {
+        store_buffer(p, stores.buffer(), own, work.first_row + row, work.rows - row,
+                     first_column + channel);
+      }
       stores.release(stores.index());
       stores.advance();
     }

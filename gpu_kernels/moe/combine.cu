@@ -1,6 +1,6 @@
 // The weighted sum of each token's rows. A thread owns its outputs, so the order never varies.
 #include "launch.cuh"
-#include "moe/slots.cuh"
+#include "moe/steps.h"
 #include "quantize/vector.cuh"
 
 namespace qgemm {
@@ -9,9 +9,14 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kRowsInFlight = 8;
 
+__device__ inline int row_of(const Combination& args, int slot) {
+  if (args.rows) return args.rows[slot];
+  return args.ids.data && args.ids.expert(slot) < 0 ? -1 : slot;
+}
+
 template <class Out, class Weight, bool kAligned>
-__global__ void __launch_bounds__(kThreads) combine_rows(const qgemm_combine_args args) {
-  wait_for_previous_kernel();
+__global__ void __launch_bounds__(kThreads) combine_rows(const Combination args) {
+  args.settled ? see_settled_data() : wait_for_previous_kernel();
   start_next_kernel();
   const int token = blockIdx.x, column = (blockIdx.y * kThreads + threadIdx.x) * kVectorWidth;
   const int end = (token + 1) * args.top_k, slots = args.tokens * args.top_k;
@@ -27,9 +32,10 @@ __global__ void __launch_bounds__(kThreads) combine_rows(const qgemm_combine_arg
 #pragma unroll
     for (int j = 0; j < kRowsInFlight; ++j) {
       const int slot = first + j;
-      rows[j] = slot >= end ? -1 : args.rows ? args.rows[slot] : slot;
+      rows[j] = slot >= end ? -1 : row_of(args, slot);
       weights[j] = slot < end && all_weights ? all_weights[slot] : Weight(1.0f);
     }
+    wait_for_previous_kernel();
 #pragma unroll
     for (int j = 0; j < kRowsInFlight; ++j) {
       vectors[j] = Vector<nv_bfloat16>::load<kAligned>(y + int64_t{rows[j]} * args.n, column,
@@ -50,11 +56,9 @@ __global__ void __launch_bounds__(kThreads) combine_rows(const qgemm_combine_arg
                                   args.n);
 }
 
-void combine(const qgemm_combine_args& args, void* stream) {
-  check_slots(args.tokens, args.top_k);
-  require(args.n >= 0 && args.n <= QGEMM_MAX_CHANNELS, "n must be from 0 to QGEMM_MAX_CHANNELS");
-  if (args.tokens == 0 || args.n == 0) return;
-  require_hopper();
+}  // namespace
+
+void combine(const Combination& args, void* stream) {
   const dim3 grid(args.tokens, (args.n + kThreads * kVectorWidth - 1) / (kThreads * kVectorWidth));
   with_dtype(args.out_dtype, [&](auto out) {
     with_dtype(args.weights_dtype, [&](auto weight) {
@@ -68,9 +72,4 @@ void combine(const qgemm_combine_args& args, void* stream) {
   });
 }
 
-}  // namespace
 }  // namespace qgemm
-
-const char* qgemm_moe_combine(const qgemm_combine_args* args, void* stream) {
-  return qgemm::report([&] { qgemm::combine(*args, stream); });
-}

@@ -1,5 +1,5 @@
 // Gathering with quantization: a token is read and encoded once, however many experts it goes to.
-#include "moe/slots.cuh"
+#include "moe/steps.h"
 #include "quantize/rows.cuh"
 
 namespace qgemm {
@@ -21,19 +21,13 @@ struct RoutedRows {
   }
 };
 
-void gather(const qgemm_quantize_args& args, const RoutedRows& routed, void* stream) {
-  check_sizes(args);
-  check_slots(args.capacity, routed.top_k);
-  require(args.experts == 1, "gathering takes one list of tokens: experts must be 1");
-  require_hopper();
-  with_dtype(args.x_dtype, [&](auto element) {
-    quantize_each_row<StoredRow, decltype(element)>(args, routed, stream);
+}  // namespace
+
+void gather(const qgemm_gather_args& args, void* stream) {
+  with_dtype(args.quantize.x_dtype, [&](auto element) {
+    quantize_each_row<StoredRow, decltype(element)>(args.quantize,
+                                                    RoutedRows{args.rows, args.top_k}, stream);
   });
 }
 
-}  // namespace
 }  // namespace qgemm
-
-const char* qgemm_moe_gather(const qgemm_gather_args* args, void* stream) {
-  return qgemm::report([&] { qgemm::gather(args->quantize, {args->rows, args->top_k}, stream); });
-}

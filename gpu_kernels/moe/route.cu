@@ -2,32 +2,35 @@
 //
 // Every block reads all the ids, which are few and stay in the L2. In return the blocks share
 // nothing: one launch, no atomics, no scratch memory, and the same order in every run.
+#include <algorithm>
+
 #include "launch.cuh"
-#include "moe/slots.cuh"
+#include "moe/steps.h"
 
 namespace qgemm {
 namespace {
 
-constexpr int kWarps = 32;
-constexpr int kBatch = 8;  // loads in flight a thread
+constexpr int kMostWarps = 32;
+constexpr int kBatch = 8;          // loads in flight a thread
+constexpr int kMostMarked = 1024;  // experts, for the lookahead
 
 // Calls visit(slot, expert) for this warp's share of the slots, in order, 32 at a time. Experts
 // count from the range's first; `experts` stands for any other id, and more for no slot at all.
 template <class Id, class Visit>
 __device__ void visit_slots(const qgemm_route_args& args, Visit visit) {
-  const int share = (args.slots + 32 * kWarps - 1) / (32 * kWarps) * 32;
-  const int begin = threadIdx.y * share, end = min(begin + share, args.slots);
+  const int share = (args.slots + blockDim.x - 1) / blockDim.x * 32;
+  const int begin = threadIdx.x / 32 * share, end = min(begin + share, args.slots);
 #pragma unroll 1
   for (int first = begin; first < end; first += 32 * kBatch) {
     Id ids[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int slot = first + 32 * i + threadIdx.x;
+      const int slot = first + 32 * i + threadIdx.x % 32;
       ids[i] = slot < end ? static_cast<const Id*>(args.ids)[slot] : 0;
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int slot = first + 32 * i + threadIdx.x;
+      const int slot = first + 32 * i + threadIdx.x % 32;
       const Id expert = min(Id(ids[i] - args.first_expert), Id(args.experts));
       visit(slot, slot < end ? int(expert) : args.experts + 1);
     }
@@ -35,10 +38,16 @@ __device__ void visit_slots(const qgemm_route_args& args, Visit visit) {
 }
 
 // Id is unsigned, so that the ids below the range wrap round to beyond it.
-template <class Id>
-__global__ void __launch_bounds__(32 * kWarps) route_slots(const qgemm_route_args args) {
-  __shared__ int lower_by_warp[kWarps], own_by_warp[kWarps];
-  const int own_expert = blockIdx.x, lane = threadIdx.x, warp = threadIdx.y;
+template <class Id, bool kLooksAhead>
+__global__ void __launch_bounds__(32 * kMostWarps, 1)
+    route_slots(const __grid_constant__ Routing args) {
+  __shared__ int lower_by_warp[kMostWarps], own_by_warp[kMostWarps], used[kMostMarked];
+  const int own_expert = blockIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32,
+            warps = blockDim.x / 32;
+  if constexpr (kLooksAhead) {
+    for (int i = threadIdx.x; i < args.experts; i += blockDim.x) used[i] = 0;
+    __syncthreads();
+  }
   wait_for_previous_kernel();
   start_next_kernel();
 
@@ -46,6 +55,7 @@ __global__ void __launch_bounds__(32 * kWarps) route_slots(const qgemm_route_arg
   visit_slots<Id>(args, [&](int, int expert) {
     lower += expert < own_expert;
     own += expert == own_expert;
+    if (kLooksAhead && expert < args.experts) atomicOr(&used[expert], 1);
   });
   lower = __reduce_add_sync(~0u, lower);
   own = __reduce_add_sync(~0u, own);
@@ -55,32 +65,38 @@ __global__ void __launch_bounds__(32 * kWarps) route_slots(const qgemm_route_arg
   }
   __syncthreads();
 
-  int next_row =
-      __reduce_add_sync(~0u, lower_by_warp[lane] + (lane < warp ? own_by_warp[lane] : 0));
-  if (warp == 0 && lane == 0) args.offsets[own_expert] = next_row;
-  if (own == 0) return;
-  visit_slots<Id>(args, [&](int slot, int expert) {
-    const unsigned matches = __ballot_sync(~0u, expert == own_expert);
-    const int row = next_row + __popc(matches & ((1u << lane) - 1));
-    if (expert == own_expert) args.rows[slot] = expert < args.experts ? row : -1;
-    next_row += __popc(matches);
-  });
+  int next_row = __reduce_add_sync(
+      ~0u, (lane < warps ? lower_by_warp[lane] : 0) + (lane < warp ? own_by_warp[lane] : 0));
+  if (threadIdx.x == 0) args.offsets[own_expert] = next_row;
+  if (own > 0) {
+    visit_slots<Id>(args, [&](int slot, int expert) {
+      const unsigned matches = __ballot_sync(~0u, expert == own_expert);
+      const int row = next_row + __popc(matches & ((1u << lane) - 1));
+      if (expert == own_expert) {
+        args.rows[slot] = expert < args.experts ? row : -1;
+        if (args.source_rows) args.source_rows[row] = args.by_top_k.div(slot);
+      }
+      next_row += __popc(matches);
+    });
+  }
+  if (kLooksAhead && warp == warps - 1) {
+    args.lookahead.prefetch(args.experts, [&](int expert) { return used[expert] ? expert : -1; });
+  }
 }
 
-void route(const qgemm_route_args& args, void* stream) {
-  check_slots(args.slots, 1);
-  require(args.first_expert >= 0 && args.experts > 0 && args.experts <= QGEMM_MAX_EXPERTS &&
-              args.first_expert <= INT32_MAX - args.experts,
-          "experts must be from 1 to QGEMM_MAX_EXPERTS, and their ids from 0 to INT32_MAX - 1");
-  require(args.id_bytes == 4 || args.id_bytes == 8, "id_bytes must be 4 or 8");
-  require_hopper();
-  launch(args.id_bytes == 4 ? route_slots<uint32_t> : route_slots<uint64_t>,
-         {dim3(args.experts + 1), dim3(32, kWarps)}, stream, args);
+template <class Id>
+auto kernel_for(const Routing& args) {
+  const bool looks_ahead = args.lookahead.experts > 0 && args.experts <= kMostMarked;
+  return looks_ahead ? route_slots<Id, true> : route_slots<Id, false>;
 }
 
 }  // namespace
-}  // namespace qgemm
 
-const char* qgemm_moe_route(const qgemm_route_args* args, void* stream) {
-  return qgemm::report([&] { qgemm::route(*args, stream); });
+void route(const Routing& args, void* stream) {
+  // A warp has a batch of loads to make, or else the next kernels get its registers.
+  const int warps = std::clamp((args.slots + 32 * kBatch - 1) / (32 * kBatch), 2, kMostWarps);
+  launch(args.id_bytes == 4 ? kernel_for<uint32_t>(args) : kernel_for<uint64_t>(args),
+         {dim3(args.experts + 1), dim3(32 * warps)}, stream, args);
 }
+
+}  // namespace qgemm

@@ -1,4 +1,4 @@
-// The one kernel that quantizes rows. Two policies adapt it:
+// The one way to quantize rows. Two policies adapt it:
 //   a Row gives the values: as they are stored, or computed on the way;
 //   a Placement says which rows of the output receive them.
 #pragma once
@@ -83,19 +83,14 @@ __device__ void clear_padding(Vector<uint8_t>& codes, unsigned column, unsigned 
   }
 }
 
-// `partials` counts the maxima that an earlier kernel left in the workspace, for QGEMM_PER_TENSOR.
+// A team's work on one row. All of the block's teams call it together. `partials` counts the maxima
+// that an earlier kernel left in the workspace, for QGEMM_PER_TENSOR.
 template <qgemm_granularity kGranularity, class Row, class Placement>
-__global__ void __launch_bounds__(kMaxTeam)
-    quantize_rows(const qgemm_quantize_args args, const Placement placement, const int partials) {
+__device__ __forceinline__ void quantize_row(const qgemm_quantize_args& args, const Row& row,
+                                             unsigned index, bool in_use,
+                                             const Placement& placement, int partials = 0) {
   constexpr bool kPerBlock = kGranularity == QGEMM_PER_BLOCK;
-  wait_for_previous_kernel();
-  start_next_kernel();
-  const unsigned index = blockIdx.x * blockDim.y + threadIdx.y, k = args.k, pitch = args.q_pitch;
-  const bool in_use = row_in_use(args, index);
-  // An idle team stays for its neighbours' shuffles and barriers; block 0 owes the tensor's scale.
-  if (args.counts && !__syncthreads_or(in_use || blockIdx.x == 0)) return;
-
-  const Row row(args, index, in_use);
+  const unsigned k = args.k, pitch = args.q_pitch;
   Piece<Row> piece;
   const float shared_scale = row_scale<kGranularity>(args, partials, row, piece);
   while (true) {
@@ -125,6 +120,18 @@ __global__ void __launch_bounds__(kMaxTeam)
     if (piece.start + piece.length() >= pitch) return;
     piece.read(row, piece.start + piece.length());
   }
+}
+
+template <qgemm_granularity kGranularity, class Row, class Placement>
+__global__ void __launch_bounds__(kMaxTeam)
+    quantize_rows(const qgemm_quantize_args args, const Placement placement, const int partials) {
+  wait_for_previous_kernel();
+  start_next_kernel();
+  const unsigned index = blockIdx.x * blockDim.y + threadIdx.y;
+  const bool in_use = row_in_use(args, index);
+  // An idle team stays for its neighbours' shuffles and barriers; block 0 owes the tensor's scale.
+  if (args.counts && !__syncthreads_or(in_use || blockIdx.x == 0)) return;
+  quantize_row<kGranularity>(args, Row(args, index, in_use), index, in_use, placement, partials);
 }
 
 inline void check_sizes(const qgemm_quantize_args& args) {

@@ -31,7 +31,8 @@ __device__ inline Magnitude half_warp_max(Magnitude value) {
   return value;
 }
 
-// The maximum over `count` threads from `first`. The whole block calls it, once in a kernel.
+// The maximum over `count` threads from `first`. The whole block calls it, with a barrier
+// between one call and the next.
 __device__ inline Magnitude max_among(int first, int count, Magnitude value) {
   __shared__ Magnitude partial[kMaxTeam / kHalfWarp];
   const int lane = threadIdx.x % kHalfWarp;

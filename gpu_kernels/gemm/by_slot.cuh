@@ -1,0 +1,174 @@
+// The GEMMs of an MoE block with very few tokens, where every launch costs as much as the weights.
+//
+// A CTA serves one slot. It reads the slot's expert from the ids, so nothing is routed or gathered,
+// and its consumers quantize the slot's one row while the ring fills with weights. The second GEMM
+// applies the activation on the way, and loads its weights while the first is still running.
+#pragma once
+
+#include "gemm/kernel.cuh"
+#include "quantize/team.cuh"
+
+namespace qgemm {
+
+// Deals a slot's channel tiles to its clusters in turn.
+template <class Tile>
+class SlotScheduler {
+ public:
+  __device__ explicit SlotScheduler(const Params& p)
+      : p_(p),
+        slot_(own_slot(p)),
+        expert_(expert_of(p, slot_)),
+        tile_(cute::cluster_id_in_grid().x - slot_ * p.clusters_per_slot) {}
+
+  __device__ static int own_slot(const Params& p) {
+    return cute::cluster_id_in_grid().x / p.clusters_per_slot;
+  }
+  __device__ static int groups(const Params& p) { return p.args.rows; }
+  __device__ static int expert_of(const Params& p, int slot) { return p.args.ids.expert(slot); }
+
+  __device__ Work next() {
+    if (expert_ < 0 || tile_ >= p_.channel_tiles) return {};
+    const Work work = {expert_, slot_, 1, tile_ * Tile::kChannels};
+    tile_ += p_.clusters_per_slot;
+    return work;
+  }
+
+ private:
+  const Params& p_;
+  const int slot_, expert_;
+  int tile_;
+};
+
+// The slot's row stays in shared memory, as a swizzled matrix with a line for each K block. A wgmma
+// that starts at line b takes block b for its first token. Its other tokens are never stored.
+struct ResidentRow {
+  static constexpr int kLines = kMaxSlotK / kBlockK;
+  static constexpr int kQuantizers = kConsumers * 128;
+  static constexpr int kHeld = kMaxSlotK / (kQuantizers * kVectorWidth);
+
+  alignas(kSwizzleBytes) uint8_t codes[kLines * kRowBytes];
+  float scales[kLines];  // of each block, or the first for the whole row
+  Magnitude amax_of_warp[kConsumerWarps];
+
+  template <class Tile>
+  using Scheduler = SlotScheduler<Tile>;
+
+  template <class Tile>
+  __device__ __forceinline__ static void prepare(const Params& p, Tile& shared) {
+    const int slot = Scheduler<Tile>::own_slot(p);
+    const int row = p.args.top_k ? slot / p.args.top_k : 2 * slot;
+    Vector<float> values[kHeld];
+    if (p.args.settled) {
+      see_settled_data();
+      if (p.args.ids.expert(slot) < 0) return;  // the first GEMM has not written this row
+    }
+    wait_for_previous_kernel();
+    if (p.args.top_k == 0) {
+      const auto* gate = static_cast<const nv_bfloat16*>(p.args.a) + row * p.args.k;
+      read_activation(p, gate, values);
+    } else if (p.args.a_dtype == QGEMM_FP16) {
+      read(p, static_cast<const half*>(p.args.a) + row * p.args.k, values);
+    } else {
+      read(p, static_cast<const nv_bfloat16*>(p.args.a) + row * p.args.k, values);
+    }
+    shared.template quantize<Tile::kBlockScales>(p, values);
+    cute::tma_store_fence();  // wgmma reads through the same proxy as TMA
+    cutlass::arch::NamedBarrier::sync(kQuantizers, 0);
+  }
+
+  template <class Tile, class Accumulators>
+  __device__ __forceinline__ static void scale(const Tile& shared, Accumulators& acc) {
+    if (Tile::kBlockScales) return;
+#pragma unroll
+    for (auto& slab : acc) slab[0] *= shared.scales[0], slab[2] *= shared.scales[0];
+  }
+
+  template <class Tile>
+  __device__ static const uint8_t* block(const Tile& shared, const uint8_t*, int block) {
+    return shared.codes + block * kRowBytes;
+  }
+
+  template <class Tile>
+  __device__ static const float* block_scales(const Tile& shared, const uint8_t*, int block) {
+    return shared.scales + block;
+  }
+
+  // The token loader has only the tile's height to tell.
+  template <class Tile>
+  __device__ __forceinline__ static void load(const Params& p, const Work& work, Ring& ring,
+                                              Tile& shared) {
+    const auto [begin, end] = own_blocks(p);
+#pragma unroll 1
+    for (int block = begin; block < end; ++block, ring.advance()) {
+      ring.await_empty();
+      if (!cute::elect_one_sync()) continue;
+      shared.rows[ring.index()] = work.rows;
+      Barrier::arrive(ring.full());
+    }
+  }
+
+ private:
+  __device__ static int column(int i) { return (i * kQuantizers + threadIdx.x) * kVectorWidth; }
+
+  // Whether this warp's vectors from the i-th on lie past the last K block.
+  __device__ static bool past_row(const Params& p, int i) {
+    return column(i) - lane() * kVectorWidth >= p.k_blocks * kBlockK;
+  }
+
+  template <class T>
+  __device__ __forceinline__ static void read(const Params& p, const T* row,
+                                              Vector<float> (&values)[kHeld]) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const auto stored = Vector<T>::template load<true>(row, column(i), p.args.k);
+#pragma unroll
+      for (int j = 0; j < kVectorWidth; ++j) values[i].set(j, stored[j]);
+    }
+  }
+
+  __device__ __forceinline__ static void read_activation(const Params& p, const nv_bfloat16* row,
+                                                         Vector<float> (&values)[kHeld]) {
+    Vector<nv_bfloat16> gate[kHeld], up[kHeld];
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      gate[i] = Vector<nv_bfloat16>::load<true>(row, column(i), p.args.k);
+      up[i] = Vector<nv_bfloat16>::load<true>(row + p.args.k, column(i), p.args.k);
+    }
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      values[i] = past_row(p, i) ? Vector<float>{} : p.args.activation.apply(gate[i], up[i]);
+    }
+  }
+
+  // The same codes and scales as the quantizer's.
+  template <bool kPerBlock>
+  __device__ __forceinline__ void quantize(const Params& p, const Vector<float> (&values)[kHeld]) {
+    Magnitude amax = 0;
+    if constexpr (!kPerBlock) {
+#pragma unroll
+      for (const auto& vector : values) amax = max(amax, amax_of(vector));
+      amax = __reduce_max_sync(~0u, amax);
+      if (lane() == 0) amax_of_warp[threadIdx.x / 32] = amax;
+      cutlass::arch::NamedBarrier::sync(kQuantizers, 0);
+      amax = __reduce_max_sync(~0u, amax_of_warp[lane() % kConsumerWarps]);
+    }
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (past_row(p, i)) break;
+      const float scale =
+          dynamic_scale(kPerBlock ? half_warp_max(amax_of(values[i])) : amax, false);
+      const unsigned line = column(i) / kRowBytes, byte = column(i) % kRowBytes;
+      Encoder{scale}(values[i]).store<true>(codes, line * kRowBytes + (byte ^ line % 8 * 16),
+                                            sizeof(codes));
+      if (byte == 0) scales[line] = scale;
+    }
+  }
+};
+
+template <class Format>
+struct BySlot : Format {
+  static constexpr Fusion kFusion = Fusion::kBySlot;
+  using Tokens = ResidentRow;
+};
+
+}  // namespace qgemm
