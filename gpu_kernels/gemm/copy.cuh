@@ -32,9 +32,11 @@ __device__ inline void copy_async_16(uint32_t shared, const void* global, int by
                : "memory");
 }
 
-// Brings a sector into the L1. A relaxed load is one that ptxas keeps though its value is unused.
-__device__ inline void prefetch_to_l1(const void* global) {
-  asm volatile("{ .reg .b32 unused; ld.relaxed.cta.global.b32 unused, [%0]; }" ::"l"(global));
+// Brings up to 32 sectors into the L1. ptxas would drop a load with no effect, so a value that no
+// group has makes the warp yield.
+__device__ inline void prefetch_to_l1(const int32_t* words, int count) {
+  const int32_t word = words[min(lane() * kWordsPerSector, count - 1)];
+  if (__any_sync(~0u, word == INT32_MIN)) __nanosleep(0);
 }
 
 __device__ inline void prefetch_to_l2(const void* global) {

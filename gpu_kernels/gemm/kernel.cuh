@@ -18,6 +18,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "gemm/consumer.cuh"
+#include "gemm/gather.cuh"
 #include "gemm/token_loader.cuh"
 #include "gemm/weight_loader.cuh"
 #include "gemm/weights_as_a.cuh"
@@ -146,7 +147,11 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm)
     consume(p, shared, warp / 4);
   } else {
     cutlass::arch::warpgroup_reg_dealloc<Registers<Tile::kCtasPerSm>::kOfProducer>();
-    produce(p, shared, warp - kConsumerWarps);
+    const int role = warp - kConsumerWarps;
+    if constexpr (Tile::kFusion != Fusion::kBySlot) {
+      if (role == kTokenLoader && p.args.source_rows) return produce_by_gathering(p, shared);
+    }
+    produce(p, shared, role);
   }
 }
 

@@ -48,8 +48,7 @@ class GroupScheduler {
   __device__ explicit GroupScheduler(const Params& p)
       : p_(p), groups_(group_count(p.args)), index_(cute::cluster_id_in_grid().x) {
     // Otherwise each window of groups would wait for a load of its own.
-    const int ahead = 32 + lane() * kWordsPerSector;
-    if (ahead < groups_) prefetch_to_l1(p.args.groups + ahead);
+    if (groups_ > 32) prefetch_to_l1(p.args.groups, groups_);
   }
 
   __device__ static int groups(const Params& p) { return group_count(p.args); }

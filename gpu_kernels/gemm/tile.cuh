@@ -56,9 +56,9 @@ struct alignas(kSwizzleBytes) Tile : Format_::template Orientation<kChannels_, k
     return {stages, buffers(), plan.stages, plan.stage_bytes};
   }
 
-  __device__ int* source_list(const Plan& plan) {
-    return reinterpret_cast<int*>(reinterpret_cast<uint8_t*>(this) + plan.shared_bytes -
-                                  kSourceListBytes);
+  __device__ unsigned* source_list(const Plan& plan) {
+    return reinterpret_cast<unsigned*>(reinterpret_cast<uint8_t*>(this) + plan.shared_bytes -
+                                       kSourceListBytes);
   }
 
   __device__ Ring store_ring(const Plan& plan, int consumer) {

@@ -34,21 +34,14 @@ struct StagedTokens {
     return reinterpret_cast<const float*>(stage + Tile::kScalesOffset) + kFirstTokenScale;
   }
 
+  // The last chunk may run into the next group. Those tokens' accumulators are never stored.
   template <class Tile>
   __device__ __forceinline__ static void load(const Params& p, const Work& work, Ring& ring,
                                               Tile& shared) {
-    wait_for_previous_kernel();
-    p.args.source_rows ? gather(p, work, ring, shared) : load_boxes(p, work, ring, shared);
-  }
-
- private:
-  // The last chunk may run into the next group. Those tokens' accumulators are never stored.
-  template <class Tile>
-  __device__ __forceinline__ static void load_boxes(const Params& p, const Work& work, Ring& ring,
-                                                    Tile& shared) {
     constexpr int kChunkBytes = kChunkRows * kRowBytes;
     const auto [begin, end] = own_blocks(p);
     const unsigned chunks = ceil_div(work.rows, kChunkRows);
+    wait_for_previous_kernel();
 #pragma unroll 1
     for (int block = begin; block < end; ++block, ring.advance()) {
       ring.await_empty();
@@ -64,55 +57,6 @@ struct StagedTokens {
                  work.first_row + left * kChunkRows, block * kBlockK);
       } while (left);
       copy.commit();
-    }
-  }
-
-  // Hopper's TMA cannot gather, so the lanes copy 16 bytes each and do the swizzle themselves.
-  // Eight lanes take one line, and then the next three rows of the same chunk.
-  template <class Tile>
-  __device__ __forceinline__ static void gather(const Params& p, const Work& work, Ring& ring,
-                                                Tile& shared) {
-    int* const sources = shared.source_list(p.plan);
-    const int32_t* const listed = p.args.source_rows + work.first_row;
-    int own[ceil_div(Tile::kMaxRows, 32)];
-#pragma unroll
-    for (int i = 0; 32 * i < Tile::kMaxRows; ++i)
-      own[i] = listed[min(32 * i + lane(), work.rows - 1)];
-#pragma unroll
-    for (int i = 0; 32 * i < Tile::kMaxRows; ++i) sources[32 * i + lane()] = own[i];
-    __syncwarp();
-
-    const auto [begin, end] = own_blocks(p);
-    const unsigned piece = lane() % 8, first = lane() / 8 * 4, pitch = p.args.a_pitch;
-#pragma unroll 1
-    for (int block = begin; block < end; ++block, ring.advance()) {
-      const int column = block * kBlockK + piece * 16, bytes = min(max(p.args.k - column, 0), 16);
-      const uint8_t* const from = static_cast<const uint8_t*>(p.args.a) + (bytes ? column : 0);
-      const uint32_t to = cute::cast_smem_ptr_to_uint(ring.buffer() + Tile::kTokensOffset) +
-                          first * kRowBytes + (piece ^ first % 8) * 16;
-      const auto copy_rows = [&](auto... size) {
-        uint4 next = *reinterpret_cast<const uint4*>(sources + first);
-#pragma unroll 1
-        for (int row = 0; row < work.rows; row += kChunkRows) {
-          const unsigned rows[] = {next.x, next.y, next.z, next.w};
-          next = *reinterpret_cast<const uint4*>(sources + first + (row + kChunkRows) % 256);
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            copy_async_16((to ^ i * 16) + (row + i) * kRowBytes, from + uint64_t{rows[i]} * pitch,
-                          size...);
-          }
-        }
-      };
-      ring.await_empty();
-      // A copy that may be partial takes three times the instructions.
-      (block + 1) * kBlockK <= p.args.k ? copy_rows() : copy_rows(bytes);
-      // This holds the stage open until the lane's copies land, and uses up no arrival.
-      cutlass::arch::cpasync_barrier_arrive(ring.full());
-      __syncwarp();
-      if (cute::elect_one_sync()) {
-        shared.rows[ring.index()] = work.rows;
-        Barrier::arrive(ring.full());
-      }
     }
   }
 };

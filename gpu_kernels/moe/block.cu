@@ -14,6 +14,8 @@
 namespace qgemm {
 namespace {
 
+constexpr int64_t kMostGatheredBytes = int64_t{1} << 36;  // gather.cuh counts 16 bytes in 32 bits
+
 bool is_dtype(qgemm_dtype dtype) { return dtype >= QGEMM_BF16 && dtype <= QGEMM_FP32; }
 
 void check_sizes(const Block& b) {
@@ -39,9 +41,10 @@ void check_tensors(const Block& b) {
   require(b.x && b.out, "x and out are needed");
   require(b.x_scale.data ? reinterpret_cast<uintptr_t>(b.x) % QGEMM_ALIGNMENT == 0 &&
                                b.x_pitch % QGEMM_ALIGNMENT == 0 && b.x_pitch >= b.hidden &&
-                               b.x_pitch <= INT32_MAX
+                               b.x_pitch < kMostGatheredBytes / b.tokens
                          : true,
-          "FP8 x and x_pitch must be aligned to 16 bytes, with x_pitch from hidden to 2^31");
+          "FP8 x and x_pitch must be aligned to 16 bytes, with x_pitch at least hidden, and x "
+          "below 64 GB");
   require((b.x_scale.data || is_dtype(b.x_dtype)) && is_dtype(b.out_dtype) &&
               (b.masked() || is_dtype(b.weights_dtype)),
           "a dtype must be QGEMM_BF16, QGEMM_FP16 or QGEMM_FP32");

@@ -24,6 +24,7 @@ Gemm projection(const Block& block, const Scratch& scratch, const qgemm_projecti
   gemm.out_dtype = QGEMM_BF16;
   gemm.promote = block.promote, gemm.batch_invariant = block.batch_invariant;
   gemm.activation = Activation::of(block.activation, block.limit);
+  if (qgemm_knobs[2]) gemm.activation.plain = 2;
   return gemm;
 }
 

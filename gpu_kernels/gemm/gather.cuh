@@ -1,0 +1,89 @@
+// The token loader of a GEMM whose rows lie scattered, as an MoE block's tokens do before they are
+// sorted by expert. Hopper's TMA cannot gather, so the lanes copy 16 bytes each, and swizzle them.
+#pragma once
+
+#include "gemm/token_loader.cuh"
+
+namespace qgemm {
+
+constexpr int kPieceBytes = 16;
+
+// Lists where the tile's rows start, in pieces. The list runs on with the last row to whole chunks.
+template <class Tile>
+__device__ __forceinline__ void list_sources(const Params& p, const Work& work, unsigned* sources) {
+  const int32_t* const rows = p.args.source_rows + work.first_row;
+  const unsigned pitch = p.args.a_pitch / kPieceBytes;
+  unsigned own[ceil_div(Tile::kMaxRows, 32)];
+#pragma unroll
+  for (int i = 0; 32 * i < Tile::kMaxRows; ++i) own[i] = rows[min(32 * i + lane(), work.rows - 1)];
+#pragma unroll
+  for (int i = 0; 32 * i < Tile::kMaxRows; ++i) sources[32 * i + lane()] = own[i] * pitch;
+  __syncwarp();
+}
+
+// Eight lanes copy a row's K block, and then those of the next three rows. `bytes` is given only
+// for a block that K cuts short, as such a copy takes three times the instructions.
+template <class... Bytes>
+__device__ __forceinline__ void gather_block(const uint8_t* from, uint8_t* tokens,
+                                             const unsigned* sources, int rows, Bytes... bytes) {
+  const unsigned first = lane() / 8 * 4;
+  uint32_t to =
+      cute::cast_smem_ptr_to_uint(tokens) + first * kRowBytes + (lane() ^ first) % 8 * kPieceBytes;
+  const uint4* listed = reinterpret_cast<const uint4*>(sources + first);
+  uint4 next = *listed;
+#pragma unroll 1
+  do {
+    const unsigned starts[] = {next.x, next.y, next.z, next.w};
+    const uint4* pieces[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) pieces[i] = reinterpret_cast<const uint4*>(from) + starts[i];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      copy_async_16((to ^ i * kPieceBytes) + i * kRowBytes, pieces[i], bytes...);
+    rows -= kChunkRows, to += kChunkRows * kRowBytes, listed += kChunkRows / 4;
+    if (rows > 0) next = *listed;
+  } while (rows > 0);
+}
+
+template <class Tile>
+__device__ __forceinline__ void gather_tokens(const Params& p, const Work& work, Ring& ring,
+                                              Tile& shared) {
+  unsigned* const sources = shared.source_list(p.plan);
+  list_sources<Tile>(p, work, sources);
+  const auto [begin, end] = own_blocks(p);
+#pragma unroll 1
+  for (int block = begin; block < end; ++block, ring.advance()) {
+    const int column = block * kBlockK + lane() % 8 * kPieceBytes, left = p.args.k - column;
+    const uint8_t* from = static_cast<const uint8_t*>(p.args.a) + (left > 0 ? column : 0);
+    asm volatile("" : "+l"(from));  // or the compiler adds its parts to every row's address
+    uint8_t* const tokens = ring.buffer() + Tile::kTokensOffset;
+    ring.await_empty();
+    if ((block + 1) * kBlockK <= p.args.k) {
+      gather_block(from, tokens, sources, work.rows);
+    } else {
+      gather_block(from, tokens, sources, work.rows, min(max(left, 0), kPieceBytes));
+    }
+    // This holds the stage open until the lane's copies land, and uses up no arrival.
+    cutlass::arch::cpasync_barrier_arrive(ring.full());
+    __syncwarp();
+    if (cute::elect_one_sync()) {
+      shared.rows[ring.index()] = work.rows;
+      Barrier::arrive(ring.full());
+    }
+  }
+}
+
+// The whole of this warp's work. A tile loop of its own leaves it the registers of the other roles.
+template <class Tile>
+__device__ __forceinline__ void produce_by_gathering(const Params& p, Tile& shared) {
+  Ring ring = shared.operand_ring(p.plan);
+  wait_for_previous_kernel();
+  GroupScheduler<Tile> scheduler(p);
+  for (Work work; (work = scheduler.next()).rows > 0;) {
+    gather_tokens(p, work, ring, shared);
+    if (p.plan.splits > 1) break;
+  }
+  post_end_of_work(ring, shared);
+}
+
+}  // namespace qgemm
