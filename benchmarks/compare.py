@@ -6,6 +6,8 @@ weights and laying out scales are not timed.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -15,7 +17,7 @@ import torch
 
 from paddle_qgemm.cli.measure import method
 
-from .harness import c_interface, jit, ours, score, tables
+from .harness import jit, launch, ours, score, tables
 from .harness.cases import FORMATS, Case, all_cases
 from .harness.contender import PEER_ERROR_BOUND, Contender
 from .harness.peers import PEERS
@@ -50,6 +52,21 @@ def measure(case: Case, contenders: list[Contender]) -> dict[str, Any]:
     }
 
 
+def compile_cases(cases: list[Case]) -> None:
+    for case in cases:
+        problem = Problem(case)
+        for peer in PEERS:
+            if peer.name.startswith(("deepgemm", "humming")) and peer.enters(case):
+                with contextlib.suppress(Exception):  # the measurement will meet and report it
+                    peer.build(problem).run()
+        del problem
+        torch.cuda.empty_cache()
+
+
+def group_by_shape(cases: list[Case]) -> list[list[Case]]:
+    return [list(same) for _, same in itertools.groupby(cases, lambda c: (c.family, c.shape))]
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=list(FORMATS), help=", ".join(FORMATS))
@@ -60,6 +77,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch-invariant", action="store_true", help="time that mode too")
     parser.add_argument("--no-peers", action="store_true", help="time only our kernels")
     parser.add_argument("--no-warm", action="store_true", help="the peers' caches are warm")
+    launch.add_library_option(parser)
     return parser.parse_args()
 
 
@@ -68,19 +86,20 @@ def main() -> None:
     cases = [c for c in all_cases() if c.family in args.families and args.match in str(c)]
     if not cases:
         sys.exit(f"no case matches; they have names like '{all_cases()[0]}'")
-    c_interface.library()  # a missing build fails here, before the peers spend minutes compiling
+    launch.our_library()  # a missing build fails here, before the peers spend minutes compiling
     args.json.parent.mkdir(parents=True, exist_ok=True)
     contenders = ([] if args.no_peers else PEERS) + ours.OURS
+    contenders += map(ours.another_build, args.library)
     if args.batch_invariant:
         contenders.append(ours.BATCH_INVARIANT)
     if not (args.no_peers or args.no_warm):
-        jit.warm_caches(cases)
+        jit.warm_caches(compile_cases, group_by_shape(cases))
 
     torch.set_default_device("cuda")
     gpu, rows = torch.cuda.get_device_name(), []
     for case in cases:
         rows.append(row := measure(case, contenders))
-        print(row["case"], row["us"], row["failed"] or "", flush=True)
+        print(tables.progress(row), flush=True)
         args.json.write_text(json.dumps({"gpu": gpu, "rows": rows}, indent=1))
         torch.cuda.empty_cache()
 

@@ -11,8 +11,10 @@ import sys
 import torch
 from torch import Tensor
 
-from .harness import c_interface as c
+from build_support.c_interface import dtype_code, enumerator, structure
+
 from .harness.contender import PEER_ERROR_BOUND, Call
+from .harness.launch import Launch, our_library, scales
 from .harness.peers import sgl
 from .harness.problem import BF16, FP8
 from .harness.tables import cell, table
@@ -32,12 +34,12 @@ class Mode:
 
 
 MODES = {
-    "static tensor": Mode("static"),
-    "dynamic tensor": Mode("tensor"),
-    "token": Mode("token"),
-    "block": Mode("block"),
-    "block, column-major": Mode("block", column_major=True),
-    "block, power of two": Mode("block", power_of_two=True),
+    "static tensor": Mode("static_tensor"),
+    "dynamic tensor": Mode("per_tensor"),
+    "token": Mode("per_token"),
+    "block": Mode("per_block"),
+    "block, column-major": Mode("per_block", column_major=True),
+    "block, power of two": Mode("per_block", power_of_two=True),
 }
 
 
@@ -48,12 +50,12 @@ def spread(scale: Tensor, k: int) -> Tensor:
 def reference(x: Tensor, mode: Mode) -> tuple[Tensor, Tensor]:
     """Returns the codes as bytes, padded like ours, and the scales as [rows or 1, blocks or 1]."""
     rows, k = x.shape
-    if mode.granularity == "block":
+    if mode.granularity == "per_block":
         amax = torch.nn.functional.pad(x.abs(), (0, -k % 128)).view(rows, -1, 128).amax(2)
     else:
-        amax = x.abs().amax(1 if mode.granularity == "token" else (0, 1), keepdim=True)
+        amax = x.abs().amax(1 if mode.granularity == "per_token" else (0, 1), keepdim=True)
     scale = amax.float() / torch.tensor(448.0)  # by a number, PyTorch multiplies by the inverse
-    if mode.granularity == "static":
+    if mode.granularity == "static_tensor":
         scale.fill_(STATIC_SCALE)
     if mode.power_of_two:
         scale = ((scale.view(torch.int32) + 0x7FFFFF) >> 23 << 23).view(torch.float32)
@@ -63,31 +65,37 @@ def reference(x: Tensor, mode: Mode) -> tuple[Tensor, Tensor]:
 
 def outputs_like(codes: Tensor, scale: Tensor, mode: Mode) -> tuple[Tensor, Tensor]:
     """Filled with NaN, which shows what was left unwritten."""
-    scale = torch.full_like(scale, STATIC_SCALE if mode.granularity == "static" else math.nan)
+    scale = torch.full_like(
+        scale, STATIC_SCALE if mode.granularity == "static_tensor" else math.nan
+    )
     return torch.full_like(codes, 0xFF), scale.T.contiguous().T if mode.column_major else scale
 
 
-def ours(x: Tensor, q: Tensor, scale: Tensor, mode: Mode) -> c.Launch:
-    workspace = torch.empty(c.QUANTIZE_WORKSPACE)
-    args = c.QuantizeArgs(
-        granularity=c.GRANULARITIES.index(mode.granularity),
+def ours(x: Tensor, q: Tensor, scale: Tensor, mode: Mode) -> Launch:
+    workspace = torch.empty(enumerator("quantize_workspace"))
+    strides = scales(scale[None])
+    args = structure(
+        "quantize_args",
+        granularity=enumerator(mode.granularity),
         power_of_two=mode.power_of_two,
         experts=1,
         capacity=x.shape[0],
         k=x.shape[1],
         x=x.data_ptr(),
-        x_dtype=c.DTYPES.index(x.dtype),
+        x_dtype=dtype_code(x.dtype),
         q=q.data_ptr(),
         q_pitch=q.shape[1],
-        scale=c.Scales.of(scale[None]),
+        scale=strides.data,
+        scale_row_stride=strides.row_stride,
+        scale_block_stride=strides.block_stride,
         workspace=workspace.data_ptr(),
     )
-    return c.Launch(args, x, q, scale, workspace)
+    return Launch(our_library(), "quantize", args, (x, q, scale, workspace))
 
 
 def sglang(x: Tensor, q: Tensor, scale: Tensor, mode: Mode) -> Call:
     def run() -> None:
-        if mode.granularity == "token":
+        if mode.granularity == "per_token":
             sgl().sgl_per_token_quant_fp8(x, q, scale)
         else:
             sgl().sgl_per_token_group_quant_8bit_v2(
@@ -106,7 +114,7 @@ def measure(x: Tensor, mode: Mode) -> dict[str, float]:
         wrong = int((our_codes != codes).sum()), int((our_scale != scale).sum())
         print("{} codes and {} scales are wrong:".format(*wrong), mode, file=sys.stderr)
         return {}
-    has_peer = mode.granularity in ("token", "block") and not mode.power_of_two
+    has_peer = mode.granularity in ("per_token", "per_block") and not mode.power_of_two
     if has_peer and x.dtype == BF16 and x.shape[1] % 128 == 0:
         peer_codes, peer_scale = outputs_like(codes, scale, mode)
         peer = sglang(x, peer_codes.view(FP8), peer_scale, mode)
@@ -115,7 +123,7 @@ def measure(x: Tensor, mode: Mode) -> dict[str, float]:
             rotations["sglang"] = Rotation([peer.run])
         except Exception as failure:  # a refusing peer must not hide our figures
             print(f"SGLang failed: {failure!r}", mode, file=sys.stderr)
-    moved = x.nbytes * (2 if mode.granularity == "tensor" else 1) + codes.nbytes + scale.nbytes
+    moved = x.nbytes * (2 if mode.granularity == "per_tensor" else 1) + codes.nbytes + scale.nbytes
     return {name: moved / us / 1e6 for name, us in median_us(rotations).items()}
 
 

@@ -12,6 +12,14 @@ from .problem import Problem
 PEER_ERROR_BOUND = 0.05  # only shows that a peer was called correctly
 
 
+def checked_error(result: Tensor, reference: Tensor, bound: float) -> float:
+    """Returns the relative norm of the error; raises if that is past the bound, or NaN."""
+    error = float((result.float() - reference).norm() / reference.norm())
+    if not error < bound:
+        raise ValueError(f"wrong result: relative error {error:.3g}, above {bound}")
+    return error
+
+
 class Call(NamedTuple):
     """`run` is timed. `finish` is not: it turns what `run` returned into the reference's form."""
 
@@ -19,11 +27,7 @@ class Call(NamedTuple):
     finish: Callable[[Any], Tensor] = lambda out: out
 
     def check(self, reference: Tensor, bound: float) -> float:
-        """Returns the relative norm of the error; raises if that is past the bound, or NaN."""
-        error = float((self.finish(self.run()).float() - reference).norm() / reference.norm())
-        if not error < bound:
-            raise ValueError(f"wrong result: relative error {error:.3g}, above {bound}")
-        return error
+        return checked_error(self.finish(self.run()), reference, bound)
 
 
 Build = Callable[[Problem], Call]
@@ -35,10 +39,11 @@ class Contender:
     families: str
     dense: bool = False
     moe: bool = False
+    label: str = ""
 
     @property
     def name(self) -> str:
-        return self.build.__name__
+        return self.label or self.build.__name__
 
     def enters(self, case: Case) -> bool:
         return case.family in self.families.split() and (self.moe if case.experts else self.dense)

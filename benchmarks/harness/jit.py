@@ -1,35 +1,25 @@
-"""DeepGEMM and Humming compile each shape on first use: this lets them do it side by side."""
+"""Several peers compile each shape on first use: this lets them do it side by side."""
 
 import concurrent.futures
-import contextlib
-import itertools
 import multiprocessing
 import os
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
-from .cases import Case
-from .peers import PEERS
-from .problem import Problem
-
-COMPILING = [peer for peer in PEERS if peer.name.startswith(("deepgemm", "humming"))]
 MAX_WORKERS = 12  # each may hold 5 GB of the GPU's memory
 
 
-def compile_cases(cases: list[Case]) -> None:
+def _on_the_gpu(run: Callable[[Any], None], job: Any) -> None:
     torch.set_default_device("cuda")
-    for case in cases:
-        problem = Problem(case)
-        for peer in COMPILING:
-            if peer.enters(case):
-                with contextlib.suppress(Exception):  # the measurement will meet and report it
-                    peer.build(problem).run()
-        del problem
-        torch.cuda.empty_cache()
+    run(job)
+    torch.cuda.empty_cache()
 
 
-def warm_caches(cases: list[Case]) -> None:
-    workers, spawn = min(os.cpu_count() or 1, MAX_WORKERS), multiprocessing.get_context("spawn")
+def warm_caches(run: Callable[[Any], None], jobs: Iterable[Any], most: int = MAX_WORKERS) -> None:
+    """Runs the jobs in other processes. The measurement will meet and report any failure."""
+    workers, spawn = min(os.cpu_count() or 1, most), multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(workers, spawn) as pool:
-        for _, same_shape in itertools.groupby(cases, lambda case: (case.family, case.shape)):
-            pool.submit(compile_cases, list(same_shape))
+        for job in jobs:
+            pool.submit(_on_the_gpu, run, job)

@@ -2,12 +2,15 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 
-from . import c_interface as c
+from build_support.c_interface import Library, dtype_code, enumerator, structure
+
 from .cases import FORMATS
 from .contender import Call, Contender
+from .launch import Launch, multiprocessors, name_of, our_library, scales, weight_members
 from .packing import PACKERS, Weights, sglang_problem_sizes
 from .problem import BF16, Problem
 
@@ -22,8 +25,10 @@ def copy_of_weights(p: Problem, layout: str) -> Weights:
     return {name: part.clone(memory_format=torch.contiguous_format) for name, part in packed}
 
 
-def matmul(p: Problem, weights: Weights, grouping: str, batch_invariant: bool = False) -> Call:
-    """The "spans" grouping goes with weights in SGLang's layout."""
+def matmul(
+    p: Problem, weights: Weights, grouping: str, library: Library | None = None, **options: Any
+) -> Call:
+    """The "spans" grouping goes with weights in SGLang's layout. `options` are more members."""
     layout = "w4a8_sglang" if grouping == "spans" else p.case.format
     a, a_scale, rows = p.a[None], p.a_scale[None], slice(None)
     if grouping == "masked":
@@ -31,26 +36,21 @@ def matmul(p: Problem, weights: Weights, grouping: str, batch_invariant: bool = 
     if layout == "block_fp8":
         a_scale = a_scale.mT.contiguous().mT  # column-major, as DeepGEMM is given them
     out = torch.full((a.shape[0] * a.shape[1], p.n), math.nan, dtype=BF16)
-    data, scale = weights["data"], weights["scale"]
-    args = c.MatmulArgs(
-        format=c.FORMATS.index(layout),
-        grouping=c.GROUPINGS.index(grouping),
+    args = structure(
+        "matmul_args",
+        grouping=enumerator(grouping),
         experts=p.e,
         rows=len(out),
         n=p.n,
         k=p.k,
         a=a.data_ptr(),
         a_pitch=p.k,
-        a_scale=c.Scales.of(a_scale),
+        a_scale=scales(a_scale),
         a_scale_rows=1,
-        w=data.data_ptr(),
-        w_pitch=data.shape[-1],
-        w_meta=weights["meta"].data_ptr() if "meta" in weights else None,
-        w_scale=c.Scales.of(scale) if layout in ("fp8", "block_fp8") else (scale.data_ptr(),),
-        w_scale_dtype=c.DTYPES.index(scale.dtype),
+        **weight_members(layout, weights),
         out=out.data_ptr(),
-        out_dtype=c.DTYPES.index(BF16),
-        batch_invariant=batch_invariant,
+        out_dtype=dtype_code(BF16),
+        **options,
     )
     span_sizes = None
     if grouping == "masked":
@@ -59,30 +59,40 @@ def matmul(p: Problem, weights: Weights, grouping: str, batch_invariant: bool = 
         args.groups = p.offsets.data_ptr()
     if grouping == "spans":
         span_sizes = sglang_problem_sizes(p)
-        args.span_sizes, args.a_scale = span_sizes.data_ptr(), c.Scales(a_scale.data_ptr())
-    return Call(c.Launch(args, p, a, a_scale, weights, span_sizes, out), lambda _: out[rows])
+        args.span_sizes, args.a_scale = span_sizes.data_ptr(), (a_scale.data_ptr(),)
+    held = p, a, a_scale, weights, span_sizes, out
+    return Call(Launch(library or our_library(), "matmul", args, held), lambda _: out[rows])
+
+
+def launch_of(call: Call) -> Launch:
+    assert isinstance(call.run, Launch)
+    return call.run
 
 
 def kernel_name(call: Call) -> str:
-    assert isinstance(call.run, c.Launch) and isinstance(call.run.args, c.MatmulArgs)
-    return c.kernel_name(call.run.args)
+    """The kernel that the cost model picks on this GPU."""
+    launch = launch_of(call)
+    name, splits = launch.library.choose_variant(launch.args, multiprocessors())
+    return f"{name}, K split {splits}" if splits > 1 else name
 
 
-def ours(p: Problem, batch_invariant: bool = False) -> Call:
+def ours(p: Problem, **options: Any) -> Call:
     grouping = "offsets" if p.case.experts else "dense"
-    return matmul(p, copy_of_weights(p, p.case.format), grouping, batch_invariant)
-
-
-def ours_batch_invariant(p: Problem) -> Call:
-    return ours(p, batch_invariant=True)
+    return matmul(p, copy_of_weights(p, p.case.format), grouping, **options)
 
 
 def ours_sglang_layout(p: Problem) -> Call:
     return matmul(p, copy_of_weights(p, "w4a8_sglang"), "spans")
 
 
-OURS = [
-    Contender(ours, " ".join(FORMATS), dense=True, moe=True),
-    Contender(ours_sglang_layout, "w4a8", moe=True),
-]
-BATCH_INVARIANT = Contender(ours_batch_invariant, " ".join(FORMATS), dense=True, moe=True)
+def _in_every_case(name: str, **options: Any) -> Contender:
+    build = functools.partial(ours, **options)
+    return Contender(build, " ".join(FORMATS), dense=True, moe=True, label=name)
+
+
+def another_build(library: Library) -> Contender:
+    return _in_every_case(name_of(library), library=library)
+
+
+OURS = [_in_every_case("ours"), Contender(ours_sglang_layout, "w4a8", moe=True)]
+BATCH_INVARIANT = _in_every_case("ours_batch_invariant", batch_invariant=True)

@@ -12,6 +12,8 @@ from .problem import Problem
 
 Weights = dict[str, Tensor]
 
+STRIDED = ("fp8", "block_fp8")  # the formats whose scales are found by their strides
+
 
 def sparse_fp8(w: Tensor, scale: Tensor) -> Weights:
     e, n, k = w.shape

@@ -165,12 +165,13 @@ def sgl_w4a8(p: Problem) -> Call:
     )
 
 
-def humming(p: Problem) -> Call:
+def humming_layer(family: str, values: Tensor, scale: Tensor, experts: int) -> Any:
+    """A copy of [E, N, K] weights in Humming's layout; 0 experts is a dense layer."""
     from humming.layer import HummingLayer
 
     weight: dict[str, Any] = {"dtype": "float8e4m3"}
-    inputs, w = dict(weight), p.w.clone()
-    if p.case.family == "block":
+    inputs, w = dict(weight), values.clone()
+    if family == "block":
         weight |= {
             "group_size": 128,
             "group_size_n": 128,
@@ -178,15 +179,20 @@ def humming(p: Problem) -> Call:
             "scale_dtype": "float32",
         }
         inputs |= {"group_size": 128}
-    if p.case.family == "w4a8":
+    if family == "w4a8":
         weight, w = {"dtype": "uint4", "group_size": 128}, (w + 8).view(torch.uint8)
         w = w[..., 1::2] << 4 | w[..., 0::2]
     layer = HummingLayer(
-        p.n, p.k, weight, inputs, num_experts=p.case.experts or None, torch_dtype=BF16
+        *values.shape[1:], weight, inputs, num_experts=experts or None, torch_dtype=BF16
     ).cuda()
     layer.weight.data = w.contiguous().view(torch.int32).view(layer.weight.shape)
-    layer.weight_scale.data = p.w_scale.to(layer.weight_scale.dtype).view(layer.weight_scale.shape)
+    layer.weight_scale.data = scale.to(layer.weight_scale.dtype).view(layer.weight_scale.shape)
     layer.transform()
+    return layer
+
+
+def humming(p: Problem) -> Call:
+    layer = humming_layer(p.case.family, p.w, p.w_scale, p.case.experts)
     grouped = {
         "expert_layout": p.offsets.long(),
         "compute_config": json.dumps({"gemm_type": "grouped_contiguous"}),

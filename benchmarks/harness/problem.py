@@ -14,6 +14,19 @@ from .cases import Case
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
 
 
+def prune_two_of_four(w: Tensor) -> None:
+    """Zeroes the two smallest of every four. Comparing them is much quicker than sorting."""
+    places = w.view(-1, 4).unbind(1)
+    sizes = [place.abs() for place in places]
+    larger = torch.zeros(4, len(sizes[0]), dtype=torch.uint8)  # how many beat each of the four
+    for first, second in itertools.combinations(range(4), 2):
+        first_wins = sizes[first] > sizes[second]
+        larger[first] += ~first_wins
+        larger[second] += first_wins
+    for place, count in zip(places, larger, strict=True):
+        place.masked_fill_(count >= 2, 0)
+
+
 class Problem:
     """Logical operands. a [M,K] fp8; w [E,N,K] fp8 (int8 in -8..7 for w4a8); rows by `offsets`.
 
@@ -38,8 +51,7 @@ class Problem:
             return
         w = torch.randn(e, n, k, dtype=BF16)
         if case.family == "sparse":
-            for quads in w.view(e, -1, 4):
-                quads.scatter_(1, quads.abs().argsort(dim=1)[:, :2], 0)
+            prune_two_of_four(w)
         self.w = w.to(FP8)
         blocked = case.family == "block"
         self.a_scale = torch.rand(m, k // 128 if blocked else 1) + 0.5

@@ -1,9 +1,7 @@
-"""Reads a comparison's JSON and sums it up. Needs no GPU and no PyTorch."""
+"""Sums up the rows of a comparison's JSON. Needs no GPU and no PyTorch."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 from paddle_qgemm.cli.measure import method
@@ -12,17 +10,10 @@ from .cases import Case
 
 
 @dataclasses.dataclass(frozen=True)
-class Result:
-    case: Case
+class Times:
     us: dict[str, float]  # by contender; this project's have names that start with "ours"
     limit_us: float
     failed: dict[str, str]
-
-    @classmethod
-    def of(cls, row: dict[str, Any]) -> "Result":
-        case = Case.parse(row["case"])
-        limit = method.limit_us(case.format, row["bytes"], row["flop"])
-        return cls(case, row["us"], limit, row.get("failed", {}))
 
     @property
     def best_peer(self) -> str | None:
@@ -40,10 +31,15 @@ class Result:
         return self.time_ratio(self.best_peer, "ours")
 
 
-def load(path: Path) -> tuple[str, list[Result]]:
-    """Returns the GPU's name and the results."""
-    stored = json.loads(path.read_text())
-    return stored["gpu"], [Result.of(row) for row in stored["rows"]]
+@dataclasses.dataclass(frozen=True)
+class Result(Times):
+    case: Case
+
+    @classmethod
+    def of(cls, row: dict[str, Any]) -> "Result":
+        case = Case.parse(row["case"])
+        limit = method.limit_us(case.format, row["bytes"], row["flop"])
+        return cls(row["us"], limit, row.get("failed", {}), case)
 
 
 def group(results: Iterable[Result], key: Callable[[Case], Any]) -> dict[Any, list[Result]]:

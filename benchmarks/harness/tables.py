@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean
+from typing import Any
 
-from .score import Result, by_regime, group
+from .score import Result, Times, by_regime, group
 
 
 def table_row(cells: Sequence[object]) -> str:
@@ -29,6 +30,16 @@ def over_cases(
     return cell(reduce(present) if len(present) == len(each) else None, spec)
 
 
+def progress(row: dict[str, Any]) -> str:
+    """One line for a case that has just run. Ours in other forms have their ratio to "ours"."""
+    us, parts = row["us"], []
+    for name, time in us.items():
+        compared = name.startswith("ours") and name != "ours" and "ours" in us
+        parts.append(f"{name} {time:.1f}" + (f" ({time / us['ours']:.3f})" if compared else ""))
+    parts += (f"{name} FAILED: {why}" for name, why in row["failed"].items())
+    return f"{row['case']}: {', '.join(parts)}"
+
+
 def summary(results: list[Result]) -> str:
     header = ["Family", "Regime", "Cases", "Speed-up", "Worst case"]
     return table(
@@ -50,11 +61,12 @@ def summary(results: list[Result]) -> str:
 def time_against(results: list[Result], name: str, other: str) -> str:
     """How many times as long `name` takes as `other`, in the regimes where it ran."""
     return table(
-        ["Family", "Regime", "Time ratio", "Largest"],
+        ["Family", "Regime", "Time ratio", "Smallest", "Largest"],
         (
             [
                 *regime,
                 over_cases((r.time_ratio(name, other) for r in cases), ".2f"),
+                over_cases((r.time_ratio(name, other) for r in cases), ".2f", min),
                 over_cases((r.time_ratio(name, other) for r in cases), ".2f", max),
             ]
             for regime, cases in by_regime(results).items()
@@ -82,12 +94,21 @@ def every_case(results: list[Result]) -> str:
     )
 
 
+def other_builds(results: Iterable[Times]) -> list[str]:
+    return list(dict.fromkeys(name for r in results for name in r.us if name.startswith("ours @")))
+
+
+def headed(tables: dict[str, str]) -> str:
+    return "\n\n".join(f"### {title}\n\n{body}" for title, body in tables.items())
+
+
 def sections(results: list[Result], cases: bool) -> str:
     """All the tables, each under its heading; `cases` adds those that list every case."""
     tables = {"Speed-up over the best peer of each case": summary(results)}
     for title, name, other in [
         ("Ours on SGLang's W4A8 layout, against SGLang", "ours_sglang_layout", "sgl_w4a8"),
         ("The batch-invariant mode, against the default", "ours_batch_invariant", "ours"),
+        *((f"{name}, against ours", name, "ours") for name in other_builds(results)),
     ]:
         if any(r.time_ratio(name, other) for r in results):
             tables[title] = time_against(results, name, other)
@@ -96,4 +117,4 @@ def sections(results: list[Result], cases: bool) -> str:
     if cases:
         for family, members in group(results, lambda case: case.family).items():
             tables[f"Every case: {family}"] = every_case(members)
-    return "\n\n".join(f"### {title}\n\n{body}" for title, body in tables.items())
+    return headed(tables)

@@ -1,0 +1,1 @@
+"""The parts of the benchmarks of a whole MoE block."""

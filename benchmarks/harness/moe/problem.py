@@ -1,0 +1,158 @@
+"""A block's seeded random weights and inputs, its float32 reference, and the hardware's limit."""
+
+import dataclasses
+import functools
+
+import torch
+from torch import Tensor
+
+from paddle_qgemm.cli.measure import method
+
+from ..cases import FORMATS
+from ..packing import PACKERS, Weights
+from ..problem import BF16, FP8, prune_two_of_four
+from .cases import MODELS
+
+CALLS = 8  # in a graph, each with a routing of its own, so that the weights are cold
+ROUTINGS = ("uniform", "skewed", "foreign")
+RANKS, RANK = 8, 3  # with foreign ids, the router chooses among the experts of so many GPUs
+
+
+@dataclasses.dataclass
+class Weight:
+    """values [E,N,K], FP8 or int4 in int8; scale [E,N/128,K/128], or [E,N,K/128] for int4.
+
+    In the sparse and scaled families the scales are constant along K and over 128 channels, which
+    suits per-channel and block kernels alike. So every FP8 peer competes there.
+    """
+
+    family: str
+    values: Tensor
+    scale: Tensor
+
+    @classmethod
+    def draw(cls, family: str, e: int, n: int, k: int) -> "Weight":
+        """The scales keep the variance of the input."""
+        if family == "w4a8":
+            scale = (torch.rand(e, n, k // 128) + 0.5) / (4.6 * k**0.5)
+            return cls(family, torch.randint(-8, 8, (e, n, k), dtype=torch.int8), scale.to(BF16))
+        w = torch.randn(e, n, k, dtype=BF16)
+        if family == "sparse":
+            prune_two_of_four(w)
+        scale = (torch.rand(e, n // 128, k // 128 if family == "block" else 1) + 0.5) / k**0.5
+        return cls(family, w.to(FP8), scale.expand(e, n // 128, k // 128).contiguous())
+
+    def channel_scale(self) -> Tensor:
+        return self.scale[..., :1].repeat_interleave(128, 1)
+
+    def real(self, e: int) -> Tensor:
+        """One expert in float32."""
+        (n, k), scale = self.values.shape[1:], self.scale[e].float()
+        blocks = self.values[e].float().view(len(scale), -1, k // 128, 128)
+        return (blocks * scale[:, None, :, None]).view(n, k)
+
+    @functools.cached_property
+    def packed(self) -> Weights:
+        scale = self.channel_scale() if self.family in ("sparse", "scaled") else self.scale
+        parts = PACKERS[FORMATS[self.family]](self.values, scale)
+        return {name: part.contiguous() for name, part in parts.items()}
+
+
+class Experts:
+    """One model's weights, in one family."""
+
+    def __init__(self, family: str, model: str) -> None:
+        torch.manual_seed(0)
+        self.family, self.format = family, FORMATS[family]
+        self.e, self.top_k, self.h, self.i = MODELS[model]
+        self.gate_up = Weight.draw(family, self.e, 2 * self.i, self.h)
+        self.down = Weight.draw(family, self.e, self.h, self.i)
+
+    def apply(self, e: int, x: Tensor) -> Tensor:
+        gate, up = (x.float() @ self.gate_up.real(e).T).chunk(2, 1)
+        return gate * gate.sigmoid() * up @ self.down.real(e).T
+
+    def limit_us(self, counts: Tensor, token_bytes: float) -> float:
+        """The used experts' bytes and the tokens', or the arithmetic. counts is [calls, E]."""
+        used, rows = (float(each.sum()) / len(counts) for each in (counts > 0, counts))
+        moved = used * method.weight_bytes(self.format, 1, 3 * self.i, self.h) + token_bytes
+        return method.limit_us(self.format, moved, 6 * rows * self.i * self.h)
+
+
+class Routed:
+    """bfloat16 tokens and their routing in, bfloat16 tokens out. A call is (x, ids, weights).
+
+    With skewed routing, the i-th most popular expert is drawn 1/i as often as the first. With
+    foreign ids, seven in eight belong to other GPUs.
+    """
+
+    def __init__(self, experts: Experts, tokens: int, routing: str = "uniform") -> None:
+        self.experts, self.tokens, self.slots = experts, tokens, tokens * experts.top_k
+        self.total_experts = experts.e * (RANKS if routing == "foreign" else 1)
+        self.first_expert = experts.e * RANK if routing == "foreign" else 0
+        # The first call is the one that is checked, so it must have work to do.
+        calls = [self._draw_call(routing) for _ in range(CALLS)]
+        self.calls = sorted(calls, key=lambda call: -int(self._counts(call[1]).sum()))
+        self.counts = torch.stack([self._counts(ids) for _, ids, _ in self.calls])
+        self.limit_us = experts.limit_us(self.counts, 4 * tokens * experts.h)
+
+    def _draw_call(self, routing: str) -> tuple[Tensor, ...]:
+        logits, ids = torch.randn(self.tokens, self.total_experts).topk(self.experts.top_k)
+        if routing == "skewed":
+            popularity = 1 / (torch.randperm(self.total_experts) + 1)
+            ids = popularity.repeat(self.tokens, 1).multinomial(self.experts.top_k)
+        x = torch.randn(self.tokens, self.experts.h, dtype=BF16)
+        return x, ids.int().contiguous(), logits.softmax(1)
+
+    def _counts(self, ids: Tensor) -> Tensor:
+        counts = ids.ravel().bincount(minlength=self.total_experts)
+        return counts[self.first_expert : self.first_expert + self.experts.e]
+
+    @functools.cached_property
+    def reference(self) -> Tensor:
+        x, ids, weights = self.calls[0]
+        out = torch.zeros(x.shape)
+        for e in self.counts[0].nonzero().ravel().tolist():
+            token, slot = (ids == self.first_expert + e).nonzero().T
+            out[token] += weights[token, slot, None] * self.experts.apply(e, x[token])
+        return out
+
+    def checked_rows(self, out: Tensor) -> Tensor:
+        return out
+
+
+class Masked:
+    """FP8 [E, capacity, H] in, and the experts' bfloat16 rows out. A call is (x, counts).
+
+    The counts are those of `mean` rows an expert, routed at random. The block family has a scale
+    for each 1 x 128. The others have one for each row, which `block_scales` repeats along H.
+    """
+
+    def __init__(self, experts: Experts, mean: int, capacity: int) -> None:
+        torch.manual_seed(mean)  # the same counts at each capacity
+        self.experts, self.mean, self.capacity = experts, mean, capacity
+        e, h = experts.e, experts.h
+        counts = torch.randint(e, (mean * e,)).bincount(minlength=e).clamp(max=capacity).int()
+        self._used = torch.arange(capacity) < counts[:, None]
+        rows = int(counts.sum())
+        x = torch.zeros(e, capacity, h, dtype=torch.uint8)
+        x[self._used] = torch.randn(rows, h).to(FP8).view(torch.uint8)
+        self.scales = torch.rand(e, h // 128 if experts.family == "block" else 1, capacity).mT + 0.5
+        self.calls: list[tuple[Tensor, ...]] = [(x.view(FP8), counts)] * CALLS
+        self.limit_us = experts.limit_us(counts[None], 3 * rows * h)
+
+    @functools.cached_property
+    def block_scales(self) -> Tensor:
+        """Column-major, as a low-latency all-to-all delivers them."""
+        return self.scales.expand(-1, -1, self.experts.h // 128).mT.contiguous().mT
+
+    @functools.cached_property
+    def reference(self) -> Tensor:
+        (x, counts), rows = self.calls[0], []
+        for e, count in enumerate(counts.tolist()):
+            scales = self.block_scales[e, :count].repeat_interleave(128, 1)
+            rows.append(self.experts.apply(e, x[e, :count].float() * scales))
+        return torch.cat(rows)
+
+    def checked_rows(self, out: Tensor) -> Tensor:
+        return out[self._used]
