@@ -27,7 +27,7 @@ class Refusal(ValueError):
     """The message that a C function returned."""
 
 
-class _Declarations:
+class Declarations:
     def __init__(self, source: str) -> None:
         self.types: dict[str, Any] = {
             "int32_t": ctypes.c_int32,
@@ -80,8 +80,8 @@ class _Declarations:
 
 
 @functools.cache
-def declarations() -> _Declarations:
-    return _Declarations("".join((ROOT / "gpu_kernels" / name).read_text() for name in HEADERS))
+def declarations() -> Declarations:
+    return Declarations("".join((ROOT / "gpu_kernels" / name).read_text() for name in HEADERS))
 
 
 def structure(name: str, /, **members: Any) -> Any:
@@ -118,6 +118,13 @@ def steps_of(plan: Any) -> str:
     """The choices that a qgemm_moe_plan turns on."""
     choices = members("moe_plan", "qgemm_choice")
     return "+".join(c for c in choices if getattr(plan, c) == enumerator("always")) or "plain"
+
+
+def combinations_of_choices() -> list[dict[str, int]]:
+    """Every way to turn the choices of a qgemm_moe_plan on or off."""
+    choices = members("moe_plan", "qgemm_choice")
+    each = itertools.product(map(enumerator, ("never", "always")), repeat=len(choices))
+    return [dict(zip(choices, values, strict=True)) for values in each]
 
 
 class Library:
@@ -172,9 +179,8 @@ class Library:
     def moe_plans(self, args: Any, multiprocessors: int) -> list[Any]:
         """A complete plan for each combination of choices that this block allows."""
         self.complete_moe_plan(args, multiprocessors)  # bad arguments must not pass for no plans
-        choices, plans = members("moe_plan", "qgemm_choice"), []
-        for values in itertools.product(("never", "always"), repeat=len(choices)):
-            given = dict(zip(choices, map(enumerator, values), strict=True))
+        plans = []
+        for given in combinations_of_choices():
             try:
                 plans.append(self.complete_moe_plan(args, multiprocessors, **given))
             except Refusal:

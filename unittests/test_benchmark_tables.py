@@ -1,6 +1,9 @@
 import pytest
 
 from benchmarks.harness import score, tables
+from benchmarks.harness.moe import tables as moe_tables
+from benchmarks.harness.moe.cases import MODELS
+from benchmarks.harness.moe.cliffs import cliffs
 
 pytestmark = pytest.mark.host
 
@@ -28,3 +31,50 @@ def test_a_case_that_ours_failed_leaves_its_regime_without_a_figure():
         ("block e0 n256 k512 m32", {"a": 20, "ours_batch_invariant": 10}),
     )
     assert "| block | dense decode | 2 | - | - | - | 50% |" in text
+
+
+def test_another_build_is_no_peer_and_gets_a_table_of_its_own():
+    text = report(
+        ("block e0 n256 k512 m1", {"a": 20, "ours": 10, "ours @old.so": 8}),
+        ("block e0 n256 k512 m32", {"a": 20, "ours": 10, "ours @old.so": 18}),
+    )
+    assert "| block | dense decode | 2 | 2.00 |" in text
+    assert "### ours @old.so, against ours" in text
+    assert "| block | dense decode | 1.20 | 0.80 | 1.80 |" in text
+
+
+def block_rows(tokens, *times):
+    """One row for each of the first models. Each case's limit is 10 us."""
+    return [
+        {"case": f"block {model} t{tokens}", "floor": 10, "us": us, "failed": {}}
+        for model, us in zip(MODELS, times, strict=False)
+    ]
+
+
+def test_a_blocks_speed_up_stands_beside_its_target_only_if_every_model_ran():
+    rows = [
+        *block_rows(1, *[{"a": 20, "b": 30, "ours": 10}] * 3, {"a": 20, "ours": 40}),
+        *block_rows(16, *[{"a": 20, "ours": 20, "ours plain": 10}] * 4),
+        *block_rows(256, {"a": 30, "ours": 10}),
+        *block_rows(4096, *[{"a": 30, "ours": 10}] * 3, {"a": 30}),
+    ]
+    text = moe_tables.sections(rows, cases=True)
+    speed_ups = "1.41 (1.25) | 1.00 (1.04, missed) | 3.00 (1 of 4 models) | - (1.2)"
+    assert f"| block_fp8 | {speed_ups} |" in text
+    assert "The worst case is 0.50, in block ernie-21b t1. 1 of 12 cases are below" in text
+    assert "| ernie-21b | 1 | 40.0 | 25% | a | 20.0 | 0.50 |" in text
+    assert "| block qwen-30b t16 | - | 20.0 | 10.0 | 2.00 |" in text
+
+
+@pytest.mark.parametrize(
+    ("points", "found"),
+    [
+        ([(10, 20), (15, 28), (15, 33)], 0),
+        ([(10, 20), (7, 19), (12, 22)], 0),  # fewer experts happened to be used
+        ([(10, 20), (10, 26), (11, 27)], 1),  # a step up
+        ([(10, 20), (12, 17), (13, 18)], 1),  # fewer tokens take longer
+    ],
+)
+def test_a_cliff_is_a_step_that_the_work_does_not_explain(points, found):
+    line = [{"case": "", "floor": f, "us": {"ours": us}, "plan": {"ours": ""}} for f, us in points]
+    assert len(list(cliffs(line))) == found

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+ROOT = Path(__file__).resolve().parents[2]
 TOOLS = ("memcheck", "synccheck", "racecheck")
 SHOWN_LINES = 25
 
@@ -16,11 +17,12 @@ def start(tool, share, shares, log):
     # The padding keeps an overrun from landing in the next allocation.
     options = ["--padding", "4096"] if tool == "memcheck" else []
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *options]
+    python_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     with log.open("w") as output:
         return subprocess.Popen(
             [*sanitizer, sys.executable, "-m", "sanitizer.workload", tool, str(share), str(shares)],
-            cwd=Path(__file__).parents[1],
-            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+            cwd=ROOT / "unittests",
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": python_path},
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,  # so that a hung run can be ended with its child
@@ -50,7 +52,7 @@ def report(log, process, deadline):
 def main():
     parser = argparse.ArgumentParser(prog="python -m sanitizer", description=__doc__)
     parser.add_argument("--tool", action="append", choices=TOOLS, help="only this tool")
-    parser.add_argument("--logs", type=Path, default=Path(__file__).parents[2] / "build/sanitizer")
+    parser.add_argument("--logs", type=Path, default=ROOT / "build/sanitizer")
     parser.add_argument("--timeout", type=float, default=300, help="seconds for all the runs")
     options = parser.parse_args()
     options.logs.mkdir(parents=True, exist_ok=True)

@@ -1,82 +1,125 @@
-"""The kernels' library through ctypes. The structures are read from its headers."""
+"""The tests' GEMMs as calls of the C interface. Nothing here imports Paddle."""
 
-import ctypes
 import functools
-import re
-from pathlib import Path
 
+import numpy as np
+import pytest
+
+from build_support.c_interface import Library, dtype_code, enumerator, structure
+from paddle_qgemm import formats
 from paddle_qgemm.operators.native import KERNEL_LIBRARY
 
+from .numbers import bits
 from .problems import SGLANG
 
-_FOLDER = Path(__file__).parents[2] / "gpu_kernels"
-_HEADERS = ("qgemm.h", "qgemm_quantize.h", "qgemm_moe.h")
+needs_kernels = pytest.mark.skipif(not KERNEL_LIBRARY.exists(), reason="built without nvcc")
+
 _GROUPINGS = {"expert_index": "row_index"}
-_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-
-
-@functools.cache
-def _declarations():
-    """Types and enumerators by name."""
-    names = {"int32_t": ctypes.c_int32, "int64_t": ctypes.c_int64}
-    headers = "".join((_FOLDER / header).read_text() for header in _HEADERS)
-    pattern = r"typedef (enum|struct) \{(.*?)\} (\w+);"
-    for kind, body, name in re.findall(pattern, re.sub(r"//.*", "", headers), re.DOTALL):
-        if kind == "enum":
-            names[name] = ctypes.c_int32
-            names.update((word, value) for value, word in enumerate(re.findall(r"\w+", body)))
-            continue
-        fields = [
-            (member, ctypes.c_void_p if pointer else names[type_name])
-            for type_name, pointer, members in re.findall(
-                r"(\w+)(\*?) ([\w, ]+);", body.replace("const ", "")
-            )
-            for member in members.split(", ")
-        ]
-        # Empty slots make a misspelt member an error.
-        names[name] = type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
-    return names
-
-
-def structure(name, **members):
-    return _declarations()[f"qgemm_{name}"](**members)
-
-
-def enumerator(name):
-    return _declarations()[f"QGEMM_{name.upper()}"]
-
-
-def dtype_code(dtype):
-    return enumerator(_DTYPES[dtype.name])
 
 
 @functools.cache
 def library():
-    return ctypes.CDLL(str(KERNEL_LIBRARY))
+    return Library(KERNEL_LIBRARY)
 
 
-def call(name, args):
-    """Enqueues `qgemm_<name>` on the default stream."""
-    function = library()[f"qgemm_{name}"]
-    function.restype = ctypes.c_char_p
-    if message := function(ctypes.byref(args), None):
-        raise RuntimeError(message.decode())
-
-
-def matmul_args(case, **operands):
+def sizes_of(case, **operands):
+    """A case's qgemm_matmul_args. Without operands it is enough to ask for a plan."""
     grouping = "spans" if case.format == SGLANG else _GROUPINGS.get(case.grouping, case.grouping)
+    members = {
+        "format": enumerator(case.format),
+        "grouping": enumerator(grouping),
+        "experts": case.experts,
+        "rows": case.rows,
+        "n": case.n,
+        "k": case.k,
+        "expected_rows": case.expected_rows or 0,
+        "a_scale_rows": 1,
+        "out_dtype": dtype_code(case.dtype),
+        "promote": case.promote,
+        "batch_invariant": case.batch_invariant,
+    }
+    return structure("matmul_args", **members | operands)
+
+
+def scales(gpu, array):
+    """The qgemm_scales of [experts, rows, K blocks], whose axes of length 1 broadcast."""
+    experts, rows, k_blocks = array.shape
     return structure(
-        "matmul_args",
-        format=enumerator(case.format),
-        grouping=enumerator(grouping),
-        experts=case.experts,
-        rows=case.rows,
-        n=case.n,
-        k=case.k,
-        expected_rows=case.expected_rows or 0,
-        a_scale_rows=1,
-        out_dtype=dtype_code(case.dtype),
-        promote=case.promote,
-        batch_invariant=case.batch_invariant,
-        **operands,
+        "scales",
+        data=gpu.upload(array),
+        expert_stride=rows * k_blocks * (experts > 1),
+        row_stride=k_blocks * (rows > 1),
+        block_stride=k_blocks > 1,
     )
+
+
+def padded(codes):
+    """FP8 rows at an aligned pitch. The padding is NaN, since it must not be read."""
+    width = [(0, 0)] * (codes.ndim - 1) + [(0, -codes.shape[-1] % 16)]
+    return np.pad(bits(codes), width, constant_values=0xFF)
+
+
+def weight_members(gpu, problem):
+    """The members that qgemm_matmul_args and qgemm_projection have in common."""
+    case = problem.case
+    if case.format == SGLANG:
+        (w, w_scale), meta = problem.sglang_weight(), None
+    else:
+        packed = formats.get(case.format).pack(*problem.quantized_weight())
+        w, w_scale, meta = packed["data"], packed["scale"], packed.get("meta")
+    strided = case.format != SGLANG and formats.get(case.format).row_major
+    return {
+        "format": enumerator(case.format),
+        "w": gpu.upload(w),
+        "w_pitch": w.shape[-1],
+        "w_meta": gpu.upload(meta),
+        "w_scale": scales(gpu, problem.w.scales if strided else w_scale.reshape(1, 1, -1)),
+        "w_scale_dtype": dtype_code(w_scale.dtype),
+        "bias": gpu.upload(problem.bias),
+        "bias_expert_stride": case.n * (case.bias == "expert"),
+        "bias_dtype": dtype_code(case.bias_dtype),
+    }
+
+
+class Gemm:
+    """A problem's operands on the device, which can be multiplied under any plan."""
+
+    def __init__(self, gpu, problem):
+        case, groups, span_sizes = problem.case, problem.groups, None
+        if case.format == SGLANG:
+            groups, span_sizes = problem.sglang_groups()
+        a, a_scale = padded(problem.a.values[0]), problem.a.scales
+        if case.grouping == "masked" and a_scale.size > 1:
+            a_scale = a_scale.reshape(case.shape(-1))
+        self.gpu, self.problem, self._right = gpu, problem, None
+        self.args = sizes_of(
+            case,
+            **weight_members(gpu, problem),
+            a=gpu.upload(a),
+            a_pitch=a.shape[-1],
+            a_scale=scales(gpu, a_scale),
+            groups=gpu.upload(groups),
+            span_sizes=gpu.upload(span_sizes),
+            workspace=gpu.blank(case.rows + 2, "i4") if case.grouping == "expert_index" else None,
+        )
+        self.clear()
+
+    def clear(self):
+        case = self.problem.case
+        self.args.out = self._out = self.gpu.blank(case.shape(case.n), case.dtype)
+
+    def enqueue(self, plan=None, stream=None):
+        if plan is None:
+            library().call("matmul", self.args, stream)
+        else:
+            library().call("matmul_planned", self.args, plan, stream)
+
+    def run_and_check(self, plan=None):
+        __tracebackhide__ = True
+        self.enqueue(plan)
+        out = self._out.read()
+        self.clear()
+        # Every plan of an exact problem gives the same values, and comparing those is quicker.
+        if self._right is None or (bits(out) != bits(self._right)).any():
+            self.problem.check(out)
+            self._right = out

@@ -1,86 +1,96 @@
-"""Finds small problems for every compiled kernel, by asking the library what it would choose."""
+"""The plans that force each compiled kernel. Finding them needs no GPU."""
 
 import ctypes
-import functools
 import itertools
 
-from . import c_interface
-from .problems import FORMATS, SGLANG, Case
+from build_support.c_interface import Refusal, combinations_of_choices, describe, members, structure
 
-H100_MULTIPROCESSORS = 132
-LONGER_THAN_ANY_RING = 17 * 128
+from .c_interface import library, sizes_of
+from .driver import NoGpu
+from .problems import FORMATS, SGLANG, Case
 
 # Each has kernels of its own: (format, promote).
 FAMILIES = [*((format, False) for format in (*FORMATS, SGLANG)), ("fp8", True)]
 
-
-@functools.cache
-def names():
-    name_of = c_interface.library().qgemm_variant_name
-    name_of.restype = ctypes.c_char_p
-    return [name.decode() for name in itertools.takewhile(bool, map(name_of, itertools.count()))]
+LONGER_THAN_ANY_RING = 17  # blocks of K
+SPLITS = range(1, 9)
+SPACINGS = range(16, 257, 16)
+EVERY_HEIGHT = tuple(range(9, 266, 16))  # rows of groups; each height has a main loop of its own
 
 
-def choice(case):
-    """The kernel's name, and the number of ways it splits K."""
-    args, splits = c_interface.matmul_args(case), ctypes.c_int32()
-    index = c_interface.library().qgemm_choose_variant(
-        ctypes.byref(args), H100_MULTIPROCESSORS, ctypes.byref(splits)
-    )
-    assert index >= 0, f"no kernel for {case}"
-    return names()[index], splits.value
+def plan(variant, row_spacing=0, splits=0):
+    return structure("plan", variant=variant.encode(), row_spacing=row_spacing, splits=splits)
 
 
-def _cost(case):
-    """Roughly the time that drawing, packing and checking take."""
-    rows = sum(case.sizes)
-    return (
-        case.experts * case.n * case.k + 4 * rows * (case.n + case.k) + rows * case.n * case.k / 200
-    )
+def ragged_case(family, grouping, sizes, k_blocks, n=328, **options):
+    """Ragged in every direction that the format allows, with more channels than any tile."""
+    format, promote = family
+    if format == SGLANG:
+        return Case(format, "offsets", sizes, n, 128 * k_blocks, **options)
+    k = 128 * k_blocks - 24
+    return Case(format, grouping, sizes, n, k, bias="expert", promote=promote, **options)
 
 
-def _candidates(format, promote):
-    """Ragged in every direction that the format allows."""
-    is_sglang = format == SGLANG
-    for experts, rows, n_tiles, k_blocks, batch_invariant in itertools.product(
-        (1, 2, 5, 11, 33),
-        (1, 17, 45, 61, 90, 123, 155, 187, 250, 380, 760),
-        (1, 2, 4, 8, 12, 24, 44),
-        (2, 4, 8, 18, 32, 64, 128),
-        (False,) if is_sglang else (False, True),
-    ):
-        yield Case(
-            format,
-            "offsets",
-            (rows,) * experts,
-            n=128 * n_tiles - 8,
-            k=128 * k_blocks - (0 if is_sglang else 24),
-            spare=0,
-            bias=None if is_sglang else "expert",
-            promote=promote,
-            batch_invariant=batch_invariant,
-        )
+def allows(case, plan, multiprocessors=NoGpu.multiprocessors):
+    machine, block = structure("machine_cost"), structure("block_cost")
+    library().call("fitted_costs", plan.variant, machine, block)
+    try:
+        arguments = sizes_of(case), multiprocessors, plan, machine, block, ctypes.c_double()
+        library().call("estimate", *arguments)
+    except Refusal as refusal:
+        assert "no kernel fits" in str(refusal)
+        return False
+    return True
 
 
-@functools.cache
-def cheapest_cases(format, promote, least_k=1):
-    """{(kernel, splits): case}, cheapest first."""
-    found = {}
-    for case in sorted(_candidates(format, promote), key=_cost):
-        if case.k >= least_k:
-            found.setdefault(choice(case), case)
+def names(family):
+    """The kernels that a plain GEMM of this family can be forced to."""
+    case = ragged_case(family, "offsets", (45,), 4)
+    return [name for name in library().variant_names if allows(case, plan(name))]
+
+
+def at_each_spacing(case, name, multiprocessors=NoGpu.multiprocessors):
+    """Unsplit. One spacing is no multiple of 16, so that its tiles are of two heights."""
+    plans = (plan(name, spacing, 1) for spacing in (*SPACINGS, 40))
+    return [each for each in plans if allows(case, each, multiprocessors)]
+
+
+def at_each_split(case, name, multiprocessors=NoGpu.multiprocessors):
+    """Each with the shortest tile and the tallest that it allows."""
+    found = []
+    for splits in SPLITS:
+        plans = (plan(name, spacing, splits) for spacing in SPACINGS)
+        allowed = [each for each in plans if allows(case, each, multiprocessors)]
+        found += allowed[:1] + allowed[1:][-1:]
     return found
 
 
-@functools.cache
-def ragged_cases(format, promote):
-    """{kernel: case}, with groups of every tile height, since each has a main loop of its own."""
+def in_block(block, spacings=(0,), splits=(0,)):
+    """Each combination of choices, with either GEMM forced to each kernel that it can take."""
     found = {}
-    sizes = (*range(9, 266, 16), 3500)  # the last one leaves room for large hints
-    for k, n_tiles, hint in itertools.product(
-        (384, 2048), (1, 2, 4, 7, 12, 15, 22, 31), (None, 256, 160, 128, 96, 72, 48, 32, 16)
-    ):
-        n = 128 * n_tiles - 8
-        case = Case(format, "offsets", sizes, n, k, promote=promote, expected_rows=hint)
-        found.setdefault(choice(case)[0], case)
-    return found
+    for given in combinations_of_choices():
+        for gemm, name, spacing, split in itertools.product(
+            members("moe_plan", "qgemm_plan"), library().variant_names, spacings, splits
+        ):
+            try:
+                complete = block.complete_plan(**given, **{gemm: plan(name, spacing, split)})
+            except Refusal:
+                continue
+            assert getattr(complete, gemm).variant == name.encode()
+            found[describe(complete)] = complete
+    return list(found.values())
+
+
+def run_each(problem, plans):
+    """Checks a Gemm or a Block under every plan, and then fails with all that were wrong."""
+    __tracebackhide__ = True
+    assert plans
+    failures = []
+    for each in plans:
+        try:
+            problem.run_and_check(each)
+        except AssertionError as failure:
+            failures.append(f"{describe(each)}: {failure}")
+        except Exception as fault:
+            raise RuntimeError("\n".join([f"under {describe(each)}", *failures[:10]])) from fault
+    assert not failures, "\n".join([f"{len(failures)} of {len(plans)} plans:", *failures[:10]])

@@ -1,0 +1,69 @@
+"""Every compiled GEMM kernel is exact under each plan that can be forced on it."""
+
+import pytest
+
+from build_support.c_interface import structure
+from support import variants
+from support.c_interface import Gemm, library, needs_kernels, sizes_of
+from support.problems import draw
+from support.variants import EVERY_HEIGHT, LONGER_THAN_ANY_RING, ragged_case, run_each
+
+pytestmark = [needs_kernels, pytest.mark.parametrize("family", variants.FAMILIES, ids=str)]
+
+SPLIT_CASES = [
+    ("offsets", (19, 0, 261), LONGER_THAN_ANY_RING),
+    ("dense", (150,), 2 * LONGER_THAN_ANY_RING),  # half of this K still goes round the ring
+    ("masked", (45, 1), 8),  # the widest split leaves each CTA one block
+]
+
+
+def forced(family, plans_of, case, multiprocessors=132):
+    return [p for name in variants.names(family) for p in plans_of(case, name, multiprocessors)]
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", SPLIT_CASES, ids=lambda shape: shape[0])
+def test_each_kernel_is_exact_at_each_split(gpu, rng, family, shape):
+    case = ragged_case(family, *shape)
+    plans = forced(family, variants.at_each_split, case, gpu.multiprocessors)
+    run_each(Gemm(gpu, draw(rng, case)), plans)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("grouping", ["offsets", "dense"])
+def test_each_kernel_is_exact_at_each_tile_height(gpu, rng, family, grouping):
+    case = ragged_case(family, grouping, EVERY_HEIGHT, 3)
+    plans = forced(family, variants.at_each_spacing, case, gpu.multiprocessors)
+    run_each(Gemm(gpu, draw(rng, case)), plans)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("grouping", "sizes"), [("dense", (3,)), ("offsets", (700, 0, 90, 300))])
+def test_a_gemm_keeps_to_its_limit_on_sms(gpu, rng, family, grouping, sizes):
+    gemm = Gemm(gpu, draw(rng, ragged_case(family, grouping, sizes, 8, n=1544)))
+    for most in (1, 7, 64, gpu.multiprocessors - 1):
+        plan = structure("plan", max_sms=most)
+        gemm.run_and_check(plan)
+        [(ctas, _)] = gpu.grids(lambda stream, plan=plan: gemm.enqueue(plan, stream))
+        assert 0 < ctas <= most
+    unlimited = structure("plan", max_sms=10_000)
+    assert gpu.grids(lambda stream: gemm.enqueue(unlimited, stream)) == gpu.grids(
+        lambda stream: gemm.enqueue(None, stream)
+    )
+
+
+@pytest.mark.host
+def test_the_forced_plans_cover_all_that_the_cost_model_weighs(rng, family):
+    plans = [
+        plan
+        for shape in SPLIT_CASES
+        for plan in forced(family, variants.at_each_split, ragged_case(family, *shape))
+    ]
+    weighed = set()
+    for experts, rows, n, k in (2 ** rng.uniform(0, [6, 12, 8, 8], (500, 4))).astype(int).tolist():
+        case = ragged_case(family, "offsets", (rows,) * experts, k, n=128 * n)
+        weighed |= {(p.variant, p.splits) for p in library().list_plans(sizes_of(case), 132)}
+    assert any(splits > 1 for _, splits in weighed)
+    assert weighed <= {(plan.variant, plan.splits) for plan in plans}
