@@ -1,0 +1,135 @@
+"""Fits the cost model's constants to timed plans. The library itself evaluates the model."""
+
+import ctypes
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from build_support.c_interface import Library, Refusal, members, structure
+
+from .problems import arguments
+
+MACHINE, BLOCK = members("machine_cost", "double"), members("block_cost", "double")
+LAUNCH_NS = 2500  # a first guess at what every launch costs, which the model leaves out
+
+# The model only has to rank one problem's plans, so an error that they share counts for less.
+SHARED_ERROR = 0.3
+OUTLIER = 0.03  # errors beyond this count linearly, so that a few bad times do not steer the fit
+PRIOR = 0.03  # a constant that the times say nothing about stays where it is
+
+
+class Constants:
+    """A vector of the machine's constants, then each block cost, then the cost of a launch.
+
+    Variants whose fitted block costs are equal come from one kCost, and share it here too.
+    """
+
+    def __init__(self, library: Library) -> None:
+        machine, block = structure("machine_cost"), structure("block_cost")
+        sharers: dict[tuple[float, ...], list[str]] = {}
+        for name in library.variant_names:
+            library.call("fitted_costs", name.encode(), machine, block)
+            sharers.setdefault(tuple(getattr(block, each) for each in BLOCK), []).append(name)
+        self.groups = list(sharers.values())
+        self.group_of = {name: i for i, names in enumerate(self.groups) for name in names}
+        machine_values = [getattr(machine, each) for each in MACHINE]
+        self.fitted = np.array([*machine_values, *itertools.chain(*sharers), LAUNCH_NS])
+
+    def split(self, values: np.ndarray) -> tuple[dict[str, float], list[dict[str, float]]]:
+        machine, blocks = values[: len(MACHINE)], values[len(MACHINE) : -1].reshape(-1, len(BLOCK))
+        named_blocks = [dict(zip(BLOCK, block, strict=True)) for block in blocks]
+        return dict(zip(MACHINE, machine, strict=True)), named_blocks
+
+    def as_cpp(self, values: np.ndarray) -> str:
+        def number(value: float) -> str:
+            return np.format_float_positional(value, 3, fractional=False, trim="-")
+
+        machine, blocks = self.split(values)
+        lines = ["// gemm/cost_model.cu", "const qgemm_machine_cost kMachineCost = {"]
+        lines += [*(f"    .{name} = {number(value)}," for name, value in machine.items()), "};"]
+        for names, block in zip(self.groups, blocks, strict=True):
+            cost = ", ".join(map(number, block.values()))
+            lines += ["", f"// {', '.join(names)}"]
+            lines += [f"static constexpr qgemm_block_cost kCost = {{{cost}}};"]
+        return "\n".join(lines)
+
+
+class Regret(NamedTuple):
+    """The time of the plan that the model picks, over that of the fastest plan."""
+
+    mean: float  # geometric, over the problems
+    worst: float
+
+
+class Timings:
+    """The timed plans of some problems, as benchmarks.time_plans writes them."""
+
+    def __init__(self, library: Library, problems: list[dict[str, Any]], sms: int) -> None:
+        self.constants, self._sms = Constants(library), sms
+        self._estimate, self._plans = library.function("estimate"), []
+        for problem in problems:
+            args = arguments(problem["sizes"])
+            for each in problem["plans"]:
+                if (name := each["variant"]) not in self.constants.group_of:
+                    raise Refusal(f"this build has no variant '{name}', so time the plans again")
+                plan = structure("plan", row_spacing=each["row_spacing"], splits=each["splits"])
+                plan.variant = name.encode()
+                self._plans.append((args, plan, self.constants.group_of[name]))
+        self.measured = 1000 * np.array([plan["us"] for p in problems for plan in p["plans"]])
+        self._counts = np.array([len(problem["plans"]) for problem in problems])
+        self._starts = np.cumsum(self._counts) - self._counts
+        self._best = np.minimum.reduceat(self.measured, self._starts)
+
+    def estimates(self, values: np.ndarray) -> np.ndarray:
+        """Each plan's nanoseconds under these constants."""
+        machine_members, block_members = self.constants.split(values)
+        machine = structure("machine_cost", **machine_members)
+        blocks = [structure("block_cost", **each) for each in block_members]
+        result, times = ctypes.c_double(), []
+        for args, plan, group in self._plans:
+            if message := self._estimate(args, self._sms, plan, machine, blocks[group], result):
+                raise Refusal(f"{message.decode()}, so time the plans again with this build")
+            times.append(result.value)
+        return np.array(times) + values[-1]
+
+    def regret(self, values: np.ndarray) -> Regret:
+        by_problem = np.split(self.estimates(values), self._starts[1:])
+        picked = self._starts + [estimates.argmin() for estimates in by_problem]
+        ratios = self.measured[picked] / self._best
+        return Regret(float(np.exp(np.log(ratios).mean())), float(ratios.max()))
+
+    def fit(self) -> np.ndarray:
+        """Searches the logarithms of the constants, which keeps them positive and of one scale."""
+        start = self.constants.fitted
+        weights = np.square(self._best.repeat(self._counts) / self.measured)  # close plans matter
+        totals = np.add.reduceat(weights, self._starts)
+
+        def residuals(steps: np.ndarray) -> np.ndarray:
+            # A trial step may overdo the overlaps, and so make a time negative.
+            errors = np.log(self.estimates(start * np.exp(steps)).clip(min=1) / self.measured)
+            shared = (np.add.reduceat(weights * errors, self._starts) / totals).repeat(self._counts)
+            return np.concatenate([weights * (errors - (1 - SHARED_ERROR) * shared), PRIOR * steps])
+
+        found = least_squares(
+            residuals,
+            np.zeros(len(start)),
+            bounds=(-4, 4),
+            loss="soft_l1",
+            f_scale=OUTLIER,
+            ftol=1e-4,
+        )
+        return start * np.exp(found.x)
+
+
+def hold_out(problems: list[Any], one_in: int) -> tuple[list[Any], list[Any]]:
+    """The problems to fit, and those to judge by. The two share no weight."""
+
+    def weight(problem: dict[str, Any]) -> list[Any]:
+        return [problem["sizes"][name] for name in ("format", "promote", "experts", "n", "k")]
+
+    parts: tuple[list[Any], list[Any]] = [], []
+    for index, (_, same) in enumerate(itertools.groupby(problems, weight)):
+        parts[index % one_in == one_in - 1].extend(same)
+    return parts
