@@ -1,9 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CXX_SOURCES = $(shell find custom_ops gpu_kernels -type f -regex '.*\.\(cc\|cu\|cuh\|h\)')
+CXX_SOURCES = $(shell find custom_ops gpu_kernels unittests -type f -regex '.*\.\(cc\|cu\|cuh\|h\)')
 
-.PHONY: demo test sanitize lint build clean
+.PHONY: demo test plugin test-plugin sanitize lint build clean
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -11,6 +11,13 @@ demo: build
 # On a GPU: make test ARGS=--gpu
 test: build $(VENV)/.has-test
 	$(BIN)/python -m pytest $(ARGS)
+
+# A CUDA device for Paddle's CPU wheel, and the GPU tests on it.
+plugin: build
+	$(BIN)/python -m build_support.cuda_plugin
+
+test-plugin: plugin $(VENV)/.has-test
+	CUSTOM_DEVICE_ROOT='$(abspath build/plugin)' $(BIN)/python -m pytest --gpu -m 'not host' $(ARGS)
 
 sanitize: build $(VENV)/.has-test
 	$(BIN)/python -m build_support.for_racecheck

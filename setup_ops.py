@@ -1,7 +1,7 @@
 """Builds paddle-qgemm's kernels and operators against the installed Paddle.
 
 Only what has changed is compiled again. Set NVCC to choose a CUDA compiler, or to "none" for a
-CPU-only build.
+CPU-only build. LINEINFO=1 keeps the kernels' source lines, for profilers and compute-sanitizer.
 """
 
 import argparse

@@ -18,6 +18,7 @@ from .toolchain import BuildError, Cuda, Paddle
 ROOT = Path(__file__).resolve().parent.parent
 IN_TREE = ROOT / "python_api" / "paddle_qgemm" / "_lib"
 RULES = Path(__file__).resolve().with_name("compile.mk")
+EXPORTS = RULES.with_name("exports.map")
 CXX = os.environ.get("CXX", "g++")
 
 # A private copy of the CUDA runtime, so that Paddle's own may be of any version.
@@ -74,10 +75,11 @@ def kernels(cuda: Cuda) -> Library:
         flags=[
             *("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-Igpu_kernels"),
             *("-gencode", "arch=compute_90a,code=sm_90a", "-Xcompiler", "-fPIC"),
+            *(["-lineinfo"] if os.environ.get("LINEINFO") == "1" else []),
         ],
         include_flags=["-isystem", str(cutlass)],
         versions=[cuda.version, toolchain.CUTLASS_VERSION],
-        link_flags=[*cuda.library_flags, *STATIC_CUDART],
+        link_flags=[*cuda.library_flags, *STATIC_CUDART, f"-Wl,--version-script={EXPORTS}"],
         nvcc=cuda.nvcc,
     )
 
