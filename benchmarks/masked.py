@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .harness import jit
 from .harness.cases import FORMATS
 from .harness.launch import our_library
 from .harness.moe import command, ours, tables
@@ -29,13 +30,23 @@ def name_of(family: str, model: str, mean: int, capacity: int) -> str:
     return f"{family} {model} m{mean} c{capacity}"
 
 
+def compile_shape(shape: tuple[str, int, int]) -> None:
+    """DeepGEMM's kernels are the same in every family."""
+    model, mean, capacity = shape
+    b = Masked(Experts("block", model), mean, capacity)
+    deepgemm_masked(b)(*b.calls[0])
+
+
 def main() -> None:
     parser = command.parser_for("masked", __doc__)
     parser.add_argument("--no-peers", action="store_true", help="time only our block")
+    parser.add_argument("--no-warm", action="store_true", help="the peer's caches are warm")
     args = parser.parse_args()
     every = list(itertools.product(FORMATS, MODELS, MEAN_ROWS, CAPACITIES))
     cases = [case for case in every if command.is_chosen(name_of(*case), args)]
     command.start(args, cases, name_of(*every[0]))
+    if not (args.no_peers or args.no_warm):
+        jit.warm_caches(compile_shape, {case[1:] for case in cases if case[0] != "w4a8"})
 
     rows = []
     for (family, model), same_weights in itertools.groupby(cases, lambda case: case[:2]):
