@@ -5,10 +5,9 @@
 namespace qgemm::ops {
 namespace {
 
-template <class T>
-std::string alternatives(std::initializer_list<T> items) {
+std::string alternatives(std::initializer_list<DataType> items) {
   std::ostringstream text;
-  for (const T& item : items) text << (&item == items.begin() ? "" : " or ") << item;
+  for (const DataType& item : items) text << (&item == items.begin() ? "" : " or ") << item;
   return text.str();
 }
 
@@ -57,15 +56,6 @@ qgemm_dtype float_dtype(const Tensor& tensor, const char* name) {
   require_dtype(tensor, name, {DataType::BFLOAT16, DataType::FLOAT16, DataType::FLOAT32});
   if (tensor.dtype() == DataType::BFLOAT16) return QGEMM_BF16;
   return tensor.dtype() == DataType::FLOAT16 ? QGEMM_FP16 : QGEMM_FP32;
-}
-
-int choose(std::string_view value, const char* name,
-           std::initializer_list<std::string_view> choices) {
-  const auto found = std::find(choices.begin(), choices.end(), value);
-  if (found == choices.end()) {
-    fail(Error::kValue, name, " must be ", alternatives(choices), ", got '", value, "'");
-  }
-  return found - choices.begin();
 }
 
 int64_t rows_of(const Tensor& tensor) {

@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "errors.h"
@@ -32,9 +33,17 @@ void require_values(const Tensor& tensor, const char* name, std::initializer_lis
 // Refuses all but bfloat16, float16 and float32.
 qgemm_dtype float_dtype(const Tensor& tensor, const char* name);
 
-// The position of `value` among `choices`, which are listed in the order of an enum.
-int choose(std::string_view value, const char* name,
-           std::initializer_list<std::string_view> choices);
+// The choice that `value` names.
+template <class T>
+T choose(std::string_view value, const char* name,
+         std::initializer_list<std::pair<std::string_view, T>> choices) {
+  for (const auto& [word, choice] : choices) {
+    if (word == value) return choice;
+  }
+  std::string words;
+  for (const auto& choice : choices) (words += words.empty() ? "" : " or ") += choice.first;
+  fail(Error::kValue, name, " must be ", words, ", got '", value, "'");
+}
 
 // A tensor seen as a matrix: the product of its leading axes, and its last axis.
 int64_t rows_of(const Tensor& tensor);

@@ -27,10 +27,16 @@ class Device {
 
   bool is_cpu() const { return x_.is_cpu(); }
 
+  // Calls the C interface, and raises the message that it may return.
+  template <class Function, class... Arguments>
+  void ask(Function* function, Arguments... arguments) const {
+    if (const char* message = function(arguments...)) fail(Error::kRuntime, message);
+  }
+
   // Enqueues a call of the C interface on Paddle's current stream.
-  template <class Args>
-  void launch(const char* (*kernel)(const Args*, void*), const Args& args) const {
-    if (const char* message = kernel(&args, stream())) fail(Error::kRuntime, message);
+  template <class Function, class... Structs>
+  void launch(Function* kernel, const Structs&... structs) const {
+    ask(kernel, &structs..., stream());
   }
 
   // Enqueues a copy of `rows` rows of `width` bytes.

@@ -1,58 +1,24 @@
 #include "matmul.h"
 
+#include "aligned.h"
 #include "cpu/matmul.h"
 #include "device.h"
 
 namespace qgemm::ops {
 namespace {
 
-// TMA reads from aligned addresses at aligned pitches. Any other operand is copied, and the copy
-// lives as long as this object.
-class AlignedOperands {
- public:
-  AlignedOperands(const Device& device, const Tensor& x) : device_(device), x_(x) {}
-
-  void align_rows(const void*& data, int64_t& pitch, int64_t width, int64_t rows) {
-    if (is_aligned(data) && pitch % QGEMM_ALIGNMENT == 0) return;
-    const int64_t new_pitch = round_up(width, QGEMM_ALIGNMENT);
-    void* copy = copies_.emplace_back(allocate({rows, new_pitch}, DataType::UINT8, x_)).data();
-    device_.copy_rows(copy, new_pitch, data, pitch, width, rows);
-    data = copy;
-    pitch = new_pitch;
-  }
-
-  void align_whole(const void*& data, const Tensor& tensor) {
-    if (is_aligned(data)) return;
-    int64_t bytes = tensor.numel() * phi::SizeOf(tensor.dtype());
-    align_rows(data, bytes, bytes, 1);
-  }
-
- private:
-  static bool is_aligned(const void* data) {
-    return reinterpret_cast<uintptr_t>(data) % QGEMM_ALIGNMENT == 0;
-  }
-
-  const Device& device_;
-  const Tensor& x_;
-  std::vector<Tensor> copies_;
-};
-
 void launch(const Device& device, const MatmulCall& call, qgemm_matmul_args args) {
   AlignedOperands operands(device, call.x);
   operands.align_rows(args.a, args.a_pitch, args.k, args.rows);
-  if (args.format == QGEMM_FP8 || args.format == QGEMM_BLOCK_FP8) {
-    operands.align_rows(args.w, args.w_pitch, args.k, rows_of(call.w));
-  } else {
-    operands.align_whole(args.w, call.w);
-    operands.align_whole(args.w_scale.data, call.w_scale);
-    if (args.w_meta) operands.align_whole(args.w_meta, call.w_meta);
-  }
+  operands.align_weight(args, call.weight(), args.k);
   Tensor workspace;
   if (args.grouping == QGEMM_ROW_INDEX) {
     workspace = allocate({args.rows + 2}, DataType::INT32, call.x);
     args.workspace = workspace.data<int32_t>();
   }
-  device.launch(QGEMM_KERNEL(qgemm_matmul), args);
+  qgemm_plan plan = {};
+  plan.max_sms = call.max_sms;
+  device.launch(QGEMM_KERNEL(qgemm_matmul_planned), args, plan);
 }
 
 void multiply(const Device& device, const MatmulCall& call, qgemm_matmul_args args,
@@ -66,8 +32,8 @@ void multiply(const Device& device, const MatmulCall& call, qgemm_matmul_args ar
 }  // namespace
 
 DataType output_dtype(const MatmulOptions& options) {
-  return choose(options.out_dtype, "out_dtype", {"bfloat16", "float16"}) ? DataType::FLOAT16
-                                                                         : DataType::BFLOAT16;
+  return choose<DataType>(options.out_dtype, "out_dtype",
+                          {{"bfloat16", DataType::BFLOAT16}, {"float16", DataType::FLOAT16}});
 }
 
 Shape output_shape(Shape x, const MatmulOptions& options) {

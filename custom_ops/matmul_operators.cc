@@ -8,14 +8,16 @@ std::vector<Tensor> matmul_kernel(const Tensor& x, const Tensor& x_scale, const 
                                   const Tensor& w_meta, const Tensor& w_scale, const Tensor& groups,
                                   const Tensor& span_sizes, const Tensor& bias,
                                   const std::string& options) {
-  return {matmul({{Words(options)}, x, x_scale, w, w_meta, w_scale, groups, span_sizes, bias})};
+  return {
+      matmul({MatmulOptions(options), x, x_scale, w, w_meta, w_scale, groups, span_sizes, bias})};
 }
 
 void matmul_out_kernel(const Tensor& x, const Tensor& x_scale, const Tensor& w,
                        const Tensor& w_meta, const Tensor& w_scale, const Tensor& groups,
                        const Tensor& span_sizes, const Tensor& bias, Tensor& out,
                        const std::string& options) {
-  matmul_into(out, {{Words(options)}, x, x_scale, w, w_meta, w_scale, groups, span_sizes, bias});
+  matmul_into(out,
+              {MatmulOptions(options), x, x_scale, w, w_meta, w_scale, groups, span_sizes, bias});
 }
 
 std::vector<std::string> inputs(std::initializer_list<std::string> more = {}) {
@@ -33,7 +35,7 @@ std::vector<std::string> inputs(std::initializer_list<std::string> more = {}) {
 }
 
 MatmulOptions options_in(const std::vector<paddle::any>& attributes) {
-  return {Words(paddle::any_cast<const std::string&>(attributes[0]))};
+  return MatmulOptions(paddle::any_cast<const std::string&>(attributes[0]));
 }
 
 std::vector<Shape> infer_shape(const std::vector<Shape>& inputs,

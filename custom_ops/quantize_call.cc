@@ -3,8 +3,11 @@
 namespace qgemm::ops {
 
 qgemm_granularity parse_granularity(const std::string& granularity) {
-  return qgemm_granularity(
-      choose(granularity, "granularity", {"static", "tensor", "token", "block"}));
+  return choose<qgemm_granularity>(granularity, "granularity",
+                                   {{"static", QGEMM_STATIC_TENSOR},
+                                    {"tensor", QGEMM_PER_TENSOR},
+                                    {"token", QGEMM_PER_TOKEN},
+                                    {"block", QGEMM_PER_BLOCK}});
 }
 
 std::vector<Shape> quantized_shapes(const Shape& x, qgemm_granularity granularity,
@@ -14,7 +17,7 @@ std::vector<Shape> quantized_shapes(const Shape& x, qgemm_granularity granularit
   Shape q = x, scale = x;
   q.back() = k < 0 ? k : round_up(k, QGEMM_ALIGNMENT);
   if (granularity == QGEMM_PER_BLOCK) {
-    scale.back() = k < 0 ? k : ceil_div(k, kBlock);
+    scale.back() = k < 0 ? k : ceil_div(k, kScaleGroup);
     if (column_major && x.size() > 1) std::swap(scale.back(), scale[x.size() - 2]);
   } else if (granularity == QGEMM_PER_TOKEN) {
     scale.back() = 1;
@@ -49,7 +52,7 @@ qgemm_quantize_args describe_input(const Tensor& x, const Tensor& counts,
   args.k = k;
 
   if (granularity == QGEMM_PER_TOKEN || granularity == QGEMM_PER_BLOCK) {
-    const int64_t blocks = granularity == QGEMM_PER_BLOCK ? ceil_div(k, kBlock) : 1;
+    const int64_t blocks = granularity == QGEMM_PER_BLOCK ? ceil_div(k, kScaleGroup) : 1;
     args.scale_expert_stride = capacity * blocks;
     args.scale_row_stride = transposed ? 1 : blocks;
     args.scale_block_stride = transposed ? capacity : 1;

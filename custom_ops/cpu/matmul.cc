@@ -6,6 +6,7 @@
 #include "cpu/numbers.h"
 #include "cpu/parallel.h"
 #include "cpu/weights.h"
+#include "formats/table.h"
 #include "sizes.h"
 
 namespace qgemm::cpu {
@@ -20,13 +21,13 @@ constexpr int64_t kTileRows = 16 * kPatchRows, kTileChannels = 32 * kPatchChanne
 using Lanes = float __attribute__((vector_size(kLanes * sizeof(float)), may_alias));
 
 struct alignas(64) RowStrip {
-  float values[kBlock][kPatchRows];
+  float values[kBlockK][kPatchRows];
   float scales[kPatchRows];
   float totals[kTileChannels][kPatchRows];
 };
 
 struct ChannelStrip {
-  float values[kPatchChannels][kBlock];
+  float values[kPatchChannels][kBlockK];
   float scales[kPatchChannels];
 };
 
@@ -64,11 +65,12 @@ void decode_rows(const qgemm_matmul_args& args, const Group& group, int64_t bloc
                  RowStrip* strips) {
   for (int64_t r = 0; r < group.rows; ++r) {
     const int64_t row = group.first_row + r, lane = r % kPatchRows;
-    const auto* codes = static_cast<const uint8_t*>(args.a) + row * args.a_pitch + block * kBlock;
+    const auto* codes = static_cast<const uint8_t*>(args.a) + row * args.a_pitch + block * kBlockK;
     RowStrip& strip = strips[r / kPatchRows];
     for (int k = 0; k < depth; ++k) strip.values[k][lane] = kE4m3Values[codes[k]];
-    strip.scales[lane] =
-        args.format == QGEMM_BLOCK_FP8 ? activation_scale(args, group.expert, row, block) : 1;
+    strip.scales[lane] = traits_of(args.format).block_scales()
+                             ? activation_scale(args, group.expert, row, block)
+                             : 1;
   }
 }
 
@@ -85,7 +87,7 @@ void store_tile(const qgemm_matmul_args& args, const Tile& tile, const RowStrip*
   for (int64_t r = 0; r < tile.group.rows; ++r) {
     const int64_t row = tile.group.first_row + r;
     const float row_scale =
-        args.format == QGEMM_BLOCK_FP8 ? 1 : activation_scale(args, expert, row, 0);
+        traits_of(args.format).block_scales() ? 1 : activation_scale(args, expert, row, 0);
     for (int c = 0; c < tile.channels; ++c) {
       const float total = strips[r / kPatchRows].totals[c][r % kPatchRows];
       store_float(args.out, args.out_dtype, row * args.n + tile.first_channel + c,
@@ -97,8 +99,8 @@ void store_tile(const qgemm_matmul_args& args, const Tile& tile, const RowStrip*
 void multiply_tile(const qgemm_matmul_args& args, const Tile& tile) {
   std::vector<RowStrip> strips(ceil_div(tile.group.rows, kPatchRows));
   ChannelStrip weights = {};
-  for (int64_t block = 0; block * kBlock < args.k; ++block) {
-    const int depth = std::min(kBlock, args.k - block * kBlock);
+  for (int64_t block = 0; block * kBlockK < args.k; ++block) {
+    const int depth = std::min(kBlockK, args.k - block * kBlockK);
     decode_rows(args, tile.group, block, depth, strips.data());
     for (int first = 0; first < tile.channels; first += kPatchChannels) {
       for (int c = 0; c < kPatchChannels && first + c < tile.channels; ++c) {

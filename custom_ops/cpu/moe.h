@@ -1,13 +1,11 @@
-// The calls of qgemm_moe.h on host memory. Where the GPU skips a bad row, these raise.
 #pragma once
 
 #include "qgemm_moe.h"
 
 namespace qgemm::cpu {
 
-void route(const qgemm_route_args& args);
-void gather(const qgemm_gather_args& args);
-void swiglu(const qgemm_quantize_args& args);
-void combine(const qgemm_combine_args& args);
+// qgemm_moe on host memory. It needs no workspace, and raises where the GPU clamps a bad count.
+// Gate and up are rounded to bfloat16, the activation to FP8, and down's rows to 16 bits.
+void moe(const qgemm_moe_args& args);
 
 }  // namespace qgemm::cpu

@@ -34,7 +34,7 @@ float scale_for(uint32_t magnitude, bool power_of_two) {
 void quantize_row(const qgemm_quantize_args& args, int64_t row) {
   uint8_t* codes = static_cast<uint8_t*>(args.q) + row * args.q_pitch;
   const bool own_scale = args.granularity >= QGEMM_PER_TOKEN;
-  const int64_t step = args.granularity == QGEMM_PER_BLOCK ? kBlock : args.k;
+  const int64_t step = args.granularity == QGEMM_PER_BLOCK ? kScaleGroup : args.k;
   for (int64_t k = 0; k < args.k; k += step) {
     const int64_t first = row * args.k + k, count = std::min(step, args.k - k);
     float* scale = args.scale;

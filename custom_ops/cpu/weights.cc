@@ -1,6 +1,7 @@
 #include "cpu/weights.h"
 
 #include "cpu/numbers.h"
+#include "formats/table.h"
 #include "sizes.h"
 
 namespace qgemm::cpu {
@@ -21,9 +22,10 @@ struct Block {
     return static_cast<const uint8_t*>(args.w) + offset;
   }
   const uint8_t* row() const { return bytes((expert * args.n + channel) * args.w_pitch); }
-  int64_t tile() const {
-    const int64_t tile_row = expert * ceil_div(args.n, kBlock) + channel / kBlock;
-    return tile_row * ceil_div(args.k, kBlock) + index;
+  // Among all the packed blocks, which lie in the order of experts, channels and K.
+  int64_t position() const {
+    const int64_t block_row = expert * ceil_div(args.n, kBlockN) + channel / kBlockN;
+    return block_row * ceil_div(args.k, kBlockK) + index;
   }
   float int4_scale(int64_t at) const {
     return load_float(args.w_scale.data, args.w_scale_dtype, at);
@@ -31,11 +33,11 @@ struct Block {
 };
 
 float decode_sparse_fp8(const Block& block, float* values) {
-  const int row = block.channel % kBlock;
-  const uint8_t* kept = block.bytes(block.tile() * 8192 + row % 64 * 128 + row / 64 * 64);
-  const uint32_t* meta = static_cast<const uint32_t*>(block.args.w_meta) + block.tile() * 512 +
+  const int row = block.channel % kBlockN;
+  const uint8_t* kept = block.bytes(block.position() * 8192 + row % 64 * 128 + row / 64 * 64);
+  const uint32_t* meta = static_cast<const uint32_t*>(block.args.w_meta) + block.position() * 512 +
                          row / 16 * 32 + row % 8 * 4 + row / 8 % 2;
-  std::fill_n(values, kBlock, 0.0f);
+  std::fill_n(values, kBlockK, 0.0f);
   for (int word = 0; word < 4; ++word) {
     // Each two bits give one kept value's position in its quad.
     const uint32_t positions = meta[word / 2 * 256 + word % 2 * 2];
@@ -47,7 +49,7 @@ float decode_sparse_fp8(const Block& block, float* values) {
 }
 
 float decode_fp8(const Block& block, float* values) {
-  const int64_t first = block.index * kBlock, count = std::min(kBlock, block.args.k - first);
+  const int64_t first = block.index * kBlockK, count = std::min(kBlockK, block.args.k - first);
   const uint8_t* codes = block.row() + first;
   for (int i = 0; i < count; ++i) values[i] = kE4m3Values[codes[i]];
   return 1;
@@ -55,49 +57,86 @@ float decode_fp8(const Block& block, float* values) {
 
 float decode_block_fp8(const Block& block, float* values) {
   decode_fp8(block, values);
-  return scale_at(block.args.w_scale, block.expert, block.channel / kBlock, block.index);
+  return scale_at(block.args.w_scale, block.expert, block.channel / kBlockN, block.index);
 }
 
 float decode_w4a8(const Block& block, float* values) {
   constexpr float kZigzag[16] = {0, -1, 1, -2, 2, -3, 3, -4, 4, -5, 5, -6, 6, -7, 7, -8};
-  const int row = block.channel % kBlock, shift = row / 8 % 2 * 4;
+  const int row = block.channel % kBlockN, shift = row / 8 % 2 * 4;
   const uint8_t* codes =
-      block.bytes(block.tile() * 8192 + row / 64 * 4096 + row / 16 % 4 * 512 + row % 8 * 64);
-  for (int k = 0; k < kBlock; k += 4) {
+      block.bytes(block.position() * 8192 + row / 64 * 4096 + row / 16 % 4 * 512 + row % 8 * 64);
+  for (int k = 0; k < kBlockK; k += 4) {
     const uint8_t* word = codes + k / 64 * 2048 + k / 4 % 4 * 16 + k / 16 % 4 * 4;
     for (int i = 0; i < 4; ++i) values[k + i] = kZigzag[word[i] >> shift & 15];
   }
-  return block.int4_scale(block.tile() * kBlock + row);
+  return block.int4_scale(block.position() * kBlockN + row);
 }
 
 float decode_w4a8_sglang(const Block& block, float* values) {
-  const uint8_t* codes = block.row() + block.index * kBlock / 2;
-  for (int i = 0; i < kBlock / 2; ++i) {
+  const uint8_t* codes = block.row() + block.index * kBlockK / 2;
+  for (int i = 0; i < kBlockK / 2; ++i) {
     values[2 * i] = static_cast<int8_t>(codes[i] << 4) >> 4;
     values[2 * i + 1] = static_cast<int8_t>(codes[i]) >> 4;
   }
-  const int64_t blocks = block.args.k / kBlock, together = blocks % 4 ? 1 : 4;
+  const int64_t blocks = block.args.k / kBlockK, together = blocks % 4 ? 1 : 4;
   const int64_t scale_row = (block.expert * blocks + block.index) / together;
   return block.int4_scale((scale_row * block.args.n + block.channel) * together +
                           block.index % together);
 }
 
+float sparse_fp8_channel_scale(const qgemm_matmul_args& args, int64_t expert, int64_t channel) {
+  const int64_t interleaved = channel / 16 * 16 + channel % 8 * 2 + channel / 8 % 2;
+  const auto* scales = static_cast<const float*>(args.w_scale.data);
+  return scales[expert * round_up(args.n, kBlockN) + interleaved];
+}
+
+float fp8_channel_scale(const qgemm_matmul_args& args, int64_t expert, int64_t channel) {
+  return scale_at(args.w_scale, expert, channel, 0);
+}
+
+struct Decoder {
+  float (*block)(const Block&, float* values);
+  // Only for a format that scales whole channels.
+  float (*channel_scale)(const qgemm_matmul_args&, int64_t expert, int64_t channel) = nullptr;
+};
+
+constexpr Decoder decoder_of(qgemm_format format) {
+  switch (format) {
+    case QGEMM_SPARSE_FP8:
+      return {decode_sparse_fp8, sparse_fp8_channel_scale};
+    case QGEMM_FP8:
+      return {decode_fp8, fp8_channel_scale};
+    case QGEMM_BLOCK_FP8:
+      return {decode_block_fp8};
+    case QGEMM_W4A8:
+      return {decode_w4a8};
+    case QGEMM_W4A8_SGLANG:
+      return {decode_w4a8_sglang};
+  }
+  return {};
+}
+
+static_assert(
+    [] {
+      for (const FormatTraits& format : kFormats) {
+        const Decoder decoder = decoder_of(format.format);
+        const bool scales_channels = format.scale_of == ScaleOf::kChannel;
+        if (!decoder.block || scales_channels == !decoder.channel_scale) return false;
+      }
+      return true;
+    }(),
+    "each format of formats/table.h needs a decoder, with channel_scale if it scales channels");
+
 }  // namespace
 
 float decode_block(const qgemm_matmul_args& args, int64_t expert, int64_t channel, int64_t block,
                    float* values) {
-  // In the order of qgemm_format.
-  static constexpr float (*kDecoders[])(const Block&, float*) = {
-      decode_sparse_fp8, decode_fp8, decode_block_fp8, decode_w4a8, decode_w4a8_sglang};
-  return kDecoders[args.format]({args, expert, channel, block}, values);
+  return decoder_of(args.format).block({args, expert, channel, block}, values);
 }
 
 float channel_scale(const qgemm_matmul_args& args, int64_t expert, int64_t channel) {
-  if (args.format == QGEMM_FP8) return scale_at(args.w_scale, expert, channel, 0);
-  if (args.format != QGEMM_SPARSE_FP8) return 1;
-  const int64_t interleaved = channel / 16 * 16 + channel % 8 * 2 + channel / 8 % 2;
-  const auto* scales = static_cast<const float*>(args.w_scale.data);
-  return scales[expert * round_up(args.n, kBlock) + interleaved];
+  const auto scale_of_channel = decoder_of(args.format).channel_scale;
+  return scale_of_channel ? scale_of_channel(args, expert, channel) : 1;
 }
 
 }  // namespace qgemm::cpu

@@ -64,10 +64,19 @@ def _operators():
     _native.load()
 
 
-def matmul(call, out=None):
+def named(call):
+    return " ".join(f"{key}={value}" for key, value in call.items() if key not in INPUTS)
+
+
+def positional(call):
+    """As release 0.1.0 wrote them."""
+    return " ".join(str(value) for key, value in call.items() if key not in INPUTS)
+
+
+def matmul(call, out=None, options=named):
     inputs = [call[name] for name in INPUTS]
     values = [upload(each) if isinstance(each, np.ndarray) else each for each in inputs]
-    values.append(" ".join(str(word) for name, word in call.items() if name not in INPUTS))
+    values.append(options if isinstance(options, str) else options(call))
     if out is None:
         return download(_native.run("qgemm_matmul", *values)[0])
     values.insert(len(INPUTS), upload(out))
@@ -117,13 +126,50 @@ def test_every_tensor_is_needed_whole_and_in_its_dtype(format, grouping):
         ({"x_scale_axes": ""}, "x_scale must hold 1 values"),
         ({"x_scale": np.ones(0, np.float32)}, "x_scale must cover 6 rows, got 0"),
         ({"bias": np.ones(0, np.float32)}, r"bias must have shape \[256\] or"),
-        ({"n": 2**32 + N}, "N must be a 32-bit integer"),
-        ({"a_later_option": 1}, "options has more words"),
+        ({"n": 2**32 + N}, "n must be a 32-bit integer"),
+        ({"max_sms": -1}, "max_sms must be from 0"),
+        ({"a_later_option": 1}, "the key 'a_later_option', which this version .* does not know"),
     ],
 )
 def test_a_bad_matmul_is_refused_by_name(change, message):
     with pytest.raises(ValueError, match=message):
         matmul(FP8_CALL | change)
+
+
+@pytest.mark.parametrize("format", WEIGHTS)
+def test_options_may_be_positional_with_empty_words(format):
+    call = FP8_CALL | WEIGHTS[format] | {"format": format, "out_dtype": "float16"}
+    call |= {"x_scale": np.full(1, 2, np.float32), "x_scale_axes": ""}
+    out = matmul(call, options=positional)
+    assert out.dtype == np.float16
+    assert (out == 2 * K).all()
+
+
+def test_named_options_have_defaults_and_any_order():
+    one_expert = {name: FP8_CALL[name][0] for name in ("w", "bias")}
+    call = FP8_CALL | one_expert | {"x_scale": None, "w_scale": np.full(1, 2, np.float32)}
+    out = matmul(call, options=f"k={K} n={N} format=fp8")
+    assert out.dtype == BF16
+    assert (out == 2 * K).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (named(FP8_CALL) + " n=256", "options has the key 'n' twice"),
+        (named(FP8_CALL) + " promote", "options must be key=value words, got 'promote'"),
+        (named(FP8_CALL) + " =1", "options has the key ''"),
+        ("format=fp8 n=256", "options needs the key 'k'"),
+        ("format=fp8 n=256 k=", "k must be a 32-bit integer, got ''"),
+        (positional(FP8_CALL) + " 1", "options has more words"),
+        (positional(FP8_CALL)[:-2], "expected_rows must be a 32-bit integer, got ''"),
+        ("", "n must be a 32-bit integer"),
+    ],
+    ids=range(8),
+)
+def test_bad_options_are_refused_by_key(options, message):
+    with pytest.raises(ValueError, match=message):
+        matmul(FP8_CALL, options=options)
 
 
 def test_out_must_fit():

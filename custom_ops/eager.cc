@@ -1,4 +1,5 @@
-// The GEMM as a C function that Python calls through ctypes, in eager mode.
+// The GEMM and the mixture of experts as C functions that Python calls through ctypes, in eager
+// mode.
 //
 // Paddle's way into an operator costs more than the launch, and grows with every operator loaded,
 // as it copies their whole table on each call. It also copies strided views, which scales may be.
@@ -7,6 +8,7 @@
 #include <exception>
 
 #include "matmul.h"
+#include "moe.h"
 
 using PyObject = struct _object;
 
@@ -56,6 +58,11 @@ class Arguments {
     return tensor;
   }
 
+  WeightTensors weight(const WeightNames& names) {
+    return {contiguous(names.data), contiguous(names.meta), view(names.scale),
+            contiguous(names.bias)};
+  }
+
  private:
   PyObject* next() { return tuple_item(tuple_, position_++); }
 
@@ -71,10 +78,10 @@ struct InterpreterUnlocked {
 };
 
 Tensor eager_matmul(Arguments arguments) {
-  const MatmulCall call{{Words(arguments.text())},      arguments.contiguous("x"),
-                        arguments.view("x_scale"),      arguments.contiguous("w"),
-                        arguments.contiguous("w_meta"), arguments.view("w_scale"),
-                        arguments.contiguous("groups"), arguments.contiguous("span_sizes"),
+  const MatmulCall call{MatmulOptions(arguments.text()), arguments.contiguous("x"),
+                        arguments.view("x_scale"),       arguments.contiguous("w"),
+                        arguments.contiguous("w_meta"),  arguments.view("w_scale"),
+                        arguments.contiguous("groups"),  arguments.contiguous("span_sizes"),
                         arguments.contiguous("bias")};
   Tensor& out = arguments.contiguous("out");
   const InterpreterUnlocked unlocked;
@@ -84,16 +91,38 @@ Tensor eager_matmul(Arguments arguments) {
   return {};
 }
 
+Tensor eager_moe(Arguments arguments) {
+  const MoeCall call{MoeOptions(arguments.text()),
+                     arguments.contiguous("x"),
+                     arguments.view("x_scale"),
+                     arguments.contiguous("topk_ids"),
+                     arguments.contiguous("topk_weights"),
+                     arguments.contiguous("counts"),
+                     arguments.weight(kGateUpNames),
+                     arguments.weight(kDownNames)};
+  const InterpreterUnlocked unlocked;
+  return moe(call);
+}
+
+// Returns the tensor, None if it is undefined, or null with Python's error set.
+PyObject* to_python(Tensor (*function)(Arguments), PyObject* tuple) {
+  try {
+    return paddle::pybind::ToPyObject(function(Arguments(tuple)), true);
+  } catch (...) {
+    paddle::pybind::ThrowExceptionToPython(std::current_exception());
+    return nullptr;
+  }
+}
+
 }  // namespace
 }  // namespace qgemm::ops
 
 // Takes the options, the operator's inputs and `out`. Returns a new tensor, or None if given `out`.
 extern "C" [[gnu::visibility("default")]] PyObject* qgemm_eager_matmul(PyObject* arguments) {
-  try {
-    return paddle::pybind::ToPyObject(qgemm::ops::eager_matmul(qgemm::ops::Arguments(arguments)),
-                                      true);
-  } catch (...) {
-    paddle::pybind::ThrowExceptionToPython(std::current_exception());
-    return nullptr;
-  }
+  return qgemm::ops::to_python(qgemm::ops::eager_matmul, arguments);
+}
+
+// Takes the options and the operator's inputs.
+extern "C" [[gnu::visibility("default")]] PyObject* qgemm_eager_moe(PyObject* arguments) {
+  return qgemm::ops::to_python(qgemm::ops::eager_moe, arguments);
 }
