@@ -157,3 +157,19 @@ def test_leading_axes_are_rows(rng, base):
     out = download(Call(problem)(x=upload(x), x_scale=upload(x_scale)))
     assert out.shape == (2, 3, 4, base.n)
     problem.check(out.reshape(24, base.n))
+
+
+@every_grouping
+@pytest.mark.parametrize(("sizes", "k"), [((3, 0, 9), 4096), ((300, 1, 170), 272)], ids=str)
+def test_any_limit_on_the_sms_gives_the_same_product(rng, base, grouping, sizes, k):
+    problem = draw(rng, replace(base, grouping=grouping, sizes=sizes, n=392, k=k))
+    call = Call(problem)
+    for max_sms in 1, 2, 7, 100, 2**40:
+        problem.check(call.result(max_sms=max_sms))
+
+
+def test_a_limit_on_the_sms_is_a_positive_integer(rng, base):
+    call = Call(draw(rng, base))
+    for error, max_sms in (ValueError, 0), (ValueError, -1), (TypeError, 0.5):
+        with pytest.raises(error, match="max_sms must be"):
+            call(max_sms=max_sms)

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import strategies as st
 
 from support.calls import quantize_and_check, run_and_check
+from support.moe_problems import ACTIVATIONS, LIMIT, Block, Size, fp8_tokens
 from support.numbers import BF16, FP16, FP32
 from support.problems import FORMATS, GROUPINGS, X_SCALES, Case, draw
 
@@ -61,6 +62,48 @@ def test_any_gemm_of_small_integers_is_exact(request, full, format, grouping):
     @for_examples(request, full, cases(format, grouping), generators, st.sampled_from([0, 0, 1]))
     def _(case, rng, misalign):
         run_and_check(draw(rng, case), misalign=misalign)
+
+
+def moe_sizes():
+    """H is at least 48, since the bound on the error speaks of an average."""
+    whole, hidden = st.sampled_from([128, 256, 384]), lengths(128, 512).map(lambda h: max(h, 48))
+    few, some, many = st.integers(1, 8), lengths(16, 100), st.integers(200, 700)
+    return (
+        st.builds(Size, few | some, st.integers(1, 10), st.integers(1, 9), hidden, lengths(64, 320))
+        | st.builds(Size, few | some, st.integers(1, 10), st.integers(1, 9), whole, whole)
+        | st.builds(Size, many, st.integers(1, 3), st.integers(1, 4), whole | hidden, whole)
+    )
+
+
+def moe_options(format):
+    optional = {
+        "down_format": st.sampled_from(FORMATS),
+        "biases": st.sampled_from([FP32, BF16, FP16]),
+        "activation": st.sampled_from(ACTIVATIONS),
+        "limit": st.just(LIMIT),
+        "first_expert": st.integers(0, 3),
+        "batch_invariant": st.booleans(),
+        "max_sms": st.integers(1, 140),
+    }
+    return st.fixed_dictionaries({"format": st.just(format)}, optional=optional)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("form", ["routed", "masked"])
+def test_any_mixture_of_experts_agrees_with_numpy(request, full, format, form):
+    tokens = st.sampled_from([BF16, FP16, FP32, "token", "block"])
+
+    @for_examples(request, full, moe_sizes(), moe_options(format), tokens, generators)
+    def _(size, options, kind, rng):
+        block, is_fp8 = Block(rng, size=size, **options), isinstance(kind, str)
+        x, *grouping = (block.inputs if form == "routed" else block.masked_inputs)(FP32)
+        given, scales, x = fp8_tokens(rng, x.shape, kind) if is_fp8 else (x.astype(kind), None, x)
+        if form == "routed":
+            block.check(block(given, *grouping, scales), x, *grouping)
+        else:
+            out = block.masked(given, *grouping, scales, expected_rows=rng.integers(0, 300))
+            block.check_masked(out, x, *grouping)
 
 
 @pytest.mark.parametrize("granularity", ["tensor", "token", "block"])

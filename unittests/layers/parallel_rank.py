@@ -34,6 +34,17 @@ def run(checkpoint, x, ids, weights):
     yield "no_tokens", moe(x[:0], ids[:0], weights[:0])
     yield "static_moe", paddle.jit.to_static(moe)(x, ids, weights)
 
+    biases = {name: checkpoint.tensors[f"moe.{name}"] for name in ("gate_up_bias", "down_bias")}
+    shard, options = checkpoint.shards[down], {"activation": "swiglu_oai", "limit": 1.3}
+    moe = pq.ParallelQuantMoE(checkpoint[gate_up], checkpoint[down], shard, **biases, **options)
+    yield "biased_moe", moe(x, ids, weights)
+    xq, xs = pq.quantize(x, "block")
+    yield "fp8_moe", moe(xq, ids, weights, x_scale=xs, out_dtype="float32")
+    rows = paddle.stack([x.astype("float32")] * len(shard.experts))
+    y = moe.masked(rows, paddle.full([len(rows)], len(x), "int32"))
+    for expert, out in zip(shard.experts, y.astype("float32"), strict=True):
+        yield f"masked_{expert}", out
+
 
 def results(folder, name, rank=None):
     x, ids, weights = map(paddle.to_tensor, np.load(folder / "inputs.npz").values())

@@ -1,6 +1,7 @@
 """The layers as parts of a model: state, casts, static graphs, saved models and CUDA graphs."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -10,6 +11,7 @@ from paddle.static import InputSpec
 import paddle_qgemm as pq
 from support.accuracy import assert_same_bits
 from support.layer_cases import integer_weight, routing
+from support.moe_problems import LIMIT, RAGGED, Block, fp8_tokens
 from support.numbers import BF16, FP16, FP32
 from support.predictor import predictor_of
 from support.problems import FORMATS
@@ -127,3 +129,91 @@ def test_each_layer_can_be_saved_on_its_own(rng, tmp_path):
         paddle.jit.save(layer, str(tmp_path / "layer"), input_spec=spec)
         loaded = paddle.jit.load(str(tmp_path / "layer"))
         assert_same_bits(result(loaded, inputs), result(layer, inputs))
+
+
+def test_the_state_dict_has_a_bias_only_if_one_was_given(rng):
+    keys = {f"{name}.{part}" for name in ("gate_up", "down") for part in ("data", "scale")}
+    assert Block(rng, "fp8").layer.state_dict().keys() == keys
+    one_bias = Block(rng, "fp8", down_bias=np.ones((5, 200), FP32))
+    assert one_bias.layer.state_dict().keys() == keys | {"down.bias"}
+
+
+def test_biases_and_options_survive_state_dicts_copies_and_casts(rng, tmp_path):
+    saved, other = (Block(rng, "w4a8", biases=BF16, limit=LIMIT, max_sms=9) for _ in range(2))
+    inputs = saved.inputs()
+    expected = saved.run_and_check(*inputs)
+    paddle.save(saved.layer.state_dict(), str(tmp_path / "state.pdparams"))
+    assert other.layer.set_state_dict(paddle.load(str(tmp_path / "state.pdparams"))) == ([], [])
+    assert_same_bits(other(*inputs), expected)
+    other.layer = copy.deepcopy(saved.layer).to(dtype="float16")
+    assert_same_bits(other(*inputs), expected)
+
+
+class EveryForm(paddle.nn.Layer):
+    def __init__(self, moe):
+        super().__init__()
+        self.moe = moe
+
+    def forward(self, codes, scales, x, ids, weights, rows, counts):
+        return (
+            self.moe(codes, ids, weights, x_scale=scales),
+            self.moe(codes, ids, weights, x_scale=scales, out_dtype="float32"),
+            self.moe(x, ids, weights),
+            self.moe.masked(rows, counts, expected_rows=3),
+            self.moe.masked(rows, counts, out_dtype="float16"),
+        )
+
+
+EVERY_FORM_SPEC = [
+    InputSpec([None, 200], paddle.float8_e4m3fn, "codes"),
+    InputSpec([None, 2], "float32", "scales"),
+    InputSpec([None, 200], "float32", "x"),
+    InputSpec([None, 3], "int32", "ids"),
+    InputSpec([None, 3], "float32", "weights"),
+    InputSpec([5, None, 200], "float32", "rows"),
+    InputSpec([5], "int32", "counts"),
+]
+
+
+@every_format
+@pytest.mark.parametrize("how", ["ast", "sot", "saved"])
+def test_every_form_of_a_mixture_joins_a_graph(rng, tmp_path, format, how):
+    block = Block(rng, format, biases=FP32, activation="swiglu_oai", limit=LIMIT, max_sms=50)
+    if how == "saved":
+        paddle.jit.save(EveryForm(block.layer), str(tmp_path / "model"), EVERY_FORM_SPEC)
+        static = paddle.jit.load(str(tmp_path / "model"))
+    else:
+        spec = EVERY_FORM_SPEC if how == "ast" else None
+        static = paddle.jit.to_static(EveryForm(block.layer), spec, full_graph=how == "ast")
+
+    for tokens in 1, 30:
+        block.size = replace(RAGGED, tokens=tokens)
+        codes, scales, _ = fp8_tokens(rng, (tokens, 200), "block")
+        rows, counts = block.masked_inputs(FP32)
+        arrays = codes, scales, *block.inputs(FP32), rows, np.full_like(counts, tokens)
+        tensors = [upload(each) for each in arrays]
+        outs = [download(out) for out in static(*tensors)]
+        assert [out.dtype for out in outs] == [BF16, FP32, FP32, BF16, FP16]
+        for out, eager in zip(outs, EveryForm(block.layer)(*tensors), strict=True):
+            assert_same_bits(out, download(eager))
+
+
+def test_a_graph_knows_the_shapes_and_dtypes_of_a_mixtures_results(rng):
+    static = paddle.jit.to_static(
+        EveryForm(Block(rng, "fp8").layer), EVERY_FORM_SPEC, full_graph=True
+    )
+    operators = static.forward.main_program.global_block().ops
+    results = [op.result(0) for op in operators if "qgemm" in op.name()]
+    assert [(result.shape, result.dtype.name) for result in results] == [
+        ([-1, 200], "BFLOAT16"),
+        ([-1, 200], "FLOAT32"),
+        ([-1, 200], "FLOAT32"),
+        ([5, -1, 200], "BFLOAT16"),
+        ([5, -1, 200], "FLOAT16"),
+    ]
+
+
+def test_a_mixture_is_not_saved_for_tokens_of_another_width(rng, tmp_path):
+    spec = [InputSpec([None, 72]), InputSpec([None, 2], "int32"), InputSpec([None, 2])]
+    with pytest.raises(ValueError, match=r"x must have shape \[\.\.\., 200\]"):
+        paddle.jit.save(Block(rng, "fp8").layer, str(tmp_path / "layer"), input_spec=spec)

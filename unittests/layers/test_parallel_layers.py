@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import parallel_rank
@@ -16,6 +17,7 @@ from paddle_qgemm.convert.plan import Options
 from paddle_qgemm.convert.run import convert
 from paddle_qgemm.storage.selection import Selection
 from support.layer_cases import relative_error, routing
+from support.moe_problems import Block
 from support.numbers import FP32
 from support.problems import FORMATS
 
@@ -36,6 +38,8 @@ def write_source(rng, path):
     for mlp, width in ("wide", 320), ("narrow", 96):
         shapes |= {f"{mlp}.up_proj": (width, HIDDEN), f"{mlp}.down_proj": (HIDDEN, width)}
     tensors = {f"{name}.bias": rng.standard_normal(n, FP32) for name, (n, _) in shapes.items()}
+    for name, n in ("gate_up_bias", 640), ("down_bias", HIDDEN):
+        tensors[f"moe.{name}"] = rng.standard_normal((EXPERTS, n), FP32)
     for expert in range(EXPERTS):
         for name in "gate", "up", "down":
             shape = (HIDDEN, 320) if name == "down" else (320, HIDDEN)
@@ -88,15 +92,32 @@ def folder(tmp_path_factory):
 def test_two_ranks_agree_with_one_process(folder, format, split):
     expected = parallel_rank.results(folder, format)
     first, second = (np.load(folder / f"{format}_{split}_{rank}.npz") for rank in (0, 1))
-    for name in expected:
+    for name in first.keys() & second.keys():
         np.testing.assert_array_equal(first[name], second[name], name)
-    for name in expected.keys() - {"wide", "moe", "static_moe"}:  # nothing is summed from two ranks
-        np.testing.assert_array_equal(first[name], expected[name], name, strict=True)
-    np.testing.assert_array_equal(first["static_moe"], first["moe"])
+    ranks = {**first, **second}  # a masked call gives a rank its own experts alone
+    assert ranks.keys() == expected.keys()
+    np.testing.assert_array_equal(ranks["static_moe"], ranks["moe"])
+
+    summed = {"wide", "moe", "static_moe", "biased_moe", "fp8_moe"}
+    if split == "tensor_parallel":
+        summed |= {f"masked_{expert}" for expert in range(EXPERTS)}
+    for name in expected.keys() - summed:
+        np.testing.assert_array_equal(ranks[name], expected[name], name, strict=True)
     same_scales = split == "expert_parallel" or format == "block_fp8"
-    for name in "wide", "moe":
+    for name in summed:
         bound = ROUNDING_ERROR if same_scales else REQUANTIZATION_ERROR
-        assert relative_error(first[name], expected[name]) < bound, name
+        assert relative_error(ranks[name], expected[name]) < bound, name
+
+
+def test_masked_refuses_a_group_that_cuts_both_ways(rng, monkeypatch):
+    """Four ranks are stood in for by the answers that they would give."""
+    halves = [(e, c) for e in (range(5), range(5, 10)) for c in (range(136), range(136, 272))]
+    monkeypatch.setattr("paddle_qgemm.layers.shards.from_every_rank", lambda *_: halves)
+    block = Block(rng, "fp8")
+    shard = replace(pq.Shard.whole((10, 200, 272)), experts=range(5), columns=range(136))
+    block.layer = pq.ParallelQuantMoE(*block.weights, shard)
+    with pytest.raises(ValueError, match="cuts the experts or their width, not both"):
+        block.masked(*block.masked_inputs())
 
 
 def test_ranks_that_load_the_same_shard_are_refused(folder):

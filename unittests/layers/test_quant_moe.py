@@ -1,104 +1,150 @@
 """QuantMoE against NumPy, on exact operands and on a real layer of Granite."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy.special import softmax
 
 import paddle_qgemm as pq
+from paddle_qgemm.operators import native
 from support import models
 from support.accuracy import assert_same_bits
-from support.layer_cases import (
-    integer_input,
-    integer_weight,
-    mixture,
-    relative_error,
-    routing,
-    through_fp8,
-)
+from support.layer_cases import granularity, mixture, relative_error, through_fp8
+from support.moe_problems import FEW, MANY, ONE, RAGGED, SIZES, SOME, Block, Size
 from support.numbers import BF16, FP16, FP32
 from support.problems import FORMATS
 from support.tensors import captured, download, overwrite, upload
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 
-# With an exact first GEMM, what remains is the second's 0.004 and the result's own rounding.
-EXACT_INPUT_ERROR = 0.006
 # Rounding the hidden values to FP8 costs 0.027 on average; the GEMMs add their 0.004 each.
 HIDDEN_FP8_ERROR = 0.035
 
 
-class Block:
-    def __init__(self, rng, format, experts=5, hidden=200, inner=136, down_format=None, **options):
-        self.down_format, self.first = down_format or format, options.get("first_expert", 0)
-        gate_up, self.gate_up = integer_weight(rng, format, experts, 2 * inner, hidden)
-        down, self.down = integer_weight(rng, self.down_format, experts, hidden, inner)
-        self.layer = pq.QuantMoE(gate_up, down, **options)
-
-    def __call__(self, *inputs):
-        return download(self.layer(*map(upload, inputs)))
-
-    def check(self, x, ids, weights):
-        out = self(x, ids, weights)
-        options = {"first_expert": self.first, "down_format": self.down_format}
-        expected = mixture(x, ids, weights, self.gate_up, self.down, **options)
-        assert out.dtype == x.dtype
-        assert relative_error(out, expected) < EXACT_INPUT_ERROR
-        return out
+@every_format
+@pytest.mark.parametrize("size", SIZES, ids=str)
+def test_every_dtype(rng, format, size):
+    block = Block(rng, format, size)
+    for dtype, id_dtype, weights_dtype in [
+        (BF16, np.int32, FP16),
+        (FP16, np.int64, FP32),
+        (FP32, np.int64, BF16),
+    ]:
+        x, ids, weights = block.inputs(dtype, id_dtype)
+        block.run_and_check(x, ids, weights.astype(weights_dtype))
 
 
 @every_format
-@pytest.mark.parametrize(("tokens", "dtype"), [(4, FP32), (37, FP16), (600, BF16)], ids=str)
-def test_agrees_with_numpy(rng, format, tokens, dtype):
-    ids, weights = routing(rng, tokens, 5, 3, np.int64)
-    Block(rng, format).check(integer_input(rng, tokens, 200, dtype=dtype), ids, weights)
+@pytest.mark.parametrize(("hidden", "inner"), [(384, 256), (200, 136)])
+def test_one_to_thousands_of_tokens(rng, format, hidden, inner):
+    block = Block(rng, format, Size(0, 2, 6, hidden, inner))
+    for tokens in 1, 2, 4, 5, 8, 9, 16, 17, 33, 64, 129, 257, 400, 1025, 3000:
+        block.size = replace(block.size, tokens=tokens)
+        block.run_and_check(*block.inputs())
 
 
-@pytest.mark.parametrize("formats", [("block_fp8", "w4a8"), ("sparse_fp8", "block_fp8")])
-def test_the_two_weights_may_differ_in_format(rng, formats):
-    block = Block(rng, formats[0], down_format=formats[1])
-    block.check(integer_input(rng, 9, 200), *routing(rng, 9, 5, 2))
+@every_format
+@pytest.mark.parametrize("tokens", [1, 4, 150])
+def test_any_top_k(rng, format, tokens):
+    block = Block(rng, format, Size(tokens, 0, 12, 128, 128))
+    for top_k in 1, 2, 3, 4, 6, 8, 9, 16, 33:
+        block.size = replace(block.size, top_k=top_k)
+        block.run_and_check(*block.inputs())
+
+
+@every_format
+@pytest.mark.parametrize(
+    ("hidden", "inner"),
+    [(48, 1), (67, 13), (129, 127), (576, 192), (256, 96), (130, 256), (2048, 128), (128, 1536)],
+)
+def test_any_h_and_i(rng, format, hidden, inner):
+    block = Block(rng, format, Size(0, 2, 3, hidden, inner))
+    for tokens in 1, 20, 300:
+        block.size = replace(block.size, tokens=tokens)
+        block.run_and_check(*block.inputs())
+
+
+@pytest.mark.parametrize("formats", [(a, b) for a in FORMATS for b in FORMATS if a != b], ids=str)
+@pytest.mark.parametrize("size", [ONE, FEW, MANY, RAGGED], ids=str)
+def test_the_two_weights_may_differ_in_format(rng, formats, size):
+    block = Block(rng, formats[0], size, down_format=formats[1])
+    block.run_and_check(*block.inputs())
+    x, counts = block.masked_inputs()
+    block.check_masked(block.masked(x, counts), x, counts)
+
+
+@every_format
+def test_skewed_routing(rng, format):
+    block = Block(rng, format, Size(1000, 2, 12, 256, 128))
+    x, ids, weights = block.inputs()
+    block.run_and_check(x, rng.geometric(0.5, ids.shape) - 1, weights)
 
 
 @every_format
 def test_ids_outside_the_range_add_nothing(rng, format):
-    block = Block(rng, format, first_expert=4, total_experts=12)
-    x, (ids, weights) = integer_input(rng, 50, 200), routing(rng, 50, 12, 4)
+    block = Block(rng, format, replace(RAGGED, top_k=4), first_expert=4, total_experts=12)
+    x, ids, weights = block.inputs()
     ids[0], ids[1], ids[2:9, 0] = -1, [0, 3, 9, 11], -1
     x[:2], weights[(ids < 4) | (ids > 8)] = np.nan, np.nan
-    assert not block.check(x, ids, weights)[:2].any()
+    assert not block.run_and_check(x, ids, weights)[:2].any()
     assert not block(x, np.full_like(ids, -1), weights).any()
 
 
 @every_format
 def test_zero_tokens_and_then_some(rng, format):
     block = Block(rng, format)
-    out = block(integer_input(rng, 0, 200), *routing(rng, 0, 5, 2))
+    inputs = block.inputs()
+    out = block(*(each[:0] for each in inputs))
     assert (out.shape, out.dtype) == ((0, 200), BF16)
-    block.check(integer_input(rng, 6, 200), *routing(rng, 6, 5, 2))
+    block.run_and_check(*inputs)
 
 
-def test_a_thousand_experts(rng):
-    block = Block(rng, "fp8", experts=1024, hidden=32, inner=16)
-    block.check(integer_input(rng, 90, 32), *routing(rng, 90, 1024, 8))
+@pytest.mark.parametrize("tokens", [1, 90])
+def test_a_thousand_experts(rng, tokens):
+    block = Block(rng, "fp8", Size(tokens, 8, 1024, 48, 16))
+    block.run_and_check(*block.inputs())
 
 
 def test_any_leading_shape(rng):
-    block = Block(rng, "block_fp8")
-    inputs = integer_input(rng, 6, 200), *routing(rng, 6, 5, 2)
+    block = Block(rng, "block_fp8", replace(RAGGED, tokens=6))
+    inputs = block.inputs()
     out = block(*(each.reshape(2, 3, -1) for each in inputs))
-    assert_same_bits(out, block.check(*inputs).reshape(2, 3, 200))
+    assert_same_bits(out, block.run_and_check(*inputs).reshape(2, 3, 200))
+    first = block(*(each[0] for each in inputs))
+    block.check(first[None], *(each[:1] for each in inputs))
 
 
+@pytest.mark.cpu
 @every_format
-def test_results_repeat_and_a_batch_invariant_token_ignores_the_others(rng, format):
-    block = Block(rng, format, experts=3, hidden=1024, inner=256, batch_invariant=True)
-    inputs = rng.standard_normal((150, 1024)).astype(BF16), *routing(rng, 150, 3, 2)
-    out = block(*inputs)
-    for _ in range(3):
-        assert_same_bits(block(*inputs), out)
-    assert_same_bits(block(*(each[77:78] for each in inputs)), out[77:78])
+def test_the_cpu_gives_the_bits_of_the_unfused_operators(rng, format):
+    block = Block(rng, format)
+    x, ids, weights = map(upload, (rng.standard_normal((37, 200), FP32), *block.routing()))
+    blocks = granularity(format) == "block"
+
+    def multiply(q, scale, weight):
+        return pq.matmul(q, scale.T if blocks else scale, weight, offsets=offsets)
+
+    q, scale, offsets, rows = native.run("qgemm_dispatch", x, ids, 0, 5, blocks)
+    y = multiply(q, scale, block.weights[0])
+    y = multiply(*native.run("qgemm_swiglu", y, offsets, blocks), block.weights[1])
+    (expected,) = native.run("qgemm_combine", x, y, rows, weights)
+    assert_same_bits(download(block.layer(x, ids, weights)), download(expected))
+
+
+def test_the_check_finds_one_wrong_slot_and_another_rounding(rng):
+    block = Block(rng, "fp8", replace(MANY, top_k=8, hidden=128, inner=128))
+    x, ids, weights = block.inputs()
+    weights[5] = 1
+    out, weights[5, 0] = block.run_and_check(x, ids, weights), 0
+    with pytest.raises(AssertionError, match=r"1 wrong: \[5\]"):
+        block.check(out, x, ids, weights)
+
+    block = Block(rng, "fp8", SOME)
+    inputs = block.inputs()
+    with pytest.raises(AssertionError, match="0 wrong"):
+        block.check(mixture(*inputs, block.gate_up, block.down), *inputs)
 
 
 def test_errors_name_the_argument(rng):
@@ -111,9 +157,12 @@ def test_errors_name_the_argument(rng):
     with pytest.raises(ValueError, match="total_experts must be at least 8"):
         pq.QuantMoE(gate_up, down, first_expert=3, total_experts=5)
 
-    x, (ids, weights) = integer_input(rng, 4, 200), routing(rng, 4, 5, 2)
+    x, ids, weights = block.inputs()
     for error, message, inputs in [
         (ValueError, "x must have shape", (x[:, :199], ids, weights)),
+        (ValueError, "x must have shape", (np.zeros((37, 208), BF16), ids, weights)),
+        (TypeError, "x must be a Paddle tensor; got NoneType", (None, ids, weights)),
+        (TypeError, "topk_ids must be a Paddle tensor; got NoneType", (x, None, weights)),
         (TypeError, "topk_ids must be int32 or int64", (x, weights, ids)),
         (ValueError, "topk_ids must have at least one id for each row", (x[:3], ids, weights)),
         (ValueError, "topk_weights must have shape", (x, ids, weights.T)),
@@ -155,7 +204,7 @@ def granite_layer(request):
     return pq.QuantMoE(*packed), check
 
 
-@pytest.mark.parametrize("tokens", [4, 150])
+@pytest.mark.parametrize("tokens", [1, 4, 150])
 def test_a_granite_layer_with_its_own_router(rng, granite_layer, tokens):
     layer, check = granite_layer
     inputs = granite_inputs(rng, tokens)

@@ -1,4 +1,4 @@
-"""An eager GEMM goes round Paddle's dispatcher, so it must do that dispatcher's duties itself."""
+"""An eager call goes round Paddle's dispatcher, so it must do that dispatcher's duties itself."""
 
 import sys
 import threading
@@ -9,6 +9,7 @@ import paddle
 import pytest
 
 import paddle_qgemm as pq
+from support.moe_problems import Block
 from support.numbers import BF16, FP8, FP32
 from support.tensors import download, left_part, upload
 
@@ -38,6 +39,18 @@ def test_no_reference_is_gained_or_lost(x, scale, weight):
     pq.matmul(x, scale, weight, out=out)
     with pytest.raises(ValueError, match="bias must have shape"):
         pq.matmul(x, scale, weight, bias=wrong)
+    assert result() is None
+    assert [sys.getrefcount(each) for each in held] == before
+
+
+def test_a_mixture_of_experts_neither_gains_nor_loses_a_reference(rng):
+    block = Block(rng, "sparse_fp8", biases=FP32)
+    x, ids, weights = map(upload, block.inputs())
+    held = [x, ids, weights, *block.layer.buffers()]
+    before = [sys.getrefcount(each) for each in held]
+    result = weakref.ref(block.layer(x, ids, weights))
+    with pytest.raises(TypeError, match="topk_ids must be int32"):
+        block.layer(x, weights, ids)
     assert result() is None
     assert [sys.getrefcount(each) for each in held] == before
 

@@ -17,8 +17,8 @@ def integer_weight(rng, format, *shape):
     *experts, n, k = shape
     values = rng.integers(-3, 4, shape)
     if format == "sparse_fp8":
-        kept = rng.random((*experts, n, k // 4, 4)).argsort() < 2
-        values *= kept.reshape(shape)
+        kept = rng.random((*experts, n, -(-k // 4), 4)).argsort() < 2
+        values *= kept.reshape(*experts, n, -1)[..., :k]
     rows = blocks(n) if format == "block_fp8" else n
     columns = blocks(k) if format in ("block_fp8", "w4a8") else 1
     scales = rng.choice(FP32.type([1, 2, -1, -2]) / 64, (*experts, rows, columns))

@@ -2,11 +2,12 @@
 
 import paddle
 
-from ..operators import native
-from ..operators.arguments import check_dtype, check_shape, contiguous
+from .. import formats
+from ..operators import gemm, native
+from ..operators.arguments import DYNAMIC, contiguous, shape_of
 from ..operators.static import untranslated
 from ..operators.weight import PackedWeight
-from .packed import PackedLayer, weight_shape
+from .packed import PackedLayer, checked_bias, weight_shape
 
 
 class QuantLinear(PackedLayer):
@@ -29,23 +30,34 @@ class QuantLinear(PackedLayer):
         batch_invariant: bool = False,
     ) -> None:
         n, _ = weight_shape("weight", weight, "N", "K")
-        super().__init__(weight, promote, batch_invariant)
-        if bias is not None:
-            check_shape("bias", bias, n)
-            check_dtype("bias", bias, "float32", "bfloat16", "float16")
-            bias = contiguous("bias", bias)
-        self._keep("bias", bias)
+        super().__init__(weight, checked_bias("bias", bias, n), promote)
+        traits = formats.get(weight.format)
+        self._promote, self._batch_invariant = bool(promote), bool(batch_invariant)
+        self._block_scales = traits.x_granularity == "block"
+        self._scale_axes = gemm.packed_scale_axes(traits, weight.shape)
 
     @untranslated
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        self._check_input(x)
+        shape, (n, k) = shape_of("x", x), self._shape
+        if not shape or shape[-1] not in (k, DYNAMIC):
+            raise ValueError(f"x must have shape [..., {k}]; got {list(shape)}")
         x = contiguous("x", x)
         granularity = "block" if self._block_scales else "token"
         # Column-major scales are read fastest, but only a matrix has one axis of rows.
         xs_axes = "kr" if self._block_scales and x.ndim == 2 else "rk" if x.ndim > 1 else "k"
         xq, xs = native.run("qgemm_quantize", x, None, None, granularity, xs_axes == "kr", False)
-        out_dtype = "float16" if x.dtype == paddle.float16 else "bfloat16"
-        y = self._multiply(xq, xs, xs_axes, out_dtype=out_dtype, bias=self.bias)
+        options = gemm.options(
+            self._format,
+            n,
+            k,
+            out_dtype="float16" if x.dtype == paddle.float16 else "bfloat16",
+            x_scale_axes=xs_axes,
+            w_scale_axes=self._scale_axes,
+            promote=self._promote,
+            batch_invariant=self._batch_invariant,
+        )
+        data, meta, scale, bias = self._inputs()
+        y = gemm.launch(options, xq, xs, data, scale, meta, bias=bias)
         if x.dtype == paddle.float32:
             y = native.run("qgemm_combine", x, y, None, None)[0]
         return y

@@ -1,40 +1,54 @@
-"""A mixture of SwiGLU experts, from routing to the weighted sum."""
+"""A mixture of gated experts, from routing to the weighted sum."""
 
-import math
+from typing import Any
 
 import paddle
 from paddle import nn
 
 from ..formats.checks import MAX_EXPERTS
-from ..operators import native
-from ..operators.arguments import DYNAMIC, check_shape, contiguous, integer, shape_of
+from ..formats.tiling import ALIGNMENT, round_up
+from ..operators import gemm, moe
+from ..operators.arguments import DYNAMIC, integer, shape_of
 from ..operators.static import untranslated
 from ..operators.weight import PackedWeight
-from .packed import PackedLayer, weight_shape
+from .packed import PackedLayer, checked_bias, weight_shape
 
 
 class QuantMoE(nn.Layer):
     """Sums `topk_weights[t, j] * expert(x[t])` over the experts `topk_ids[t, j]` that it holds.
 
-    An expert is `down(silu(gate(x)) * up(x))`. Any other id, such as -1, adds nothing.
+    An expert is `down(activation(gate(x), up(x)))`. Any other id, such as -1, adds nothing.
 
     Args:
         gate_up: [E, 2 I, H], gate first.
         down: [E, H, I]. Its format may differ from that of `gate_up`.
+        gate_up_bias, down_bias: [E, 2 I] and [E, H], in float32, bfloat16 or float16.
+        activation: "swiglu" is `silu(g) * u`, gpt-oss's "swiglu_oai" is
+            `g * sigmoid(1.702 g) * (u + 1)`, and "geglu_tanh" is `gelu(g) * u` in the tanh form.
+        limit: clamps the gate from above, and up on both sides, before the activation.
         first_expert: the id of the first of these E experts.
-        total_experts: how many the router chooses among. It changes the speed alone.
+        total_experts: how many the router chooses among. It guides the choice of kernels.
         promote, batch_invariant: as for `matmul`.
+        max_sms: the first value of the attribute of that name.
     """
+
+    _max_sms: int | None
+    _options: str  # the operator's attribute
 
     def __init__(
         self,
         gate_up: PackedWeight,
         down: PackedWeight,
         *,
+        gate_up_bias: paddle.Tensor | None = None,
+        down_bias: paddle.Tensor | None = None,
+        activation: str = "swiglu",
+        limit: float | None = None,
         first_expert: int = 0,
         total_experts: int | None = None,
         promote: bool = False,
         batch_invariant: bool = False,
+        max_sms: int | None = None,
     ) -> None:
         super().__init__()
         gate_up_shape = weight_shape("gate_up", gate_up, "E", "2 I", "H")
@@ -44,40 +58,96 @@ class QuantMoE(nn.Layer):
                 f"gate_up must have shape {[experts, 2 * inner, hidden]}, to go with down's "
                 f"{list(down.shape)}; got {list(gate_up_shape)}"
             )
-        self._first, self._experts = integer("first_expert", first_expert), experts
-        if not 0 <= self._first <= MAX_EXPERTS:
+        first = integer("first_expert", first_expert)
+        if not 0 <= first <= MAX_EXPERTS:
             raise ValueError(f"first_expert must be from 0 to {MAX_EXPERTS}; got {first_expert}")
-        end = self._first + experts
-        self._total = end if total_experts is None else integer("total_experts", total_experts)
-        if self._total < end:
+        end = first + experts
+        total = end if total_experts is None else integer("total_experts", total_experts)
+        if total < end:
             raise ValueError(f"total_experts must be at least {end}; got {total_experts}")
-        self.gate_up = PackedLayer(gate_up, promote, batch_invariant)
-        self.down = PackedLayer(down, promote, batch_invariant)
+
+        gate_up_bias = checked_bias("gate_up_bias", gate_up_bias, experts, 2 * inner)
+        down_bias = checked_bias("down_bias", down_bias, experts, hidden)
+        self.gate_up = PackedLayer(gate_up, gate_up_bias, promote)
+        self.down = PackedLayer(down, down_bias, promote)
+        self._fixed_options = (
+            f"gate_up_format={gate_up.format} down_format={down.format} hidden={hidden} "
+            f"inner={inner} first_expert={first} total_experts={min(total, gemm.INT32_MAX)} "
+            f"{moe.activation_options(activation, limit)} promote={bool(promote):d} "
+            f"batch_invariant={bool(batch_invariant):d}"
+        )
+        self.max_sms = max_sms
+
+    @property
+    def max_sms(self) -> int | None:
+        """The most SMs that the GEMMs occupy, or None for all. It may be set between calls."""
+        return self._max_sms
+
+    @max_sms.setter
+    def max_sms(self, max_sms: int | None) -> None:
+        options = f"{self._fixed_options} max_sms={gemm.sm_limit(max_sms)}"
+        # Layer.__setattr__ takes microseconds, and an engine may come here before every call.
+        self.__dict__.update(_max_sms=max_sms, _options=options)
 
     @untranslated
     def forward(
-        self, x: paddle.Tensor, topk_ids: paddle.Tensor, topk_weights: paddle.Tensor
+        self,
+        x: paddle.Tensor,
+        topk_ids: paddle.Tensor,
+        topk_weights: paddle.Tensor,
+        *,
+        x_scale: paddle.Tensor | None = None,
+        out_dtype: Any = None,
     ) -> paddle.Tensor:
-        """Return a tensor like `x`, [..., H]. The ids and their weights are [..., top_k]."""
-        gate_up, down = self.gate_up, self.down
-        gate_up._check_input(x)
-        slots = shape_of("topk_ids", topk_ids)
-        check_shape("topk_weights", topk_weights, *slots)
-        x, topk_ids = contiguous("x", x), contiguous("topk_ids", topk_ids)
-        topk_weights = contiguous("topk_weights", topk_weights)
-        hint = 0 if DYNAMIC in slots else -(-math.prod(slots) // self._total)
+        """Return [..., H].
 
-        q, scale, offsets, rows = native.run(
-            "qgemm_dispatch", x, topk_ids, self._first, self._experts, gate_up._block_scales
-        )
-        y = _by_expert(gate_up, q, scale, offsets, hint)
-        q, scale = native.run("qgemm_swiglu", y, offsets, down._block_scales)
-        y = _by_expert(down, q, scale, offsets, hint)
-        return native.run("qgemm_combine", x, y, rows, topk_weights)[0]
+        Args:
+            x: [..., H], in bfloat16, float16 or float32; or in FP8, with `x_scale`.
+            topk_ids, topk_weights: [..., top_k].
+            x_scale: float32, one per token or one per 1x128 block, with any strides.
+            out_dtype: bfloat16, float16 or float32; by default that of `x`, or bfloat16 for FP8.
+        """
+        if not paddle.in_dynamic_mode():
+            self._check_width(x)
+        options = self._options
+        if out_dtype is not None:
+            options += f" out_dtype={moe.output_dtype(out_dtype, 'bfloat16', 'float16', 'float32')}"
+        return moe.routed(options, x, x_scale, topk_ids, topk_weights, self._expert_tensors())
 
+    @untranslated
+    def masked(
+        self,
+        x: paddle.Tensor,
+        counts: paddle.Tensor,
+        x_scale: paddle.Tensor | None = None,
+        *,
+        expected_rows: int | None = None,
+        out_dtype: Any = None,
+    ) -> paddle.Tensor:
+        """Run expert e on the first `counts[e]` rows of `x[e]`. The other rows are uninitialized.
 
-def _by_expert(
-    weight: PackedLayer, q: paddle.Tensor, scale: paddle.Tensor, offsets: paddle.Tensor, hint: int
-) -> paddle.Tensor:
-    axes = "kr" if weight._block_scales else "rk"
-    return weight._multiply(q, scale, axes, offsets=offsets, expected_rows=hint)
+        Args:
+            x: [E, capacity, H], like the result. It is in FP8 if `x_scale` is given.
+            counts: int32 [E]. It stays on the device.
+            x_scale: float32, one per token or one per 1x128 block, with any strides.
+            expected_rows: how many rows an expert usually has. It guides the choice of kernels.
+            out_dtype: bfloat16 or float16; by default float16 only if `x` is.
+        """
+        if not paddle.in_dynamic_mode():
+            self._check_width(x)
+        options = self._options
+        if out_dtype is not None:
+            options += f" out_dtype={moe.output_dtype(out_dtype, 'bfloat16', 'float16')}"
+        if expected_rows is not None:
+            options += f" expected_rows={gemm.row_hint('expected_rows', expected_rows)}"
+        return moe.masked(options, x, x_scale, counts, self._expert_tensors())
+
+    def _check_width(self, x: paddle.Tensor) -> None:
+        """The operator checks only when a graph runs, as an error in shape inference aborts."""
+        shape, hidden = shape_of("x", x), self.down._shape[1]
+        if not shape or shape[-1] not in (hidden, round_up(hidden, ALIGNMENT), DYNAMIC):
+            raise ValueError(f"x must have shape [..., {hidden}]; got {list(shape)}")
+
+    def _expert_tensors(self) -> tuple[Any, ...]:
+        layers = self._sub_layers  # as in PackedLayer._inputs
+        return layers["gate_up"]._inputs() + layers["down"]._inputs()

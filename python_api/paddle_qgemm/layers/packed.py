@@ -8,7 +8,7 @@ from paddle import nn
 
 from .. import formats
 from ..operators import gemm
-from ..operators.arguments import DYNAMIC, shape_of
+from ..operators.arguments import check_dtype, check_shape, contiguous
 from ..operators.weight import PackedWeight
 
 
@@ -20,19 +20,17 @@ class UncastLayer(nn.Layer):
 
 
 class PackedLayer(UncastLayer):
-    """Holds a weight's tensors as buffers, without copying them, and multiplies by it."""
+    """Holds a weight's tensors and its bias as buffers, without copying them."""
 
-    def __init__(self, weight: PackedWeight, promote: bool, batch_invariant: bool) -> None:
+    def __init__(self, weight: PackedWeight, bias: paddle.Tensor | None, promote: bool) -> None:
         super().__init__()
-        traits = formats.get(weight.format)
-        gemm.check_promote(traits, promote)
+        gemm.check_promote(formats.get(weight.format), promote)
         self._format, self._shape = weight.format, weight.shape
-        self._promote, self._batch_invariant = bool(promote), bool(batch_invariant)
-        self._block_scales = traits.x_granularity == "block"
         # As plain bytes: FP8 would come back from paddle.save as int8, and then be refused.
         self._keep("data", weight.tensors["data"].view(paddle.uint8))
         self._keep("scale", weight.tensors["scale"])
         self._keep("meta", weight.tensors.get("meta"))
+        self._keep("bias", bias)
 
     @property
     def weight(self) -> PackedWeight:
@@ -53,36 +51,20 @@ class PackedLayer(UncastLayer):
         buffer.name = f"{self.full_name()}.{name}"  # a saved model tells tensors apart by name
         self.register_buffer(name, buffer)
 
-    def _check_input(self, x: paddle.Tensor) -> None:
-        shape, k = shape_of("x", x), self._shape[-1]
-        if not shape or shape[-1] not in (k, DYNAMIC):
-            raise ValueError(f"x must have shape [..., {k}]; got {list(shape)}")
+    def _inputs(self) -> tuple[Any, ...]:
+        """Return data, meta, scale and bias. Those that the layer lacks are None."""
+        if not paddle.in_dynamic_mode():  # reading the attribute puts a buffer into the graph
+            return self.data, self.meta, self.scale, self.bias
+        buffers = self._buffers  # Layer.__getattr__ takes most of a microsecond for each
+        return buffers["data"], buffers.get("meta"), buffers["scale"], buffers.get("bias")
 
-    def _multiply(
-        self,
-        xq: paddle.Tensor,
-        xs: paddle.Tensor,
-        xs_axes: str,
-        *,
-        out_dtype: str = "bfloat16",
-        bias: paddle.Tensor | None = None,
-        offsets: paddle.Tensor | None = None,
-        expected_rows: int = 0,
-    ) -> paddle.Tensor:
-        n, k = self._shape[-2:]
-        options = gemm.options(
-            self._format,
-            n,
-            k,
-            out_dtype=out_dtype,
-            grouping="dense" if offsets is None else "offsets",
-            x_scale_axes=xs_axes,
-            w_scale_axes=gemm.packed_scale_axes(formats.get(self._format), self._shape),
-            promote=self._promote,
-            batch_invariant=self._batch_invariant,
-            expected_rows=expected_rows,
-        )
-        return gemm.launch(options, xq, xs, self.data, self.scale, self.meta, offsets, bias)
+
+def checked_bias(name: str, bias: Any, *shape: int) -> paddle.Tensor | None:
+    if bias is None:
+        return None
+    check_shape(name, bias, *shape)
+    check_dtype(name, bias, "float32", "bfloat16", "float16")
+    return contiguous(name, bias)
 
 
 def weight_shape(name: str, weight: Any, *axes: str) -> tuple[int, ...]:

@@ -48,11 +48,7 @@ class ColumnParallelQuantLinear(QuantLinear):
         if len(shard.columns) != full_k:
             raise ValueError(f"shard is cut along K, to {k}: use RowParallelQuantLinear")
         channels = channels_of(shard, n)
-        if bias is not None:
-            check_shape("bias", bias, full_n)
-            own = to_numpy(bias)[channels]
-            own[channels == PADDING] = 0
-            bias = to_paddle(own, bias.place)
+        bias = _part_of_bias("bias", bias, (full_n,), channels)
         super().__init__(weight, bias, **options)
         self.gather = _Gather(channels, full_n, group, self.data.place) if gather_output else None
 
@@ -101,8 +97,9 @@ class ParallelQuantMoE(QuantMoE):
     Args:
         gate_up, down: this rank's weights.
         shard: that of `down`, from `checkpoint.shards`.
+        gate_up_bias, down_bias: the whole layer's, for all its experts. Each is added once.
         group: the ranks that share the layer; by default all.
-        options: `promote` and `batch_invariant`.
+        options: those of `QuantMoE`, but for the two that `shard` settles.
     """
 
     def __init__(
@@ -111,22 +108,69 @@ class ParallelQuantMoE(QuantMoE):
         down: PackedWeight,
         shard: Shard,
         *,
+        gate_up_bias: paddle.Tensor | None = None,
+        down_bias: paddle.Tensor | None = None,
         group: Group | None = None,
-        **options: bool,
+        **options: Any,
     ) -> None:
-        _, hidden, _ = weight_shape("down", down, "E", "H", "I")
+        _, hidden, inner = weight_shape("down", down, "E", "H", "I")
         if checked_shard(shard, down).rows != (range(hidden),):
             raise ValueError(f"shard must be that of down, with all {hidden} rows; got {shard}")
-        first, total = shard.experts.start, shard.full_shape[0]
-        super().__init__(gate_up, down, first_expert=first, total_experts=total, **options)
+        total, _, full_inner = shard.full_shape
+        padding = [PADDING] * (inner - len(shard.columns))
+        up_channels = [full_inner + channel for channel in shard.columns]
+        channels = np.array([*shard.columns, *padding, *up_channels, *padding])
+        gate_up_bias = _part_of_bias(
+            "gate_up_bias", gate_up_bias, (total, 2 * full_inner), channels, shard.experts
+        )
+        down_bias = _part_of_bias(
+            "down_bias", down_bias, (total, hidden), np.arange(hidden), shard.experts
+        )
+        super().__init__(
+            gate_up,
+            down,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias if 0 in shard.columns else None,
+            first_expert=shard.experts.start,
+            total_experts=total,
+            **options,
+        )
         self._group, self._partial = group, is_partial(shard, group)
+        # Of every rank, so that all of them take the same branch before a collective.
+        cuts = from_every_rank((len(shard.experts) < total, len(shard.columns) < full_inner), group)
+        self._experts_cut, self._width_cut = map(any, zip(*cuts, strict=True))
 
     @untranslated
     def forward(
-        self, x: paddle.Tensor, topk_ids: paddle.Tensor, topk_weights: paddle.Tensor
+        self,
+        x: paddle.Tensor,
+        topk_ids: paddle.Tensor,
+        topk_weights: paddle.Tensor,
+        *,
+        x_scale: paddle.Tensor | None = None,
+        out_dtype: Any = None,
     ) -> paddle.Tensor:
-        y = super().forward(x, topk_ids, topk_weights)
+        y = super().forward(x, topk_ids, topk_weights, x_scale=x_scale, out_dtype=out_dtype)
         return _sum(y, self._group) if self._partial else y
+
+    @untranslated
+    def masked(
+        self,
+        x: paddle.Tensor,
+        counts: paddle.Tensor,
+        x_scale: paddle.Tensor | None = None,
+        *,
+        expected_rows: int | None = None,
+        out_dtype: Any = None,
+    ) -> paddle.Tensor:
+        """As `QuantMoE.masked`, for this rank's experts. A width that is cut is summed."""
+        if self._experts_cut and self._width_cut:
+            raise ValueError(
+                "masked needs a group that cuts the experts or their width, not both. Call "
+                "QuantMoE.masked(layer, ...), and sum over the ranks that share its experts"
+            )
+        y = super().masked(x, counts, x_scale, expected_rows=expected_rows, out_dtype=out_dtype)
+        return _sum(y, self._group) if self._width_cut else y
 
 
 class _Gather(UncastLayer):
@@ -153,6 +197,18 @@ class _Gather(UncastLayer):
             parts.clear()
             dist.all_gather(parts, y, group=self._group)
         return paddle.index_select(paddle.concat(parts, axis=-1), self.order, axis=-1)
+
+
+def _part_of_bias(
+    name: str, bias: Any, shape: tuple[int, ...], channels: np.ndarray, experts: range | None = None
+) -> paddle.Tensor | None:
+    """Cut a rank's part from the whole layer's bias. Channels that are padding get zeros."""
+    if bias is None:
+        return None
+    check_shape(name, bias, *shape)
+    own = to_numpy(bias)[..., channels]
+    own[..., channels == PADDING] = 0
+    return to_paddle(np.ascontiguousarray(own if experts is None else own[experts]), bias.place)
 
 
 def _sum(y: paddle.Tensor, group: Group | None) -> paddle.Tensor:

@@ -13,7 +13,9 @@ from . import native
 from .arguments import contiguous, fits, integer, is_strided, writable
 from .tensors import dtype_name
 
-_eager_matmul = native.eager_matmul()
+INT32_MAX = 2**31 - 1  # of the integers in an operator's attribute
+
+_eager_matmul = native.eager("matmul")
 
 
 @lru_cache(maxsize=1024)
@@ -30,15 +32,28 @@ def options(
     promote: bool = False,
     batch_invariant: bool = False,
     expected_rows: int = 0,
+    max_sms: int = 0,
 ) -> str:
     """Return the operator's one attribute.
 
     The axes of scales are named by a letter each: e (expert), r (row) and k (block along K).
     """
-    return (
-        f"{format} {grouping} {n} {k} {out_dtype} {x_scale_axes} {x_scale_rows} "
-        f"{w_scale_axes} {promote:d} {batch_invariant:d} {expected_rows}"
-    )
+    words = {
+        "format": format,
+        "grouping": grouping,
+        "n": n,
+        "k": k,
+        "out_dtype": out_dtype,
+        "x_scale_axes": x_scale_axes,
+        "x_scale_rows": x_scale_rows,
+        "w_scale_axes": w_scale_axes,
+        "promote": int(promote),
+        "batch_invariant": int(batch_invariant),
+        "expected_rows": expected_rows,
+        "max_sms": max_sms,
+    }
+    # A zero or an empty word is the default, and each word costs time on every call.
+    return " ".join(f"{key}={value}" for key, value in words.items() if value or key in ("n", "k"))
 
 
 def check_promote(format: Format, promote: bool) -> None:
@@ -120,6 +135,15 @@ def row_scale_axes(name: str, shape: Shape, rows: Shape, row_axes: str = "r") ->
 def row_hint(name: str, rows: Any) -> int:
     """Any integer is a valid hint; 0 is none."""
     return max(0, min(integer(name, rows), MAX_ROWS))
+
+
+def sm_limit(max_sms: Any) -> int:
+    """The operators take 0 for all SMs."""
+    if max_sms is None:
+        return 0
+    if integer("max_sms", max_sms) < 1:
+        raise ValueError(f"max_sms must be at least 1, or None for all; got {max_sms}")
+    return min(int(max_sms), INT32_MAX)
 
 
 def output_dtype(out: Any, out_dtype: Any) -> str:

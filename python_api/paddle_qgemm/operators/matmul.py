@@ -28,6 +28,7 @@ def matmul(
     promote: bool = False,
     batch_invariant: bool = False,
     expected_rows: int | None = None,
+    max_sms: int | None = None,
 ) -> paddle.Tensor:
     """Return `(x * x_scale) @ weight.T + bias`, rounded once, with shape [..., N].
 
@@ -48,6 +49,7 @@ def matmul(
         promote: for fp8, move the sum to FP32 every 128 of K, as block_fp8 and w4a8 always do.
         batch_invariant: make each row's result independent of the other rows.
         expected_rows: how many rows an expert usually has. It changes the speed alone.
+        max_sms: the most SMs to occupy, so that other streams can run; by default all.
     """
     if not isinstance(weight, PackedWeight):
         raise TypeError(
@@ -65,6 +67,7 @@ def matmul(
         bool(promote),
         bool(batch_invariant),
         0 if expected_rows is None else gemm.row_hint("expected_rows", expected_rows),
+        0 if max_sms is None else gemm.sm_limit(max_sms),
     )
     x_scale = gemm.readable("x_scale", x_scale, axes)
     tensors = weight.tensors
@@ -94,6 +97,7 @@ def _plan(
     promote: bool,
     batch_invariant: bool,
     expected_rows: int,
+    max_sms: int,
 ) -> tuple[str, str]:
     """Check the shapes of a call. Return the axes of `x_scale`, and the operator's options."""
     traits = formats.get(format)
@@ -134,6 +138,7 @@ def _plan(
         promote=promote,
         batch_invariant=batch_invariant,
         expected_rows=expected_rows,
+        max_sms=max_sms,
     )
 
 

@@ -51,11 +51,11 @@ def load() -> Callable[..., list[Any]]:
         return _run_custom_op
 
 
-def eager_matmul() -> Callable[[tuple[Any, ...]], Any]:
-    """Returns the function of custom_ops/matmul_eager.cc."""
+def eager(name: str) -> Callable[[tuple[Any, ...]], Any]:
+    """Returns the "matmul" or "moe" function of custom_ops/eager.cc."""
     load()
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
-    return prototype(("qgemm_eager_matmul", ctypes.PyDLL(str(_OPERATOR_LIBRARY))))
+    return prototype((f"qgemm_eager_{name}", ctypes.PyDLL(str(_OPERATOR_LIBRARY))))
 
 
 def build_info() -> dict[str, Any]:
