@@ -8,7 +8,18 @@ import paddle
 import pytest
 
 from support.accuracy import assert_same_bits
-from support.moe_problems import FEW, LIMIT, MANY, ONE, SIZES, SOME, Block, Size, fp8_tokens
+from support.moe_problems import (
+    CROWDED,
+    FEW,
+    LIMIT,
+    MANY,
+    ONE,
+    SIZES,
+    SOME,
+    Block,
+    Size,
+    fp8_tokens,
+)
 from support.numbers import BF16, FP32
 from support.problems import FORMATS
 from support.tensors import captured, download, overwrite, upload
@@ -95,7 +106,7 @@ def test_a_graph_replays_with_new_counts(rng, format, size, scale_per):
 
 @pytest.mark.gpu
 @every_format
-@pytest.mark.parametrize("size", [ONE, FEW, SOME, MANY], ids=str)
+@pytest.mark.parametrize("size", [ONE, FEW, MANY, CROWDED], ids=str)
 def test_blocks_in_a_row_see_what_the_one_before_wrote(rng, format, size):
     """Only in a graph do the launches follow each other closely enough to overlap."""
     block = Block(rng, format, size, limit=LIMIT)

@@ -7,15 +7,26 @@ import pytest
 
 import paddle_qgemm as pq
 from support.accuracy import assert_same_bits
-from support.moe_problems import ACTIVATIONS, FEW, LIMIT, MANY, ONE, SIZES, SOME, Block, fp8_tokens
+from support.moe_problems import (
+    ACTIVATIONS,
+    CROWDED,
+    FEW,
+    LIMIT,
+    MANY,
+    ONE,
+    SIZES,
+    SOME,
+    Block,
+    fp8_tokens,
+)
 from support.numbers import BF16, FP8, FP32, bits
 from support.problems import FORMATS
 from support.tensors import download, left_part, refusable, shifted, upload
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 every_size = pytest.mark.parametrize("size", SIZES, ids=str)
-few_and_many = pytest.mark.parametrize("size", [FEW, MANY], ids=str)
-one_few_and_many = pytest.mark.parametrize("size", [ONE, FEW, MANY], ids=str)
+few_and_many = pytest.mark.parametrize("size", [FEW, CROWDED], ids=str)
+one_few_and_many = pytest.mark.parametrize("size", [ONE, FEW, CROWDED], ids=str)
 
 INT32 = np.iinfo(np.int32)
 
@@ -222,7 +233,7 @@ def layer_with(block, transfer):
         for w in block.weights
     ]
     biases = {name: transfer(block.options[name]) for name in ("gate_up_bias", "down_bias")}
-    return pq.QuantMoE(*weights, **biases)
+    return pq.QuantMoE(*weights, **biases, max_sms=block.size.max_sms)
 
 
 def check_every_form(rng, block, layer, transfer):

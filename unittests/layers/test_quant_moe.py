@@ -12,7 +12,7 @@ from paddle_qgemm.operators import native
 from support import models
 from support.accuracy import assert_same_bits
 from support.layer_cases import granularity, mixture, relative_error, through_fp8
-from support.moe_problems import FEW, MANY, ONE, RAGGED, SIZES, SOME, Block, Size
+from support.moe_problems import CROWDED, FEW, MANY, ONE, RAGGED, SIZES, SOME, Block, Size
 from support.numbers import BF16, FP16, FP32
 from support.problems import FORMATS
 from support.tensors import captured, download, overwrite, upload
@@ -67,7 +67,7 @@ def test_any_h_and_i(rng, format, hidden, inner):
 
 
 @pytest.mark.parametrize("formats", [(a, b) for a in FORMATS for b in FORMATS if a != b], ids=str)
-@pytest.mark.parametrize("size", [ONE, FEW, MANY, RAGGED], ids=str)
+@pytest.mark.parametrize("size", [ONE, FEW, CROWDED, RAGGED], ids=str)
 def test_the_two_weights_may_differ_in_format(rng, formats, size):
     block = Block(rng, formats[0], size, down_format=formats[1])
     block.run_and_check(*block.inputs())

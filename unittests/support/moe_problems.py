@@ -36,9 +36,11 @@ class Size:
     experts: int
     hidden: int
     inner: int
+    max_sms: int | None = None
 
     def __str__(self):
-        return f"{self.tokens}x{self.top_k}of{self.experts}_H{self.hidden}_I{self.inner}"
+        sms = f"_on{self.max_sms}" if self.max_sms else ""
+        return f"{self.tokens}x{self.top_k}of{self.experts}_H{self.hidden}_I{self.inner}{sms}"
 
 
 # The GPU runs one token, and few, some and many rows an expert, in different ways. It fuses most
@@ -46,7 +48,9 @@ class Size:
 ONE, FEW = Size(1, 4, 5, 384, 128), Size(3, 2, 5, 256, 128)
 SOME, MANY = Size(40, 3, 5, 256, 128), Size(600, 2, 4, 256, 256)
 RAGGED = Size(37, 3, 5, 200, 136)
-SIZES = ONE, FEW, SOME, MANY, RAGGED
+# On three SMs this is a large batch, for which every format applies the activation in the epilogue.
+CROWDED = Size(200, 2, 4, 256, 256, max_sms=3)
+SIZES = ONE, FEW, SOME, MANY, RAGGED, CROWDED
 
 
 def activate(y, activation, limit):
@@ -88,7 +92,7 @@ class Block:
         experts, hidden, inner = size.experts, size.hidden, size.inner
         gate_up, self.gate_up = integer_weight(rng, format, experts, 2 * inner, hidden)
         down, self.down = integer_weight(rng, self.formats[1], experts, hidden, inner)
-        self.weights, self.options = (gate_up, down), {}
+        self.weights, self.options = (gate_up, down), {"max_sms": size.max_sms}
         if biases is not None:
             for name, n in ("gate_up_bias", 2 * inner), ("down_bias", hidden):
                 options[name] = (rng.integers(-16, 17, (experts, n)) / 16).astype(biases)
