@@ -17,6 +17,7 @@ __all__ = [
     "QuantMoE",
     "RowParallelQuantLinear",
     "Shard",
+    "join_weights",
     "load",
     "load_model",
     "matmul",
@@ -27,6 +28,7 @@ __all__ = [
     "register_operators",
     "save",
     "save_model",
+    "stack_experts",
 ]
 
 # These names are imported on first use, so that converting a checkpoint never loads Paddle.
@@ -34,6 +36,8 @@ _LAZY = {
     "PackedWeight": "operators.weight",
     "pack_weight": "operators.packing",
     "pack_quantized": "operators.packing",
+    "join_weights": "operators.joining",
+    "stack_experts": "operators.joining",
     "quantize": "operators.quantize",
     "matmul": "operators.matmul",
     "register_operators": "operators.native",
@@ -58,6 +62,7 @@ if TYPE_CHECKING:
     from .models.checkpoint import Checkpoint, load, save
     from .models.quantize import quantize_model
     from .models.storage import load_model, save_model
+    from .operators.joining import join_weights, stack_experts
     from .operators.matmul import matmul
     from .operators.native import register_operators
     from .operators.packing import pack_quantized, pack_weight
