@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 import paddle_qgemm as pq
 from paddle_qgemm import formats
 from paddle_qgemm.convert.plan import Options
+from paddle_qgemm.convert.report import describe_checkpoint
 from paddle_qgemm.convert.run import convert
 from paddle_qgemm.storage.selection import Selection
 from support.tensors import download
@@ -185,6 +186,131 @@ def test_a_quantized_weight_that_was_left_unpacked_is_not_cast_without_its_scale
     with pytest.raises(ValueError, match=f"{name} is float8_e4m3fn in the checkpoint"):
         pq.load_model(model, dest)
     np.testing.assert_array_equal(logits(model), logits(Toy(seed=2)))
+
+
+def test_codes_that_were_left_unpacked_as_floats_are_not_taken_without_their_scale(tmp_path):
+    tensors = as_hugging_face(Toy()) | {"lm_head.weight_scale": np.ones(1, np.float32)}
+    with pytest.raises(ValueError, match=r"lm_head\.weight has lm_head\.weight_scale beside it"):
+        pq.load_model(Toy(), converted(tmp_path, tensors, "fp8"))
+
+
+class Aliased(nn.Layer):
+    """Calls its layers through something that Paddle does not register."""
+
+    def __init__(self, holder):
+        super().__init__()
+        a, b = self.a, self.b = nn.Linear(16, 16), nn.Linear(16, 16)
+        self.steps = {
+            "list": [a, b],
+            "tuple": (a, b),
+            "dict": {0: a, 1: b},
+            "nested": [{0: a, 1: b}, None],
+            "closure": [lambda x: a(x), b],
+            "weight": [lambda x, weight=a.weight: x @ weight, b],
+        }[holder]
+
+    def forward(self, x):
+        steps = self.steps[0] if self.steps[1] is None else self.steps
+        return steps[1](steps[0](x))
+
+
+@pytest.mark.parametrize("holder", ["list", "tuple", "dict", "nested", "closure", "weight"])
+def test_an_alias_uses_the_packed_weight_or_fails(tmp_path, holder):
+    model, fresh, x = Aliased(holder), Aliased(holder), paddle.randn([4, 16])
+    pq.quantize_model(model, "fp8")
+    pq.save_model(model, tmp_path / "saved")
+    pq.load_model(fresh, tmp_path / "saved")
+    if holder in ("closure", "weight"):
+        with pytest.raises(
+            RuntimeError, match="replaced a" if holder == "closure" else "no memory"
+        ):
+            fresh(x)
+    else:
+        for each in (model, fresh):
+            np.testing.assert_array_equal(each(x).numpy(), model.b(model.a(x)).numpy())
+
+
+@pytest.mark.parametrize("tied", ["norm", "up_proj", "up_proj, left out"])
+def test_an_untied_checkpoint_does_not_go_into_a_tied_model(tmp_path, rng, tied):
+    tensors = as_hugging_face(Toy(seed=1))
+    tensors["layers.1.norm.weight"] = rng.standard_normal(HIDDEN, np.float32)
+    model = Toy(seed=2)
+    if tied == "norm":
+        model.layers[1].norm.weight = model.layers[0].norm.weight
+    else:
+        model.layers[1].up_proj = model.layers[0].up_proj
+    dest = converted(tmp_path, tensors, "fp8", exclude=["layers.1"] if "left" in tied else ())
+    before = logits(model)
+    with pytest.raises(ValueError, match=r"model ties layers\.\d.*differ in the checkpoint"):
+        pq.load_model(model, dest)
+    np.testing.assert_array_equal(logits(model), before)
+
+
+def test_a_lazy_model_is_filled_without_its_float_weights(tmp_path):
+    model = Toy(seed=1)
+    with paddle.LazyGuard():
+        lazy = Toy(seed=2)
+    floats = [block.up_proj.weight for block in lazy.layers]
+    pq.load_model(lazy, converted(tmp_path, as_hugging_face(model), "fp8"))
+    assert not any(weight._is_initialized() for weight in floats)
+    for parameter in lazy.parameters():
+        parameter.initialize()
+    pq.quantize_model(model, "fp8")
+    np.testing.assert_array_equal(logits(lazy), logits(model))
+
+
+@pytest.mark.parametrize("exclude", [(), ("w1", "w3"), ("w1",)])
+def test_gate_and_up_are_joined_with_their_biases_if_they_are_of_one_kind(tmp_path, rng, exclude):
+    shapes = {"w1": (128, HIDDEN), "w3": (128, HIDDEN), "w2": (HIDDEN, 128)}
+    tensors = {f"{n}.weight": rng.standard_normal(s, np.float32) for n, s in shapes.items()}
+    tensors |= {f"{n}.bias": rng.standard_normal(s[0], np.float32) for n, s in shapes.items()}
+    model = nn.LayerDict({"up_gate_proj": nn.Linear(HIDDEN, 256), "w2": nn.Linear(128, HIDDEN)})
+    dest = converted(tmp_path, tensors, "block_fp8", exclude)
+    if len(exclude) == 1:
+        with pytest.raises(ValueError, match="be in one format"):
+            pq.load_model(model, dest)
+        return
+    pq.load_model(model, dest)
+    weight, bias = (
+        np.concatenate([tensors[f"{n}.{key}"] for n in ("w1", "w3")]) for key in ("weight", "bias")
+    )
+    fused = model.up_gate_proj
+    got = fused.weight.numpy().T if exclude else fused.weight.dequantize()
+    np.testing.assert_array_equal(
+        got, weight if exclude else pq.pack_weight(weight, "block_fp8").dequantize()
+    )
+    np.testing.assert_array_equal(fused.bias.numpy(), bias)
+
+
+def test_q_k_and_v_are_not_joined_in_an_unknown_order(tmp_path, rng):
+    tensors = {f"{n}_proj.weight": rng.standard_normal((16, HIDDEN), np.float32) for n in "qkv"}
+    model = nn.LayerDict({"qkv_proj": nn.Linear(HIDDEN, 48, bias_attr=False)})
+    with pytest.raises(ValueError, match="order in which qkv_proj fuses them is unknown"):
+        pq.load_model(model, converted(tmp_path, tensors, "fp8"))
+
+
+def test_experts_of_two_widths_go_back_to_their_own_layers(tmp_path):
+    def build():
+        lists = (mixture(width, gate_proj=1, up_proj=1).experts for width in (128, 64))
+        return nn.LayerDict({"experts": nn.LayerList([e for experts in lists for e in experts])})
+
+    model, fresh = build(), build()
+    pq.load_model(fresh, converted(tmp_path, as_hugging_face(model), "w4a8"))
+    for name in pq.quantize_model(model, "w4a8"):
+        got, wanted = (each.get_sublayer(name).weight.dequantize() for each in (fresh, model))
+        np.testing.assert_array_equal(got, wanted, name)
+
+
+def test_the_config_and_the_methods_are_saved_with_a_model(tmp_path):
+    model = Toy()
+    model.config = {"hidden_size": HIDDEN}
+    pq.quantize_model(model, "w4a8", calibration=[paddle.arange(200).reshape([1, -1])] * 2)
+    pq.save_model(model, tmp_path / "saved")
+    assert json.loads((tmp_path / "saved" / "config.json").read_text()) == model.config
+    assert {w["method"] for w in describe_checkpoint(tmp_path / "saved")["weights"]} == {"gptq"}
+    model.config = object()
+    with pytest.warns(UserWarning, match="config is not saved"):
+        pq.save_model(model, tmp_path / "other")
 
 
 def test_a_plain_tensor_with_no_place_is_a_warning(tmp_path):

@@ -236,3 +236,46 @@ def test_models_that_cannot_change_in_place_are_refused():
         pq.quantize_model(nn.Linear(4, 4), "fp8")
     with pytest.raises(ValueError, match="to_static afterwards"):
         pq.quantize_model(paddle.jit.to_static(Toy()), "fp8")
+
+
+def test_stacked_experts_are_a_warning_unless_they_are_excluded(recwarn):
+    def build():
+        model = nn.LayerDict({"o_proj": nn.Linear(16, 16), "experts": nn.Layer()})
+        model.experts.gate_up_proj = model.create_parameter([2, 16, 32])
+        return model
+
+    pq.quantize_model(build(), "fp8", exclude="experts")
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"left as they are: experts\.gate_up_proj"):
+        pq.quantize_model(build(), "fp8")
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_every_use_of_a_shared_layer_is_calibrated_on(monkeypatch, wrapped):
+    a, b = nn.Linear(16, 16), nn.Linear(16, 16)
+    model = nn.Sequential(*(nn.Sequential(each) if wrapped else each for each in (a, b, a)))
+    rows, calibrate = [], methods.calibrate
+
+    def spy(weight, method, inputs):
+        rows.append(inputs.rows)
+        return calibrate(weight, method, inputs)
+
+    monkeypatch.setattr(methods, "calibrate", spy)
+    pq.quantize_model(model, "w4a8", calibration=[paddle.randn([100, 16])])
+    assert rows == [200, 100]
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x,), lambda x: {"x": x}])
+def test_a_model_that_works_in_place_leaves_the_samples_alone(wrap):
+    class InPlace(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(16, 16)
+
+        def forward(self, x):
+            return self.fc(x.scale_(2))
+
+    sample = paddle.randn([100, 16])
+    before = sample.numpy().copy()
+    pq.quantize_model(InPlace(), "w4a8", calibration=[wrap(sample)])
+    np.testing.assert_array_equal(sample.numpy(), before)

@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .operators import native as _native
 from .storage.shards import Shard
 
 __version__ = "0.1.0"
@@ -75,7 +74,8 @@ else:
             return import_module(".compat", __name__)
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        _native.load()  # before the module imports Paddle: its error says how to get the right one
+        # Before the module imports Paddle, since this error says how to get the right one.
+        import_module(".operators.native", __name__).load()
         globals()[name] = getattr(import_module(f".{_LAZY[name]}", __name__), name)
         return globals()[name]
 

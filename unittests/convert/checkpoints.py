@@ -12,11 +12,12 @@ from typer.testing import CliRunner
 from paddle_qgemm import formats
 from paddle_qgemm.cli import app
 from paddle_qgemm.storage.manifest import read_manifest
-from paddle_qgemm.storage.parts import read_part
+from paddle_qgemm.storage.parts import read_parts
 
 DATA = Path(__file__).parent / "data"
 COMMAND = [sys.executable, "-m", "paddle_qgemm.cli"]
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
+ASIDES = "warning: ", "progress: "
 LAYER = "model.layers.0"
 EXPERTS = f"{LAYER}.mlp.experts"
 
@@ -90,11 +91,18 @@ def convert(source, dest, *options):
     return json.loads(result.stdout)
 
 
+def warnings_of(source, dest, *options):
+    """Returns what a conversion that succeeds warns of."""
+    result = run("convert", source, dest, *options)
+    assert result.exit_code == 0, result.stderr
+    return "\n".join(line for line in result.stderr.splitlines() if line.startswith("warning: "))
+
+
 def refusal(*arguments):
     """Returns the one line with which the command fails."""
     result = run(*arguments)
     assert (result.exit_code, result.stdout) == (1, "")
-    (line,) = (line for line in result.stderr.splitlines() if not line.startswith("warning: "))
+    (line,) = (line for line in result.stderr.splitlines() if not line.startswith(ASIDES))
     assert line.startswith("error: ")
     return line
 
@@ -102,16 +110,35 @@ def refusal(*arguments):
 def read(folder, rank=0):
     """One rank's dequantized weights, their entries, and the other tensors."""
     weights, entries, tensors = {}, {}, {}
-    for file, ranks in read_manifest(folder).files.items():
-        if rank in ranks:
-            part = read_part(folder / file)
-            entries |= part.entries
-            tensors |= {name: tensor.read() for name, tensor in part.tensors.items()}
-            for name, entry in part.entries.items():
-                format = formats.get(entry.format)
-                arrays = {key: array.read() for key, array in part.arrays[name].items()}
-                weights[name] = format.dequantize(*format.unpack(arrays, entry.shape))
+    for part in read_parts(folder, read_manifest(folder), rank):
+        entries |= part.entries
+        tensors |= {name: tensor.read() for name, tensor in part.tensors.items()}
+        for name, entry in part.entries.items():
+            format = formats.get(entry.format)
+            arrays = {key: array.read() for key, array in part.arrays[name].items()}
+            weights[name] = format.dequantize(*format.unpack(arrays, entry.shape))
     return weights, entries, tensors
+
+
+def reassemble(folder, ranks):
+    """Follows only what docs/convert.md says of shards. What no rank holds stays NaN."""
+    whole = {}
+    for rank in range(ranks):
+        weights, entries, _ = read(folder, rank)
+        for name, weight in weights.items():
+            shard = entries[name].shard
+            full = whole.setdefault(name, np.full(shard.full_shape, np.nan, np.float32))
+            full, weight = (a.reshape(-1, *a.shape[-2:]) for a in (full, weight))
+            held = sum(map(len, shard.rows))
+            padding = (weight.shape[1] - held) // len(shard.rows)
+            start = 0
+            for rows in shard.rows:
+                piece = weight[:, start : start + len(rows), : len(shard.columns)]
+                full[np.ix_(shard.experts, rows, shard.columns)] = piece
+                piece[:] = 0
+                start += len(rows) + padding
+            assert not weight.any(), "padding must be zeros"
+    return whole
 
 
 def rounded(weight, format):

@@ -147,6 +147,7 @@ ONES = np.ones((384, 160), FP8)
         ({Q: ONES}, [Q, "has no"]),
         ({Q: ONES, f"{Q}_scale_inv": np.ones((6, 3), np.float32)}, [Q, "block size"]),
         ({Q: ONES.T, f"{Q}_scale": np.float32([1])}, [Q, "[K, N]"]),
+        ({Q: ONES, f"{Q}_scale": np.ones(7, np.float32)}, [Q, "[7]"]),
         ({"fc.qweight": np.ones((4, 4), np.int32)}, ["fc.qweight", "unsupported"]),
         ({UP: None}, [UP, "missing"]),
         ({UP: np.ones((191, 160), np.float32)}, [UP, "cannot stack"]),

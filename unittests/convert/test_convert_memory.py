@@ -1,13 +1,18 @@
 """Memory follows the largest layer, not the checkpoint."""
 
+import json
+import os
+import resource
+import subprocess
 import tracemalloc
 
 import numpy as np
 import paddle
 import pytest
-from checkpoints import convert, normal, write_source
+from checkpoints import COMMAND, convert, normal, read, refusal, write_source
 
 from paddle_qgemm.convert import plan, slabs, workers
+from paddle_qgemm.convert.sources import source as sources
 
 pytestmark = pytest.mark.host
 
@@ -30,6 +35,50 @@ def test_forty_layers_need_the_memory_of_six(tmp_path, rng, monkeypatch, contain
     finally:
         tracemalloc.stop()
     assert layer.nbytes / 2 < peak < 6 * layer.nbytes
+
+
+def test_many_small_tensors_take_what_the_docs_say_up_to_a_limit(tmp_path, rng, monkeypatch):
+    monkeypatch.setattr(plan, "MAX_ITEMS", 500)
+    tensors = {f"model.layers.{index}.mlp.bias": np.ones(1, np.float32) for index in range(4000)}
+    source = write_source(tmp_path / "source", tensors | {"fc.weight": normal(rng, 8, 16)})
+    tracemalloc.start()
+    try:
+        convert(source, tmp_path / "out", "--format", "fp8")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 3000 * len(tensors)
+    assert len(list((tmp_path / "out").glob("*.safetensors"))) == 9
+    monkeypatch.setattr(sources, "MAX_TENSORS", 4000)
+    assert "more than 4,000" in refusal("convert", source, tmp_path / "no", "--format", "fp8")
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_source_file_that_is_larger_than_the_address_space(tmp_path, is_read):
+    """The file is nearly all a hole. What the index puts in another file is never read."""
+    limit, source = 4 << 30, write_source(tmp_path / "source", {"big": np.ones(1)})
+    specs = {
+        "fc.weight": {"dtype": "F32", "shape": [8, 16], "data_offsets": [0, 512]},
+        "big": {"dtype": "U8", "shape": [limit], "data_offsets": [512, 512 + limit]},
+    }
+    header = json.dumps(specs).encode()
+    (source / "large.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(source / "large.safetensors", 8 + len(header) + 512 + limit)
+    places = {"fc.weight": "large.safetensors", "big": "model.safetensors"}
+    (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    named = source / "large.safetensors" if is_read else source
+    result = subprocess.run(
+        [*COMMAND, "convert", named, tmp_path / "out", "--format", "fp8", "--layout", "nk"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (limit, limit)),
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    if is_read:
+        assert result.returncode == 1 and result.stderr.startswith("error: out of memory")
+        assert len(result.stderr.splitlines()) == 1
+    else:
+        assert list(read(tmp_path / "out")[0]) == ["fc.weight"]
 
 
 def test_workers_keep_the_order_and_do_not_run_far_ahead():

@@ -29,7 +29,10 @@ def first_layer(request, tmp_path_factory):
         ]
     tensors = {name: weight.astype(BF16) for name, weight in weights.items()}
     folder = tmp_path_factory.mktemp("model") / "source"
-    return write_source(folder, tensors, models.config(request.param)), weights
+    config = models.config(request.param) | {"num_hidden_layers": 1}
+    if "num_local_experts" in config:
+        config["num_local_experts"] = len(GROUP_SIZES)
+    return write_source(folder, tensors, config), weights
 
 
 def multiply(rng, weight, dense):

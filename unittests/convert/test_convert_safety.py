@@ -5,11 +5,13 @@ import os
 import resource
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 from checkpoints import (
+    ASIDES,
     COMMAND,
     contents,
     convert,
@@ -20,8 +22,8 @@ from checkpoints import (
     write_source,
 )
 
-from paddle_qgemm.convert import plan
-from paddle_qgemm.storage.manifest import MANIFEST, UNFINISHED
+from paddle_qgemm.convert import plan, run
+from paddle_qgemm.storage.manifest import STAGED, UNFINISHED
 
 pytestmark = pytest.mark.host
 
@@ -63,7 +65,11 @@ def stop_at(monkeypatch):
 
 
 def staged(dest):
-    return {path.name: path.stat().st_ino for path in (dest / UNFINISHED).rglob("qgemm-*")}
+    return {path.name: path.stat().st_ino for path in (dest / STAGED).glob("qgemm-*")}
+
+
+def inodes(dest):
+    return {path.stat().st_ino for path in dest.iterdir()}
 
 
 def test_the_source_is_never_a_destination(tmp_path, source):
@@ -92,7 +98,7 @@ def test_force_replaces_the_weights_and_keeps_other_files(tmp_path, source):
 
 
 @pytest.mark.parametrize("replacing", [False, True])
-def test_a_run_that_dies_at_any_step_leaves_dest_whole_or_unfinished(
+def test_a_run_that_dies_at_any_step_leaves_the_old_weights_or_says_it_is_unfinished(
     tmp_path, source, stop_at, replacing
 ):
     convert(source, tmp_path / "clean", *FP8)
@@ -103,14 +109,14 @@ def test_a_run_that_dies_at_any_step_leaves_dest_whole_or_unfinished(
             convert(source, dest, "--format", "block_fp8")
         if not stop_at(step, source, dest, *FP8, *force):
             break
-        if (dest / MANIFEST).exists():
+        if replacing:
             assert [entry.format for entry in read(dest)[1].values()] == ["block_fp8"] * 6
         else:
             assert "unfinished" in refusal("inspect", dest)
         finished = staged(dest)
         convert(source, dest, *FP8, *force)
         assert contents(dest) == contents(tmp_path / "clean")
-        assert {name: (dest / name).stat().st_ino for name in finished} == finished
+        assert set(finished.values()) <= inodes(dest)
     assert 10 < step < 99
 
 
@@ -147,7 +153,7 @@ def test_a_write_that_fails_as_on_a_full_disk(tmp_path, source, room):
         capture_output=True,
         text=True,
     )
-    (line,) = result.stderr.splitlines()
+    (line,) = (line for line in result.stderr.splitlines() if not line.startswith(ASIDES))
     assert result.returncode == 1 and line.startswith(f"error: cannot write {dest}")
     assert "unfinished" in refusal("inspect", dest)
     convert(source, dest, *FP8)
@@ -167,9 +173,9 @@ def test_a_real_kill_takes_the_workers_along_and_a_rerun_resumes(tmp_path, rng):
         process.communicate(timeout=60)  # the pipe closes only when every worker has gone
     assert process.returncode == -signal.SIGKILL
     assert "unfinished" in refusal("inspect", dest)
-    ((name, inode),) = staged(dest).items()
+    (inode,) = staged(dest).values()
     convert(source, dest, *options, 1)
-    assert (dest / name).stat().st_ino == inode
+    assert inode in inodes(dest)
     weights = read(dest)[0]
     assert (weights["layers.0.fc.weight"] == weights["layers.9.fc.weight"]).all()
 
@@ -177,3 +183,92 @@ def test_a_real_kill_takes_the_workers_along_and_a_rerun_resumes(tmp_path, rng):
 def test_an_error_in_a_worker_is_one_line_too(tmp_path, source):
     line = refusal("convert", source, tmp_path / "out", "--format", "sparse_fp8", "--jobs", 2)
     assert "--prune magnitude" in line
+
+
+def swap(path, content):
+    """Put other content in a file's place by a rename, with its size and its time kept."""
+    status, other = path.stat(), path.with_name(".incoming")
+    assert len(content) == status.st_size
+    other.write_bytes(content)
+    os.utime(other, ns=(status.st_atime_ns, status.st_mtime_ns))
+    other.rename(path)
+
+
+@pytest.fixture
+def other_model(tmp_path, rng, source):
+    return (write_source(tmp_path / "other", *moe_model(rng)) / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_source_that_is_replaced_during_a_run(tmp_path, source, other_model, monkeypatch, name):
+    content = other_model if name == "model.safetensors" else (source / name).read_bytes()[::-1]
+    write_part = run.write_part
+
+    def write_and_swap(*arguments):
+        write_part(*arguments)
+        swap(source / name, content)
+
+    monkeypatch.setattr(plan, "BATCH_BYTES", 200_000)
+    monkeypatch.setattr(run, "write_part", write_and_swap)
+    assert f"{name} changed" in refusal("convert", source, tmp_path / "out", *FP8)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_source_that_is_replaced_before_a_resume(tmp_path, source, other_model, stop_at):
+    assert stop_at(3, source, tmp_path / "out", *FP8)
+    swap(source / "model.safetensors", other_model)
+    assert "another source" in refusal("convert", source, tmp_path / "out", *FP8)
+
+
+def children(process):
+    return Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+
+
+@pytest.mark.parametrize("moment", ["workers start", "workers run"])
+def test_ctrl_c_twice_ends_in_one_line_and_the_run_resumes(tmp_path, rng, moment):
+    weight = normal(rng, 2048, 2048)
+    source = write_source(tmp_path / "source", {f"layers.{i}.fc.weight": weight for i in range(12)})
+    dest, options = tmp_path / "out", ("--format", "fp8", "--layer-format", "layers.1?=w4a8")
+    process = subprocess.Popen(
+        [*COMMAND, "convert", source, dest, *options, "--jobs", "2"],
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    if moment == "workers start":  # the first child is Python's resource tracker
+        while process.poll() is None and len(children(process)) < 3:
+            time.sleep(0.005)
+        time.sleep(0.05)
+    while moment == "workers run" and process.poll() is None and not staged(dest):
+        time.sleep(0.005)
+    for _ in range(2):
+        os.killpg(process.pid, signal.SIGINT)  # a terminal signals the whole group
+    said = process.communicate(timeout=60)[1]  # the pipe closes only when every worker has gone
+    (line,) = (line for line in said.splitlines() if not line.startswith(ASIDES))
+    assert process.returncode == 130 and line.startswith("interrupted")
+    finished = staged(dest)
+    convert(source, dest, *options, "--jobs", 1)
+    assert set(finished.values()) <= inodes(dest)
+
+
+def test_ctrl_c_during_start_up_is_one_line():
+    script = """
+import runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+class Interrupter:
+    def find_spec(name, *_):
+        if name in ("numpy", "typer", "importlib.metadata"):
+            signal.raise_signal(signal.SIGINT)
+sys.meta_path.insert(0, Interrupter)
+runpy.run_module("paddle_qgemm.cli", run_name="__main__")
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 130 and len(result.stderr.splitlines()) == 1
+
+
+def test_a_destination_that_is_a_loop_of_links(tmp_path, source):
+    (tmp_path / "a").symlink_to("b")
+    (tmp_path / "b").symlink_to("a")
+    for dest in (tmp_path / "a", tmp_path / "a" / "out"):
+        assert "symbolic links" in refusal("convert", source, dest, *FP8)

@@ -25,6 +25,7 @@ from checkpoints import (
 )
 
 from paddle_qgemm import formats
+from paddle_qgemm.cli import convert as convert_command
 from paddle_qgemm.storage.selection import Selection
 
 pytestmark = pytest.mark.host
@@ -38,6 +39,12 @@ pytestmark = pytest.mark.host
         ("layer.1.attention.output.dense.weight", {}, "fp8"),
         ("model.embed_tokens.weight", {}, None),
         ("transformer.wte.weight", {}, None),
+        ("tok_emb.weight", {}, None),
+        ("pos_emb.weight", {}, None),
+        ("proj_out.weight", {}, None),
+        ("cls.predictions.transform.dense.weight", {}, None),
+        ("cls.predictions.decoder.weight", {}, None),
+        ("cls.seq_relationship.weight", {"include": "cls"}, "fp8"),
         ("layers.1.mlp.gate.weight", {}, None),
         ("layers.1.mlp.shared_expert_gate.weight", {}, None),
         ("layers.1.block_sparse_moe.router.layer.weight", {}, None),
@@ -113,6 +120,9 @@ def test_the_plan_the_report_and_inspect_agree_with_the_files(tmp_path, model, s
     assert on_disk - 8000 < report["bytes_after"] < on_disk
     errors = {weight["name"]: weight.pop("error") for weight in report["weights"]}
     actions = {weight.pop("action") for weight in plan["weights"]}
+    for item in (*plan["weights"], *plan["copied"]):
+        assert item.pop("reason")
+    assert report.pop("checksums")
     assert plan == report and actions == {"prune" if format == "sparse_fp8" else "quantize"}
 
     name, original = f"{EXPERTS}.down_proj.weight", stacked(model[0], "down_proj").astype(float)
@@ -131,6 +141,50 @@ def test_the_table_lists_the_largest_errors_first_and_names_as_they_are(tmp_path
     assert table.splitlines()[1].split()[:2] == [odd, "w4a8"]
     assert "53.2 kB before" in table
     assert run("inspect", tmp_path / "out").stdout == table
+
+
+def test_the_plan_gives_each_decision_and_its_reason(tmp_path, source):
+    options = "--format", "fp8", "--exclude", "o_proj", "--tensor-parallel", 2, "--dry-run"
+    table = run("convert", source, tmp_path / "out", *options).stdout
+    rows = {line.split()[0].split(".")[-2]: line for line in table.splitlines()[1:-4]}
+    assert "text k; nk by its part's hidden size; not cut: the other end" in rows["k_proj"]
+    assert "text gate_up; nk by its part's hidden size" in rows["gate_up_proj"]
+    assert "left out" in rows["o_proj"]
+    assert "router, kept by default" in rows["gate"]
+    assert "not a linear layer" in rows["input_layernorm"]
+
+
+def test_inspect_lists_every_layer_with_its_method(tmp_path, rng):
+    tensors = {f"layers.{index}.fc.weight": normal(rng, 16, 128) for index in range(12)}
+    source = write_source(tmp_path / "source", tensors)
+    options = "--exclude", "layers.0", "--layer-format", "layers.1=sparse_fp8"
+    convert(source, tmp_path / "out", "--format", "fp8", "--prune", "magnitude", *options)
+    rows = [line.split() for line in run("inspect", tmp_path / "out", "--all").stdout.splitlines()]
+    assert {row[0]: row[3] for row in rows[1:-4]} == dict.fromkeys(tensors, "rounding") | {
+        "layers.0.fc.weight": "copy",
+        "layers.1.fc.weight": "magnitude",
+    }
+
+
+def test_the_help_explains_every_format_and_its_examples_run(tmp_path, rng, monkeypatch):
+    lines = [line.split() for line in run("convert", "--help").stdout.splitlines()]
+    assert set(formats.NAMES) <= {words[0] for words in lines if len(words) > 3}
+    examples = [words[1:] for words in lines if words[:2] == ["paddle-qgemm", "convert"]]
+    assert len(examples) > 2
+    monkeypatch.chdir(tmp_path)
+    tensors, config = moe_model(rng)
+    write_source(
+        tmp_path / "MODEL", tensors | {"model.layers.1.fc.weight": normal(rng, 8, 8)}, config
+    )
+    for example in examples:
+        assert run(*example, "--force").exit_code == 0
+
+
+def test_a_log_gets_lines_of_progress(tmp_path, source, monkeypatch):
+    monkeypatch.setattr(convert_command, "LOG_SECONDS", 0)
+    lines = run("convert", source, tmp_path / "out", "--format", "fp8").stderr.splitlines()
+    shown = [int(line.removeprefix("progress: ").partition("%")[0]) for line in lines]
+    assert len(shown) > 5 and shown == sorted(set(shown)) and shown[-1] == 100
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path, source):
@@ -152,7 +206,7 @@ def test_a_reader_that_stops_early_is_no_error_to_report(tmp_path, source, optio
     command = [*COMMAND, "convert", source, tmp_path / "out", "--format", "fp8", *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
-        assert process.stderr.read() == b""
+        assert all(line.startswith(b"progress: ") for line in process.stderr)
     assert len(read(tmp_path / "out")[0]) == 6
 
 

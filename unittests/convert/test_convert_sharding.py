@@ -1,6 +1,5 @@
 """Shards put back together equal the unsharded result."""
 
-import numpy as np
 import pytest
 from checkpoints import (
     EXPERTS,
@@ -11,8 +10,10 @@ from checkpoints import (
     moe_model,
     normal,
     read,
+    reassemble,
     refusal,
     run,
+    warnings_of,
     write_source,
 )
 from hypothesis import given
@@ -20,30 +21,9 @@ from hypothesis import strategies as st
 
 from paddle_qgemm import formats
 from paddle_qgemm.convert import slabs
-from paddle_qgemm.convert.model.cuts import deal
+from paddle_qgemm.convert.model.blocks import deal
 
 pytestmark = pytest.mark.host
-
-
-def reassemble(folder, ranks):
-    """Follows only what docs/convert.md says of shards. What no rank holds stays NaN."""
-    whole = {}
-    for rank in range(ranks):
-        weights, entries, _ = read(folder, rank)
-        for name, weight in weights.items():
-            shard = entries[name].shard
-            full = whole.setdefault(name, np.full(shard.full_shape, np.nan, np.float32))
-            full, weight = (a.reshape(-1, *a.shape[-2:]) for a in (full, weight))
-            held = sum(map(len, shard.rows))
-            padding = (weight.shape[1] - held) // len(shard.rows)
-            start = 0
-            for rows in shard.rows:
-                piece = weight[:, start : start + len(rows), : len(shard.columns)]
-                full[np.ix_(shard.experts, rows, shard.columns)] = piece
-                piece[:] = 0
-                start += len(rows) + padding
-            assert not weight.any(), "padding must be zeros"
-    return whole
 
 
 def assert_shards_make_the_whole(tmp_path, source, format, tensor, expert=1):
@@ -123,8 +103,13 @@ def test_weights_that_come_fused(tmp_path, rng, format):
         "mlp.up_gate_proj.weight": normal(rng, 2 * 384, 64),
         "moe.input_linear.weight": normal(rng, 2, 2 * 192, 64),
     }
+    ends = {
+        "attn.o_proj.weight": normal(rng, 64, 512),
+        "mlp.down_proj.weight": normal(rng, 64, 384),
+        "moe.output_linear.weight": normal(rng, 2, 64, 192),
+    }
     config = {"hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64}
-    source = write_source(tmp_path / "source", tensors, config)
+    source = write_source(tmp_path / "source", tensors | ends, config | {"model_type": "phi3"})
     _, last = assert_shards_make_the_whole(tmp_path, source, format, 2)
     assert [last[name].shard.rows for name in tensors] == [
         (range(256, 512), range(640, 768), range(896, 1024)),
@@ -134,7 +119,8 @@ def test_weights_that_come_fused(tmp_path, rng, format):
 
 
 def test_fused_parts_that_share_a_block_scale_are_not_cut(tmp_path, rng):
-    source = write_source(tmp_path / "source", {"mlp.gate_up_proj.weight": normal(rng, 384, 64)})
+    shapes = {"mlp.gate_up_proj.weight": (384, 64), "mlp.down_proj.weight": (64, 192)}
+    source = write_source(tmp_path / "source", {n: normal(rng, *s) for n, s in shapes.items()})
     options = "--format", "block_fp8", "--tensor-parallel", 2
     assert "mlp.gate_up_proj.weight" in refusal("convert", source, tmp_path / "out", *options)
 
@@ -153,6 +139,92 @@ def test_an_mlp_whose_widths_disagree_stays_whole(tmp_path, rng):
         tmp_path, write_source(tmp_path / "s", tensors), "fp8", 2
     )
     assert [last[name].shape for name in tensors] == [(512, 64), (64, 256)]
+
+
+PADDLEFORMERS = {"model_type": "ernie4_5", "paddleformers_version": "1.2.0"}
+BY_GROUP = ["q0", "q1", "k0", "v0", "q2", "q3", "k1", "v1"]
+IN_SECTIONS = ["q0", "q1", "q2", "q3", "k0", "k1", "v0", "v1"]
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "order"),
+    [
+        (PADDLEFORMERS, [], BY_GROUP),
+        ({"fuse_attention_qkv": True}, [], BY_GROUP),
+        ({"model_type": "phi3"}, [], IN_SECTIONS),
+        ({}, ["--qkv-order", "kv_groups"], BY_GROUP),
+        ({"model_type": "ernie4_5"}, ["--qkv-order", "sections"], IN_SECTIONS),
+        ({"model_type": "ernie4_5"}, [], None),
+        (PADDLEFORMERS | {"model_type": "phi3"}, [], None),
+        (PADDLEFORMERS | {"paddleformers_version": "0.3.0"}, [], None),
+    ],
+)
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_fused_qkv_is_cut_in_its_own_order_or_not_at_all(
+    tmp_path, rng, config, options, order, ranks
+):
+    qkv, o = "attn.qkv_proj.weight", "attn.o_proj.weight"
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128}
+    tensors = {qkv: normal(rng, 1024, 64), o: normal(rng, 64, 512)}
+    source = write_source(tmp_path / "source", tensors, sizes | config)
+    # The order is recorded, so the second conversion needs no option.
+    convert(source, tmp_path / "whole", "--format", "block_fp8", *options)
+    cutting = "--format", "block_fp8", "--tensor-parallel", ranks
+    said = warnings_of(tmp_path / "whole", tmp_path / "cut", *cutting)
+    assert ("--qkv-order" in said) == (order is None)
+    assert_same_weights(reassemble(tmp_path / "cut", ranks), read(tmp_path / "whole")[0])
+    for rank in range(ranks):
+        entries = read(tmp_path / "cut", rank)[1]
+        if order is None:
+            assert all(entry.shard.is_whole() for entry in entries.values())
+            continue
+        queries, group = [c // 128 for c in entries[o].shard.columns[::128]], rank * 2 // ranks
+        held = [order[row // 128] for rows in entries[qkv].shard.rows for row in rows[::128]]
+        assert queries == list(range(rank * 4 // ranks, (rank + 1) * 4 // ranks))
+        assert held == [*(f"q{head}" for head in queries), f"k{group}", f"v{group}"]
+
+
+ATTENTION = {"q_proj": (512, 64), "k_proj": (512, 64), "v_proj": (512, 64), "o_proj": (64, 512)}
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options"),
+    [
+        ({"in_proj_qkvz": (1536, 64), "out_proj": (64, 512)}, []),
+        ({"gate_up_proj": (1024, 64)}, []),
+        ({"up_proj": (512, 64), "down_proj": (64, 512), "mixer": (512, 512)}, []),
+        ({"down_proj": (16, 64), "up_proj": (64, 16)}, ["--layout", "nk"]),
+        (ATTENTION | {"gate_proj": (512, 64)}, []),
+        (ATTENTION, ["--exclude", "o_proj"]),
+        (ATTENTION, ["--include", "o_proj"]),
+    ],
+    ids=["linear attention", "one end", "a third layer", "adapter", "gated", "no o", "only o"],
+)
+def test_a_block_is_cut_at_both_ends_or_at_neither(tmp_path, rng, shapes, options):
+    tensors = {
+        f"{LAYER}.block.{name}.weight": normal(rng, *shape) for name, shape in shapes.items()
+    }
+    config = {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 128}
+    source = write_source(tmp_path / "source", tensors, config)
+    options = "--format", "fp8", "--tensor-parallel", 2, *options
+    assert "not cut" in warnings_of(source, tmp_path / "out", *options)
+    weights = read(tmp_path / "out", 1)[0]
+    assert weights and all(weight.shape == tensors[name].shape for name, weight in weights.items())
+
+
+def test_a_copied_weight_inside_a_cut_block_is_named(tmp_path, rng):
+    source = write_source(tmp_path / "source", *moe_model(rng))
+    options = "--format", "fp8", "--tensor-parallel", 2, "--exclude", "k_proj"
+    said = warnings_of(source, tmp_path / "out", *options)
+    assert f"slice it when loading: {LAYER}.self_attn.k_proj.weight" in said
+
+
+@pytest.mark.parametrize("ranks", [4, 8])
+def test_ranks_that_get_only_zeros_are_a_warning(tmp_path, rng, ranks):
+    tensors = {"mlp.fc1.weight": normal(rng, 512, 64), "mlp.fc2.weight": normal(rng, 64, 512)}
+    source = write_source(tmp_path / "source", tensors)
+    said = warnings_of(source, tmp_path / "out", "--format", "fp8", "--tensor-parallel", ranks)
+    assert "4 ranks get only zeros" in said if ranks == 8 else not said
 
 
 @pytest.mark.parametrize(

@@ -180,10 +180,13 @@ def test_tensors_that_are_not_linear_layers_are_copied(tmp_path, rng):
 def test_config_and_tokenizer_files_are_copied_and_other_weights_are_not(tmp_path, rng):
     source = write_source(tmp_path / "source", *moe_model(rng))
     wanted = ["tokenizer.json", "tokenizer.model", "merges.txt", "generation_config.json"]
+    wanted += ["tekken.json", "modeling.py", "MODEL_LICENSE"]
+    (source / "original").mkdir()
     for name in [*wanted, "pytorch_model.bin", "consolidated.safetensors", "._model.safetensors"]:
         (source / name).write_text(name)
     result = run("convert", source, tmp_path / "out", "--format", "fp8")
     assert "consolidated.safetensors" in result.stderr
+    assert f"not copied from {source}: original, pytorch_model.bin\n" in result.stderr
     copied = {p: data for p, data in contents(tmp_path / "out").items() if "qgemm" not in p.name}
     assert {path.name for path in copied} == {*wanted, "config.json"}
     assert copied.items() <= contents(source).items()

@@ -1,6 +1,6 @@
 """`paddle-qgemm convert`."""
 
-from contextlib import nullcontext
+import time
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -8,19 +8,24 @@ from typing import Annotated
 import typer
 from rich import progress
 from rich.console import Console
+from rich.filesize import decimal
 
 from .. import formats
 from ..convert import report, run
-from ..convert.model.orientation import LAYOUTS
 from ..convert.plan import Options, Plan, make_plan
 from ..convert.sources.source import open_source
 from ..storage.destination import check_free
+from ..storage.manifest import LAYOUTS
+from ..storage.names import ORDERS
 from ..storage.selection import Selection
 from .reports import AsJson, print_checkpoint, print_plan
 
 Format = Enum("Format", {name: name for name in formats.NAMES})  # type: ignore[misc]
 Layout = Enum("Layout", {name: name for name in LAYOUTS})  # type: ignore[misc]
+Order = Enum("Order", {name: name for name in ORDERS})  # type: ignore[misc]
 Pruning = Enum("Pruning", {"magnitude": "magnitude"})
+
+LOG_SECONDS = 3.0  # the least time between two lines of progress in a log
 
 
 def convert(
@@ -47,20 +52,51 @@ def convert(
     ] = False,
     layout: Annotated[
         Layout | None,
-        typer.Option(help="How the source's weights lie: nk as in PyTorch, kn as in Paddle."),
+        typer.Option(help="Where the source does not show it: nk as in PyTorch, kn as in Paddle."),
+    ] = None,
+    qkv_order: Annotated[
+        Order | None,
+        typer.Option(
+            help="A fused qkv holds all of q, k and v in turn, or one KV group after another."
+        ),
     ] = None,
     tensor_parallel: Annotated[int, typer.Option(min=1, help="Ranks that split channels.")] = 1,
     expert_parallel: Annotated[int, typer.Option(min=1, help="Ranks that split experts.")] = 1,
     jobs: Annotated[
         int | None, typer.Option(min=1, max=1024, help="Worker processes. Default: all cores.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the plan.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only show each decision and its reason.")
+    ] = False,
     force: Annotated[
         bool, typer.Option("--force", help="Replace the weights in an existing DEST.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Convert a checkpoint to packed weights. Run it again to resume."""
+    """Convert a checkpoint to packed weights. Run it again to resume.
+
+    \b
+    Formats:
+      fp8         FP8 with a scale for each channel; half the size of bf16
+      block_fp8   FP8 with a scale for each 128x128 block, as DeepSeek's
+      w4a8        int4 in groups of 128; a quarter of the size
+      sparse_fp8  2:4-sparse FP8; dense weights need --prune
+
+    \b
+    A PATTERN is a glob for any run of whole, dot-separated parts of a name:
+      q_proj      that projection in every layer
+      layers.1    all of layer 1, but not layer 10
+      '?_proj'    q_proj, k_proj, v_proj and o_proj
+    Embeddings, norms, routers, the output head and what a quantized source
+    left alone are copied, unless a pattern names them.
+
+    \b
+    Examples:
+      paddle-qgemm convert MODEL out --format fp8 --dry-run
+      paddle-qgemm convert MODEL out --format fp8 --exclude layers.0
+      paddle-qgemm convert MODEL out --format fp8 --layer-format experts=w4a8
+      paddle-qgemm convert MODEL out --format w4a8 --tensor-parallel 4
+    """
     options = Options(
         Selection(format.value, include or (), exclude or (), _parse_rules(layer_format or [])),
         prune.value if prune else None,
@@ -68,17 +104,18 @@ def convert(
         layout.value if layout else None,
         tensor_parallel,
         expert_parallel,
+        qkv_order.value if qkv_order else None,
     )
     if not dry_run:
         check_free(dest, force, "--force")  # before a download that may take hours
     plan = make_plan(open_source(source), options)
     for note in plan.notes:
-        typer.echo(f"warning: {note}", err=True)
+        typer.echo(f"warning: {note if note.isprintable() else ascii(note)}", err=True)
     if dry_run:
         print_plan(report.describe_plan(plan), as_json)
     else:
         _execute_with_progress(plan, dest, force, jobs)
-        print_checkpoint(report.describe_checkpoint(dest), as_json)
+        print_checkpoint(report.describe_checkpoint(dest, verify=False), as_json)
 
 
 def _parse_rules(rules: list[str]) -> dict[str, str]:
@@ -93,8 +130,27 @@ def _parse_rules(rules: list[str]) -> dict[str, str]:
 
 def _execute_with_progress(plan: Plan, dest: Path, force: bool, jobs: int | None) -> None:
     console = Console(stderr=True)
+    total = sum(batch.nbytes for batch in plan.batches)
+    if not console.is_terminal:
+        run.execute(plan, dest, force, jobs, _LoggedProgress(total))
+        return
     columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
-    bar = progress.Progress(*columns, console=console, transient=True)
-    task = bar.add_task("", total=sum(batch.nbytes for batch in plan.batches))
-    with bar if console.is_terminal else nullcontext():
+    with progress.Progress(*columns, console=console, transient=True) as bar:
+        task = bar.add_task("", total=total)
         run.execute(plan, dest, force, jobs, lambda done: bar.advance(task, done))
+
+
+class _LoggedProgress:
+    """A log cannot show a bar, so it gets a line for each per cent, unless they come too fast."""
+
+    def __init__(self, total: int) -> None:
+        self.total, self.done, self.shown = total, 0, 0
+        self.started = self.last = time.monotonic()
+
+    def __call__(self, done: int) -> None:
+        self.done += done
+        now, percent = time.monotonic(), 100 * self.done // self.total
+        if percent > self.shown and now - self.last >= LOG_SECONDS:
+            self.shown, self.last = percent, now
+            sizes = f"{decimal(self.done)} of {decimal(self.total)}"
+            typer.echo(f"progress: {percent}%, {sizes}, after {now - self.started:.0f} s", err=True)

@@ -11,7 +11,17 @@ from .reports import AsJson, print_checkpoint
 
 def inspect(
     dest: Annotated[Path, typer.Argument(help="A folder that convert or pq.save wrote.")],
+    every_layer: Annotated[
+        bool, typer.Option("--all", help="List every layer, with its format and method.")
+    ] = False,
+    verify: Annotated[bool, typer.Option(help="Read all the data and check its checksums.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Show a converted checkpoint's formats, size and largest errors."""
-    print_checkpoint(describe_checkpoint(dest), as_json)
+    """Check that a converted checkpoint is whole; show its formats, size and largest errors.
+
+    \b
+    Examples:
+      paddle-qgemm inspect model-fp8
+      paddle-qgemm inspect model-fp8 --all --no-verify
+    """
+    print_checkpoint(describe_checkpoint(dest, verify), as_json, every_layer)

@@ -22,6 +22,8 @@ class _OneLineErrors(TyperGroup):
             raise
         except (ValueError, OSError) as error:
             typer.echo(f"error: {' '.join(str(error).splitlines())}", err=True)
+        except MemoryError:
+            typer.echo("error: out of memory; raise `ulimit -v`, or try fewer --jobs", err=True)
         except ImportError as error:  # its lines hold the command that fixes it
             typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1)

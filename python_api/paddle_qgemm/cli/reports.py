@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -19,40 +20,46 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the full report as J
 
 def print_plan(report: Report, as_json: bool) -> None:
     """Layers that differ only in their number share a line."""
-    lines: Counter[tuple[str, str, str]] = Counter()
+    lines: Counter[tuple[str, ...]] = Counter()
     for item in (*report["weights"], *report["copied"]):
         action = f"{item['action']} to {item['format']}" if "action" in item else "copy"
         name = re.sub(r"(?<=\.)\d+(?=\.)", "*", item["name"])
-        lines[name, _dimensions(item["shape"]), action] += 1
-    rows = [(name, str(count), shape, action) for (name, shape, action), count in lines.items()]
-    _print(report, as_json, ("Count", "Shape", "Action"), rows)
+        lines[name, _dimensions(item["shape"]), action, item["reason"]] += 1
+    rows = [(name, str(count), *cells) for (name, *cells), count in lines.items()]
+    _print(report, as_json, ("Count", "Shape", "Action", "Reason"), rows)
 
 
-def print_checkpoint(report: Report, as_json: bool) -> None:
-    """Show the layers with the largest error; `pq.save` records none."""
-    weights = sorted(report["weights"], key=lambda weight: -(weight["error"] or 0))
+def print_checkpoint(report: Report, as_json: bool, every_layer: bool = False) -> None:
+    """Show every tensor in order, or else the packed weights with the largest error."""
+    weights = report["weights"]
+    if not every_layer:
+        weights = sorted(weights, key=lambda weight: -(weight["error"] or 0))[:_WORST_SHOWN]
     rows = [
         (
             weight["name"],
             weight["format"],
             _dimensions(weight["shape"]),
+            weight["method"] or "unknown",
             "unknown" if weight["error"] is None else f"{weight['error']:.2%}",
         )
-        for weight in weights[:_WORST_SHOWN]
+        for weight in weights
     ]
-    _print(report, as_json, ("Format", "Shape", "Largest error"), rows)
+    for tensor in report["copied"] if every_layer else ():
+        rows.append((tensor["name"], tensor["dtype"], _dimensions(tensor["shape"]), "copy", ""))
+    error = "Error" if every_layer else "Largest error"
+    _print(report, as_json, ("Format", "Shape", "Method", error), rows)
 
 
 def _print(
-    report: Report, as_json: bool, headers: tuple[str, ...], rows: list[tuple[str, str, str, str]]
+    report: Report, as_json: bool, headers: tuple[str, ...], rows: Sequence[tuple[str, ...]]
 ) -> None:
     if as_json:
         typer.echo(json.dumps(report, indent=2))
         return
-    columns = (Column(header, no_wrap=True) for header in headers)
+    columns = (Column(header, no_wrap=header != "Reason") for header in headers)
     table = Table(Column("Layer", overflow="fold"), *columns, box=None, pad_edge=False)
-    for name, *cells in rows:
-        table.add_row(name if name.isprintable() else ascii(name), *cells)
+    for cells in rows:
+        table.add_row(*(cell if cell.isprintable() else ascii(cell) for cell in cells))
     # Names are the user's text, and a file or a pipe has no width to fold them to.
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
@@ -65,10 +72,12 @@ def _totals(report: Report) -> list[str]:
     packed = ", ".join(f"{count} in {format}" for format, count in counts.items()) or "none"
     before, after = report["bytes_before"], report["bytes_after"]
     size = f"{decimal(before)} before, {decimal(after)} after" if before else decimal(after)
+    unchecked = ", with no checksums" if report.get("checksums") is False else ""
     return [
         f"Packed weights: {packed}. Other tensors: {len(report['copied'])}.",
         f"Ranks: {report['tensor_parallel']} tensor-parallel x "
-        f"{report['expert_parallel']} expert-parallel. Format version {report['version']}.",
+        f"{report['expert_parallel']} expert-parallel. "
+        f"Format version {report['version']}{unchecked}.",
         f"Size: {size}.",
     ]
 

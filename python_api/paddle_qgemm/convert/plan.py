@@ -1,19 +1,25 @@
 """Deciding, from the source's headers alone, what each tensor becomes and in which file."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from .. import formats
 from ..storage.files import FileTensor
-from ..storage.manifest import Manifest
-from ..storage.names import parent_of, role_of
-from ..storage.parts import part_name
-from ..storage.selection import Selection, matches
-from .model.cuts import Cut, Ranks, blocks_of
-from .model.experts import Stack, group_names, stack
-from .model.orientation import orient
+from ..storage.manifest import UNKNOWN, Manifest
+from ..storage.names import KEPT_ROLES, parent_of, role_of, some
+from ..storage.parts import MAX_ITEMS, part_name
+from ..storage.selection import Selection
+from .choice import choose, keep_formats
+from .model import claims, experts
+from .model.blocks import NEVER_CUT
+from .model.cuts import Ranks
+from .model.identity import Identity, identify
+from .model.orientation import is_table
+from .model.parts import Parts
 from .sources.source import Source
+from .targets import Target, make_targets
 
 MAX_RANKS = 4096
 BATCH_BYTES = 64 << 20  # of source: small weights share a file, and a kill loses little
@@ -27,33 +33,7 @@ class Options:
     layout: str | None = None
     tensor_parallel: int = 1
     expert_parallel: int = 1
-
-
-@dataclass(frozen=True)
-class Target:
-    """One weight to pack."""
-
-    stack: Stack
-    format: str
-    prune: str | None
-    cuts: list[Cut]
-
-    @property
-    def name(self) -> str:
-        return self.stack.name
-
-    @property
-    def nbytes(self) -> int:
-        return sum(member.nbytes for member in self.stack.members)
-
-    @property
-    def action(self) -> str:
-        source = self.stack.members[0].format
-        if self.prune:
-            return "prune"
-        if source is None:
-            return "quantize"
-        return "repack" if same_numbers(source, self.format) else "requantize"
+    qkv_order: str | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +55,7 @@ class Plan:
     options: Options
     manifest: Manifest
     batches: list[Batch]
+    reasons: dict[str, str]  # why each tensor of a linear weight is copied
     notes: list[str]
 
     @property
@@ -86,13 +67,8 @@ class Plan:
         return [tensor for batch in self.batches for tensor in batch.copies]
 
 
-def same_numbers(source: str, target: str) -> bool:
-    """Whether values and scales of one format are also those of the other."""
-    return formats.get(source).same_numbers(formats.get(target))
-
-
-def natural_order(name: str) -> list[str]:
-    return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+def natural_order(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
 
 
 def make_plan(source: Source, options: Options) -> Plan:
@@ -102,78 +78,65 @@ def make_plan(source: Source, options: Options) -> Plan:
             f"--tensor-parallel times --expert-parallel must be from 1 to {MAX_RANKS} ranks; "
             f"got {parallel[0]} x {parallel[1]}"
         )
-    groups = group_names(source.weights)
-    options.selection.check([*groups, *source.tensors])
-    chosen = {name: format for name in groups if (format := options.selection.format_of(name))}
-    if not chosen:
-        raise ValueError(f"{source.path} has no linear layer that the options select")
-    converted = {member for name in chosen for expert in groups[name] for member in expert}
-    weights, layout = orient(source, converted, options.layout)
-    stacks = {name: stack(name, groups[name], weights) for name in chosen}
-    targets = _targets(stacks, _settle_formats(stacks, chosen, options), source, options)
+    parts = Parts(source)
+    identities = identify(source, parts, options.layout, options.qkv_order)
+    groups = experts.group(
+        {
+            name: weight.transposed() if identities[name].layout.value == "kn" else weight
+            for name, weight in source.weights.items()
+        }
+    )
+    chosen, left, notes = choose(source, groups, options.selection)
+    packed = [member.name for name in chosen for expert in groups[name] for member in expert]
+    _require_layouts(source, identities, packed)
+    stacks = {name: experts.stack(name, groups[name]) for name in chosen}
+    notes += claims.check(source, parts, groups, stacks)
+    if not options.requantize:
+        chosen = keep_formats(stacks, chosen, options.selection)
+    targets = list(
+        make_targets(groups, stacks, identities, chosen, options.prune, Ranks(*parallel))
+    )
 
-    copies = list(source.tensors.values())
-    for name, weight in source.weights.items():
-        if name in converted:
-            continue
-        if weight.read_values is None:
-            raise ValueError(f"{name} is packed already, so it cannot be left out")
-        copies += weight.originals
-    manifest = Manifest(layout, *parallel)
+    # Every tensor of the source is now part of a target, or among these.
+    kept = [(member, why) for n, why in left.items() for expert in groups[n] for member in expert]
+    reasons = {tensor.name: why for member, why in kept for tensor in member.originals}
+    copies = [*source.tensors.values(), *(t for member, _ in kept for t in member.originals)]
+    layout, layouts = _layouts(source, identities, [member.name for member, _ in kept])
+    manifest = Manifest(layout, *parallel, layouts=layouts)
+    notes += [
+        *_layout_notes(identities, packed, manifest, options),
+        *_format_notes(targets, options),
+    ]
+    notes += _rank_notes(targets, left, options)
     batches = list(_batches([*targets, *copies], manifest))
-    return Plan(source, options, manifest, batches, source.notes + _notes(targets, options))
+    return Plan(source, options, manifest, batches, reasons, source.notes + notes)
 
 
-def _settle_formats(
-    stacks: dict[str, Stack], chosen: dict[str, str], options: Options
-) -> dict[str, str]:
-    """Never round twice unasked. In a mixed source, the layers in other formats keep them."""
-    if options.requantize:
-        return chosen
-    held = {name: format for name, s in stacks.items() if (format := s.members[0].format)}
-    differing = [name for name in held if not same_numbers(held[name], chosen[name])]
-    is_mixed = len(differing) < len(held)
-    for name in differing:
-        if not is_mixed or any(matches(name, p) for p in options.selection.layer_formats):
+def _require_layouts(source: Source, identities: Mapping[str, Identity], names: list[str]) -> None:
+    for name in names:
+        layout, reason = identities[name].layout
+        if layout is None:
             raise ValueError(
-                f"{name} is {held[name]} already, and rounding it again to {chosen[name]} costs "
-                f"quality; pass --requantize, or keep it as it is with the format {held[name]}"
+                f"cannot tell whether {name} {list(source.weights[name].shape)} is [N, K], as in "
+                f"PyTorch, or [K, N], as in Paddle: {reason}; pass --layout nk or --layout kn"
             )
-    return chosen | {name: held[name] for name in differing}
 
 
-def _targets(
-    stacks: dict[str, Stack], chosen: dict[str, str], source: Source, options: Options
-) -> list[Target]:
-    ranks = Ranks(source.config, options.tensor_parallel, options.expert_parallel)
-    blocks = blocks_of({name: stack.shape for name, stack in stacks.items()})
-    padded = {parent_of(name) for name in stacks if _needs_padding(stacks[name], chosen[name])}
-    targets = []
-    for name, format in chosen.items():
-        if role_of(name) == "gate_up" and source.config.fields.get("model_type") == "gpt_oss":
-            raise ValueError(f"{name}: gpt-oss interleaves gate and up, which is unsupported")
-        pad = parent_of(name) in padded and role_of(name) in ("gate_up", "down")
-        cuts = ranks.cut(name, blocks[parent_of(name)], pad)
-        traits = formats.get(format)
-        starts = (rows.start for cut in cuts for rows in cut.shard.rows if rows)
-        if not pad and any(start % traits.scale_block.rows for start in starts):
-            raise ValueError(
-                f"the fused parts of {name} share 128-blocks, so it cannot be cut in {format}; "
-                "give it another format with --layer-format"
-            )
-        prune = options.prune if traits.sparse else None
-        targets.append(Target(stacks[name], format, prune, cuts))
-    return targets
-
-
-def _needs_padding(stack: Stack, format: str) -> bool:
-    """Experts' gate and up must not share a block scale, unless the source has them so."""
-    block_rows = formats.get(format).scale_block.rows
-    if block_rows == 1 or len(stack.shape) != 3 or role_of(stack.name) != "gate_up":
-        return False
-    source = stack.members[0].format
-    came_fused = len(stack.experts[0]) == 1 and source is not None and same_numbers(source, format)
-    return stack.shape[1] % (2 * block_rows) != 0 and not came_fused
+def _layouts(
+    source: Source, identities: Mapping[str, Identity], copied: list[str]
+) -> tuple[str, dict[str, str]]:
+    """Return the layout of most of the source's matrices, and the copied weights that differ."""
+    counts = Counter(
+        identity.layout.value
+        for name, identity in identities.items()
+        if identity.layout.value and identity.role not in KEPT_ROLES
+        if len(source.weights[name].shape) == 2
+    )
+    usual = max(counts, key=counts.__getitem__, default="nk")
+    if source.manifest:
+        usual = source.manifest.layout
+    own = {name: identities[name].layout.value or UNKNOWN for name in copied if not is_table(name)}
+    return usual, {name: layout for name, layout in own.items() if layout != usual}
 
 
 def _batches(items: list[Target | FileTensor], manifest: Manifest) -> Iterator[Batch]:
@@ -181,7 +144,7 @@ def _batches(items: list[Target | FileTensor], manifest: Manifest) -> Iterator[B
     runs: list[list[Target | FileTensor]] = []
     size = BATCH_BYTES
     for item in sorted(items, key=lambda item: natural_order(item.name)):
-        if size + item.nbytes > BATCH_BYTES or not runs:
+        if not runs or size + item.nbytes > BATCH_BYTES or len(runs[-1]) == MAX_ITEMS:
             runs.append([])
             size = 0
         runs[-1].append(item)
@@ -197,26 +160,53 @@ def _batches(items: list[Target | FileTensor], manifest: Manifest) -> Iterator[B
         yield Batch(targets, copies, files)
 
 
-def _notes(targets: list[Target], options: Options) -> list[str]:
-    def count(found: list[Target]) -> str:
-        return f"{len(found)} of {len(targets)} weights, such as {found[0].name}"
+def _layout_notes(
+    identities: Mapping[str, Identity], packed: list[str], manifest: Manifest, options: Options
+) -> Iterator[str]:
+    overruled = [name for name in packed if identities[name].layout.value != options.layout]
+    if options.layout and overruled:
+        layout, reason = identities[min(overruled)].layout
+        yield f"--layout does not apply to {some(overruled)}: it is {layout}, {reason}"
+    if odd := [name for name in manifest.layouts if identities[name].role not in KEPT_ROLES]:
+        yield f"copied, but not known to be {manifest.layout} like the rest: {some(odd)}"
 
-    notes = []
+
+def _count(found: list[Target], targets: list[Target]) -> str:
+    return f"{len(found)} of {len(targets)} weights, such as {found[0].name}"
+
+
+def _format_notes(targets: list[Target], options: Options) -> Iterator[str]:
     if pruned := [target for target in targets if target.prune]:
-        notes.append(
-            f"magnitude pruning drops half the weights and costs much quality ({count(pruned)}); "
-            "pq.quantize_model prunes with calibration and loses less"
+        yield (
+            "magnitude pruning drops half the weights and costs much quality "
+            f"({_count(pruned, targets)}); pq.quantize_model prunes with calibration and loses less"
         )
     elif options.prune:
         sparse = " or ".join(formats.SPARSE_NAMES)
         raise ValueError(f"--prune is for {sparse}, and no layer has that format")
     if kept := [t for t in targets if t.format != options.selection.format_of(t.name)]:
-        notes.append(f"kept in the source's format, for want of --requantize: {count(kept)}")
+        yield f"kept in the source's format, for want of --requantize: {_count(kept, targets)}"
+
+
+def _rank_notes(targets: list[Target], copied: Collection[str], options: Options) -> Iterator[str]:
     if options.expert_parallel > 1 and all(len(t.stack.shape) == 2 for t in targets):
         raise ValueError("--expert-parallel is for experts, and none are selected")
-    whole = [
-        t for t in targets if len({(cut.shard.rows, cut.shard.columns) for cut in t.cuts}) == 1
-    ]
-    if whole and options.tensor_parallel > 1:
-        notes.append(f"not cut, but whole on every tensor-parallel rank: {count(whole)}")
-    return notes
+    if options.tensor_parallel == 1:
+        return
+    whole = defaultdict(list)
+    for target in targets:
+        whole[target.why_whole].append(target)
+    cut = whole.pop(None, [])
+    for reason, found in whole.items():
+        count = _count(found, targets)
+        yield f"not cut, but whole on every tensor-parallel rank: {count}: {reason}"
+    cut_blocks = {parent_of(target.name) for target in cut}
+    inside = [name for name in copied if parent_of(name) in cut_blocks]
+    if inside := [name for name in inside if role_of(name) not in NEVER_CUT]:
+        yield f"copied whole in a block that is cut, so slice it when loading: {some(inside)}"
+    if idle := [target for target in cut if any(each.is_empty for each in target.cuts)]:
+        ranks = sum(len(each.ranks) for each in idle[0].cuts if each.is_empty)
+        yield (
+            f"too narrow for --tensor-parallel {options.tensor_parallel}: {_count(idle, targets)}, "
+            f"of which {ranks} ranks get only zeros"
+        )

@@ -9,8 +9,10 @@ import numpy as np
 from .. import formats
 from ..storage.files import FileTensor
 from ..storage.manifest import VERSION, Manifest, read_manifest
-from ..storage.parts import read_part
-from .plan import Plan, Target, natural_order
+from ..storage.names import role_of
+from ..storage.parts import read_parts
+from .plan import Plan, natural_order
+from .targets import Target
 
 Report = dict[str, Any]
 
@@ -22,21 +24,40 @@ def describe_plan(plan: Plan) -> Report:
             "format": target.format,
             "shape": target.stack.shape,
             "shards": [cut.shape for cut in target.cuts],
-            "bytes_before": target.nbytes,
+            "bytes_before": target.source_bytes,
             "bytes_after": _packed_bytes(target),
+            "method": target.method,
             "action": target.action,
+            "reason": _explain(target),
         }
         for target in plan.targets
     ]
-    return _report(plan.manifest, weights, plan.copies)
+    report = _report(plan.manifest, weights, plan.copies)
+    for copy in report["copied"]:
+        copy["reason"] = plan.reasons.get(copy["name"], "not a linear layer's weight")
+    return report
 
 
-def describe_checkpoint(folder: Path) -> Report:
+def _explain(target: Target) -> str:
+    """Say what the weight was taken for, and on what evidence."""
+    identity = target.identity
+    facts = [f"{identity.part.name} {role_of(target.name) or 'of unknown role'}"]
+    facts.append(" ".join(map(str, identity.layout)))
+    if identity.order and identity.order.value:
+        facts.append(" ".join(map(str, identity.order)))
+    if target.why_whole:
+        facts.append(f"not cut: {target.why_whole}")
+    return "; ".join(facts)
+
+
+def describe_checkpoint(folder: Path, verify: bool = True) -> Report:
+    """With `verify`, every byte is read and checked."""
     manifest = read_manifest(folder)
     weights: dict[str, dict[str, Any]] = {}
     copies: list[FileTensor] = []
-    for file in manifest.files:
-        part = read_part(folder / file)
+    for part in read_parts(folder, manifest, verify=verify):
+        for tensor in part.all_tensors():
+            tensor.verify()
         copies += part.tensors.values()
         for name, entry in part.entries.items():
             weight = weights.setdefault(
@@ -48,12 +69,14 @@ def describe_checkpoint(folder: Path) -> Report:
                     "shards": [],
                     "bytes_before": entry.source_bytes,
                     "bytes_after": 0,
+                    "method": entry.method,
                     "error": entry.error,
                 },
             )
             weight["shards"].append(entry.shape)
             weight["bytes_after"] += sum(array.nbytes for array in part.arrays[name].values())
-    return _report(manifest, list(weights.values()), copies)
+    report = _report(manifest, list(weights.values()), copies)
+    return report | {"checksums": bool(manifest.checksums)}
 
 
 def _packed_bytes(target: Target) -> int:
@@ -68,6 +91,7 @@ def _report(manifest: Manifest, weights: list[dict[str, Any]], copies: list[File
     return {
         "version": VERSION,
         "layout": manifest.layout,
+        "layouts": manifest.layouts,
         "tensor_parallel": manifest.tensor_parallel,
         "expert_parallel": manifest.expert_parallel,
         "bytes_before": None if None in before else copied + sum(before),

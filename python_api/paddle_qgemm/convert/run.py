@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -14,9 +15,10 @@ from ..formats.tiling import row_chunks
 from ..storage.destination import Destination, open_destination
 from ..storage.files import FileTensor
 from ..storage.parts import Entry, write_part
-from .plan import Batch, Options, Plan, Target, make_plan
+from .plan import Batch, Options, Plan, make_plan
 from .slabs import Arrays, Result, convert_slab, slabs_of
 from .sources.source import Source, open_source
+from .targets import Target
 from .workers import ordered_map, usable_cores
 
 # Peak memory is kept under 1 GB and six times the largest layer. Four of the six are for this
@@ -48,19 +50,24 @@ def execute(
             else:
                 batches.append(batch)
         targets = [target for batch in batches for target in batch.targets]
+        # Slabs read only some rows of a tensor, which its checksum cannot vouch for.
+        for member in (member for target in targets for member in target.stack.members):
+            for tensor in member.originals:
+                tensor.verify()
         slabs = (slab for target in targets for slab in slabs_of(target))
         with closing(ordered_map(convert_slab, slabs, jobs or _workers(targets))) as results:
             for batch in batches:
                 _write_batch(batch, results, destination, plan.manifest.ranks, progress)
-        for path in plan.source.companions:
+        for path, stamp in plan.source.companions.items():
             with destination.create(path.name) as scratch:
                 shutil.copyfile(path, scratch)
+                stamp.check(path)
         destination.commit(plan.manifest)
 
 
 def check_apart(source: Source, folder: Path) -> None:
     """Refuse a destination where a write or a replacement could touch the source."""
-    folder = folder.resolve()
+    folder = Path(os.path.realpath(folder))  # `resolve` raises RuntimeError on a loop of links
     read = [*source.files, *source.companions]
     homes = {home for path in read for home in (path.parent.resolve(), path.resolve().parent)}
     if folder in homes or folder.is_relative_to(source.path.resolve()):
@@ -69,10 +76,9 @@ def check_apart(source: Source, folder: Path) -> None:
 
 def _fingerprint(plan: Plan) -> str:
     """Finished files are reused only for the same source files, options and program."""
-    files = [*plan.source.files, *plan.source.companions]
-    states = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    stamps = sorted((path.resolve(), stamp) for path, stamp in plan.source.stamps().items())
     targets = [(t.name, t.format, t.prune, t.cuts) for t in plan.targets]
-    facts = __version__, states, targets, plan.options.layout, plan.manifest
+    facts = __version__, stamps, targets, plan.options.layout, plan.options.qkv_order, plan.manifest
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
@@ -92,15 +98,24 @@ def _write_batch(
     packed: dict[tuple[int, ...], dict[str, tuple[Entry, Arrays]]] = {r: {} for r in batch.files}
     for target in batch.targets:
         arrays, error = _gather(target, results, progress)
-        sources = tuple(member.name for member in target.stack.members)
+        order = target.identity.order.value if target.identity.order else None
+        facts = target.sources, target.source_bytes, _error(target, error), target.method, order
         for cut, own in zip(target.cuts, arrays, strict=True):
-            entry = Entry(target.format, cut.shape, cut.shard, sources, target.nbytes, error)
+            entry = Entry(target.format, cut.shape, cut.shard, *facts)
             packed[cut.ranks][target.name] = entry, own
     for readers, name in batch.files.items():
         copies = {t.name: _read_copy(t) for t in batch.copies} if len(readers) == ranks else {}
         with destination.create(name) as scratch:
             write_part(scratch, packed[readers], copies)
     progress(sum(tensor.nbytes for tensor in batch.copies))
+
+
+def _error(target: Target, measured: float) -> float | None:
+    """Repacking our own weight adds nothing to the error that it had, if that is known."""
+    first, *others = target.stack.members
+    if first.entry and target.action == "repack":
+        return None if others else first.entry.error
+    return measured
 
 
 def _gather(

@@ -13,8 +13,9 @@ import numpy as np
 from .. import formats
 from ..formats import two_four
 from ..formats.tiling import TILE, pad, tiles
-from .plan import Target, same_numbers
-from .sources.schemes import Weight
+from .choice import same_numbers
+from .sources.weight import Weight
+from .targets import Target
 
 SLAB_WEIGHTS = 1 << 20
 _CROWDED = np.array([pattern.bit_count() > 2 for pattern in range(16)])

@@ -5,6 +5,7 @@ The blocks that are finished only hand back the last one's recorded output, and 
 the block at work. A sample thus costs each block a few runs, and holds one activation.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -45,7 +46,7 @@ def in_blocks(model: nn.Layer, linears: Sequence[str], samples: Sequence[Any]) -
             if its_stack is stack:
                 members.setdefault(index, []).append(name)
         last = max(members)
-        if stack is None or not _is_chain(model, stack, last, samples[0]):
+        if stack is None or not _is_chain(model, stack, members, samples[0]):
             yield from (Block(names, whole_passes) for names in members.values())
             continue
         progress = [_Progress()] * len(samples)
@@ -68,19 +69,25 @@ def _place_of(model: nn.Layer, name: str) -> tuple[nn.Layer | None, int]:
     return None, 0
 
 
-def _is_chain(model: nn.Layer, stack: nn.Layer, last: int, sample: Any) -> bool:
-    """Try whether a block needs nothing of the earlier ones but the output of the one before.
+def _is_chain(model: nn.Layer, stack: nn.Layer, members: dict[int, list[str]], sample: Any) -> bool:
+    """Try whether a block needs only the output of the one before, and holds its linears' uses.
 
-    It is not so with skip connections, loops or experts. Those stacks get whole passes.
+    It is not so with skip connections, loops, shared layers or experts. Those stacks get whole
+    passes.
     """
+    last = max(members)
     outputs: list[Any] = []
-    with _on_output(stack[last], outputs.append):
+    real: Counter[str] = Counter()
+    replayed: Counter[str] = Counter()
+    everyone = [name for names in members.values() for name in names]
+    with _on_output(stack[last], outputs.append), _counting(model, everyone, real):
         _run(model, sample)
     progress = _Progress()
     try:
         for index in range(last + 1):
-            progress = _advance(model, stack, index, sample, progress)
-        return len(outputs) == 1 and _agree(progress.output, outputs[0])
+            with _counting(model, members.get(index, []), replayed):
+                progress = _advance(model, stack, index, sample, progress)
+        return len(outputs) == 1 and replayed == real and _agree(progress.output, outputs[0])
     except Exception:  # the model ran a moment ago, so it is the replay that it cannot take
         return False
 
@@ -126,11 +133,33 @@ def _run_all(model: nn.Layer, samples: Sequence[Any]) -> None:
 
 def _run(model: nn.Layer, sample: Any) -> None:
     if isinstance(sample, Mapping):
-        model(**sample)
+        model(**_copy(dict(sample)))
     elif isinstance(sample, tuple | list):
-        model(*sample)
+        model(*_copy(sample))
     else:
-        model(sample)
+        model(_copy(sample))
+
+
+def _copy(inputs: Any) -> Any:
+    """A model or a block may work in place on what it is given."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            return leaf.copy()
+        return leaf.clone() if isinstance(leaf, paddle.Tensor) else leaf
+
+    return paddle.utils.map_structure(copy, inputs)
+
+
+@contextmanager
+def _counting(model: nn.Layer, linears: list[str], calls: Counter[str]) -> Iterator[None]:
+    def count(name: str, _output: Any) -> None:
+        calls[name] += 1
+
+    with ExitStack() as hooks:
+        for name in linears:
+            hooks.enter_context(_on_output(model.get_sublayer(name), partial(count, name)))
+        yield
 
 
 @contextmanager
@@ -144,12 +173,9 @@ def _on_output(block: nn.Layer, receive: Callable[[Any], None]) -> Iterator[None
 
 @contextmanager
 def _returning(block: nn.Layer, output: Any) -> Iterator[None]:
-    def copy(leaf: Any) -> Any:  # the next block may work in place
-        return leaf.clone() if isinstance(leaf, paddle.Tensor) else leaf
-
     attributes = vars(block)
     own_forward = attributes.get("forward")
-    attributes["forward"] = lambda *_args, **_kwargs: paddle.utils.map_structure(copy, output)
+    attributes["forward"] = lambda *_args, **_kwargs: _copy(output)
     try:
         yield
     finally:

@@ -1,9 +1,18 @@
 """Finding a model's linear layers, and putting others in their place."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import paddle
 from paddle import nn
+
+from ..storage.names import paddleformers_order
+
+# How the weight of each layer that we put into a model was quantized, for `save_model` to record.
+methods: WeakKeyDictionary[nn.Layer, str | None] = WeakKeyDictionary()
 
 
 def check_model(model: nn.Layer) -> None:
@@ -12,7 +21,10 @@ def check_model(model: nn.Layer) -> None:
 
 
 class Linears:
-    """A model's `nn.Linear`s by name. A layer that has several names is replaced under all."""
+    """A model's `nn.Linear`s by name.
+
+    A layer is replaced under all its names, and in the plain lists, tuples and dicts of any layer.
+    """
 
     def __init__(self, model: nn.Layer) -> None:
         check_model(model)
@@ -28,15 +40,79 @@ class Linears:
             if isinstance(layer, nn.Linear):
                 self.layers[name] = layer
                 self._slots.setdefault(id(layer), []).append((parent, key))
+        self._holders: dict[int, list[tuple[nn.Layer, str]]] = {}
+        for holder in model.sublayers(include_self=True):
+            for key, value in vars(holder).items():
+                for layer in () if key == "_sub_layers" else _linears_in(value, set()):
+                    self._holders.setdefault(id(layer), []).append((holder, key))
 
-    def replace(self, name: str, layer: nn.Layer) -> None:
+    def replace(self, name: str, layer: nn.Layer, method: str | None = None) -> None:
         original = self.layers[name]
         for parent, key in self._slots[id(original)]:
-            parent._sub_layers[key] = layer
+            current, parent._sub_layers[key] = parent._sub_layers[key], layer
+            for holder, attribute in self._holders.get(id(original), ()):
+                vars(holder)[attribute] = _swapped(vars(holder)[attribute], current, layer, set())
+        methods[layer] = method
 
     def restore(self) -> None:
         for name, layer in self.layers.items():
             self.replace(name, layer)
+
+    def discard(self, names: Iterable[str], keep: Iterable[paddle.Tensor]) -> None:
+        """Make replaced layers fail if they are reached after all, through a closure, say.
+
+        Their weights are freed, except those in `keep`, which the model has under other names too.
+        """
+        kept = set(map(id, keep))
+        for name in names:
+            linear = self.layers[name]
+            linear.forward = partial(_refuse_call, name)
+            if id(linear.weight) not in kept:
+                linear.weight._clear_data()
+
+    def kv_groups(self, name: str) -> int | None:
+        return kv_groups(self._slots[id(self.layers[name])][0][0])
+
+
+def kv_groups(attention: nn.Layer) -> int | None:
+    """Return the number of KV heads, if this block is known to fuse q, k and v by KV group."""
+    config = getattr(attention, "config", None)
+    if not any(base.__module__.startswith("paddleformers.") for base in type(attention).__mro__):
+        return None
+    facts = {
+        "paddleformers_version": sys.modules["paddleformers"].__version__,
+        "model_type": getattr(config, "model_type", None),
+    }
+    return getattr(config, "num_key_value_heads", None) if paddleformers_order(facts) else None
+
+
+def _refuse_call(name: str, *_args: Any, **_kwargs: Any) -> NoReturn:
+    raise RuntimeError(
+        f"load_model replaced {name}, but the old layer, which was never loaded, is still called "
+        "through another reference; reach it through the model"
+    )
+
+
+def _linears_in(value: Any, seen: set[int]) -> Iterator[nn.Linear]:
+    if isinstance(value, nn.Linear):
+        yield value
+    elif isinstance(value, list | tuple | dict) and id(value) not in seen:
+        seen.add(id(value))
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _linears_in(item, seen)
+
+
+def _swapped(value: Any, old: nn.Layer, new: nn.Layer, seen: set[int]) -> Any:
+    """Lists and dicts change in place, since others may share them; tuples are built again."""
+    if isinstance(value, tuple):
+        items = [_swapped(item, old, new, seen) for item in value]
+        if any(item is not before for item, before in zip(items, value, strict=True)):
+            return getattr(value, "_make", tuple)(items)
+    elif isinstance(value, list | dict) and id(value) not in seen:
+        seen.add(id(value))
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            value[key] = _swapped(value[key], old, new, seen)
+    return new if value is old else value
 
 
 def _walk(layer: nn.Layer, prefix: str) -> Iterator[tuple[str, nn.Layer, str]]:

@@ -1,6 +1,7 @@
 """Quantizing a model's linear layers in place."""
 
 import logging
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -63,7 +64,7 @@ def quantize_model(
             arguments for `model`. With them, w4a8 layers are quantized by GPTQ.
     """
     linears = Linears(model)
-    formats = _choose_layers(linears, Selection(format, include, exclude, layer_formats))
+    formats = _choose_layers(model, linears, Selection(format, include, exclude, layer_formats))
     samples = _as_samples(calibration)
     plan = _choose_methods(formats, prune, bool(samples))
 
@@ -75,7 +76,7 @@ def quantize_model(
                 outcome = _quantize(name, linear, layer_format, plan[name], inputs)
                 place = linear.weight.place
                 weight = pack_arrays(outcome.values, outcome.scales, layer_format, place)
-                linears.replace(name, QuantLinear(weight, linear.bias))
+                linears.replace(name, QuantLinear(weight, linear.bias), outcome.method)
                 report[name] = LayerReport(layer_format, outcome.method, outcome.note)
                 _log.info("%d of %d: %s by %s", len(report), len(plan), name, outcome.method)
         if noted := [f"{name}: {layer.note}" for name, layer in report.items() if layer.note]:
@@ -86,8 +87,15 @@ def quantize_model(
     return {name: report[name] for name in plan}
 
 
-def _choose_layers(linears: Linears, selection: Selection) -> dict[str, str]:
-    selection.check([f"{name}.weight" for name in linears.layers])
+def _choose_layers(model: nn.Layer, linears: Linears, selection: Selection) -> dict[str, str]:
+    stacks = [
+        name
+        for name, parameter in model.named_parameters()
+        if parameter.ndim == 3 and re.search("expert|moe", name) and "bias" not in name
+    ]
+    selection.check([*(f"{name}.weight" for name in linears.layers), *stacks])
+    if chosen := [name for name in stacks if selection.format_of(name)]:
+        _warn("stacked experts are no nn.Linear, and are left as they are", chosen, 4)
     names_of: dict[int, list[str]] = {}
     for name, linear in linears.layers.items():
         names_of.setdefault(id(linear), []).append(name)

@@ -1,6 +1,8 @@
 """Saving a quantized model in the converter's format, and loading such a checkpoint into one."""
 
+import json
 import os
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -8,7 +10,6 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from ..formats.checks import FLOAT_DTYPES
 from ..layers.linear import QuantLinear
 from ..layers.moe import QuantMoE
 from ..layers.packed import PackedLayer
@@ -16,13 +17,17 @@ from ..layers.parallel import ColumnParallelQuantLinear, ParallelQuantMoE, RowPa
 from ..operators.tensors import dtype_name, to_numpy, to_paddle
 from ..operators.weight import PackedWeight
 from ..storage.manifest import read_manifest
-from .checkpoint import Checkpoint, load, save
-from .linears import Linears, check_model, obstacle
-from .unfusing import Finder, pieces_of
+from ..storage.names import KV_GROUPS, role_of, some
+from ..storage.parts import Entry
+from ..storage.shards import Shard
+from .checkpoint import Checkpoint, entries, load, write
+from .linears import Linears, check_model, kv_groups, methods, obstacle
+from .state import check_shape, plain_values, tie_error
+from .unfusing import Finder, fit_packed
 
 
 def save_model(model: nn.Layer, path: str | os.PathLike[str], *, force: bool = False) -> None:
-    """Write a model's packed weights and all its other state to the folder `path`.
+    """Write a model's packed weights, all its other state and its `config` to the folder `path`.
 
     A tied weight is written once. `force` replaces the weights of an existing folder.
     """
@@ -30,91 +35,109 @@ def save_model(model: nn.Layer, path: str | os.PathLike[str], *, force: bool = F
     weights: dict[str, PackedWeight | paddle.Tensor] = {}
     written = set()
     experts: dict[PackedLayer, str] = {}
+    layers = dict(model.named_sublayers(include_self=True))
     for name, layer in model.named_sublayers():
         if isinstance(layer, ColumnParallelQuantLinear | RowParallelQuantLinear | ParallelQuantMoE):
             raise ValueError(f"model must be whole, but {name} holds one rank's shard")
         if isinstance(layer, QuantMoE):
             experts |= {layer.gate_up: f"{name}.gate_up_proj", layer.down: f"{name}.down_proj"}
         if isinstance(layer, PackedLayer):
-            weights[f"{experts.get(layer, name)}.weight"] = layer.weight
+            weights[f"{experts.get(layer, name)}.weight"] = weight = layer.weight
             written |= {id(layer.data), id(layer.scale), id(layer.meta)}
+            is_grouped = role_of(name) == "qkv" and kv_groups(layers[name.rpartition(".")[0]])
+            entries[weight] = Entry(
+                weight.format,
+                weight.shape,
+                Shard.whole(weight.shape),
+                method=methods.get(layer),
+                order=KV_GROUPS if is_grouped else None,
+            )
     if not weights:
         raise ValueError("model has no quantized layer; call quantize_model first")
     for name, tensor in model.state_dict().items():
         if id(tensor) not in written:
             weights[name] = tensor
             written.add(id(tensor))
-    save(weights, path, force=force)
+    write(weights, Path(path), force, "kn", _config_files(model))
+
+
+def _config_files(model: nn.Layer) -> dict[str, bytes]:
+    config = getattr(model, "config", None)
+    if config is None:
+        return {}
+    if hasattr(config, "save_pretrained"):
+        with tempfile.TemporaryDirectory() as folder:
+            config.save_pretrained(folder)
+            return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+    try:
+        return {"config.json": json.dumps(dict(config), indent=2).encode()}
+    except (TypeError, ValueError):
+        warnings.warn("model.config is not saved: it is no dict that JSON can hold", stacklevel=3)
+        return {}
 
 
 def load_model(model: nn.Layer, path: str | os.PathLike[str]) -> None:
     """Load what `save_model` or `paddle-qgemm convert` wrote into an unquantized model, in place.
 
     Each `nn.Linear` whose weight is packed becomes a `QuantLinear` on the current device, and the
-    rest of the model's state is set. If the two do not fit, the model is left as it was.
+    rest of the model's state is set. If the two do not fit, the model is left as it was. Build the
+    model under `paddle.LazyGuard()`, and those layers' float weights are never allocated.
     """
     linears = Linears(model)
     if any(isinstance(layer, PackedLayer) for layer in model.sublayers()):
         raise ValueError("model is quantized already; load into one that is built afresh")
     if (ranks := read_manifest(Path(path)).ranks) > 1:
         raise ValueError(f"{path} is cut for {ranks} ranks; load each rank's part with load()")
-    checkpoint = load(path)
-    packed = _packed_weights(linears, checkpoint)
-    replaced = {id(linears.layers[name]) for name in packed}
-    unused = {f"{name}.weight" for name, layer in linears.layers.items() if id(layer) in replaced}
-    state = {name: tensor for name, tensor in model.state_dict().items() if name not in unused}
-    sources = _sources(state, linears, checkpoint)
-    if extra := checkpoint.tensors.keys() - state.keys():
-        warnings.warn(f"model has no place for {_some(extra)} of the checkpoint", stacklevel=2)
+    checkpoint, finder = load(path), Finder(linears)
+    packed = _packed_weights(checkpoint, finder)
+    replaced = {id(linears.layers[name]): name for name in packed}
+    state = dict(model.state_dict())
+    for name, layer in linears.layers.items():
+        if id(layer) in replaced:
+            state.pop(f"{name}.weight", None)
+            if f"{name}.weight" in checkpoint.tensors:
+                raise tie_error(name, replaced[id(layer)])
+    values, extra = plain_values(state, checkpoint, finder)
+    if extra:
+        warnings.warn(f"model has no place for {some(extra)} of the checkpoint", stacklevel=2)
 
-    for name, array in sources.items():
-        target = state[name]
-        cast = array.astype(dtype_name(target.dtype), order="C")
-        target.set_value(to_paddle(cast, target.place))
-    for name, weight in packed.items():
-        linears.replace(name, QuantLinear(weight, linears.layers[name].bias))
+    for name, array in values.items():
+        _set(state[name], array)
+    for name, (weight, method) in packed.items():
+        linears.replace(name, QuantLinear(weight, linears.layers[name].bias), method)
+    linears.discard(packed, keep=state.values())
 
 
-def _packed_weights(linears: Linears, checkpoint: Checkpoint) -> dict[str, PackedWeight]:
-    finder = Finder(linears.layers)
-    packed = {}
-    for name, weight in checkpoint.items():
-        for layer, piece in pieces_of(name, weight, checkpoint.shards[name], finder):
-            linear = linears.layers[layer]
-            if reason := obstacle(linear):
-                raise ValueError(f"{layer} {reason}, so it cannot take the packed {name}")
-            _check_shape(f"{layer}.weight", piece.shape[::-1], linear.weight)
-            packed[layer] = piece
+def _packed_weights(
+    checkpoint: Checkpoint, finder: Finder
+) -> dict[str, tuple[PackedWeight, str | None]]:
+    """Return the weight and its method for each layer to replace, under one of its names."""
+    packed: dict[str, tuple[PackedWeight, str | None]] = {}
+    first_names: dict[int, str] = {}
+    for layer, weight, source in fit_packed(checkpoint, checkpoint.shards, finder):
+        linear, entry = finder.linears.layers[layer], entries[checkpoint[source]]
+        if reason := obstacle(linear):
+            raise ValueError(f"{layer} {reason}, so it cannot take the packed {source}")
+        check_shape(f"{layer}.weight", weight.shape[::-1], linear.weight)
+        if entry.order not in (None, KV_GROUPS) and (finder.linears.kv_groups(layer) or 1) > 1:
+            raise ValueError(f"{source} is fused in {entry.order}, but {layer} by KV group")
+        if id(linear) not in first_names:
+            first_names[id(linear)], packed[layer] = layer, (weight, entry.method)
+        elif not _same(packed[first_names[id(linear)]][0], weight):
+            raise tie_error(first_names[id(linear)], layer)
     return packed
 
 
-def _sources(
-    state: dict[str, paddle.Tensor], linears: Linears, checkpoint: Checkpoint
-) -> dict[str, np.ndarray]:
-    """Return the value for each tensor of the model. One name of a tied weight is enough."""
-    to_turn = {f"{name}.weight" for name in linears.layers} if checkpoint.layout == "nk" else ()
-    sources = {}
-    for name in (name for name in state if name in checkpoint.tensors):
-        array = to_numpy(checkpoint.tensors[name])
-        if state[name].is_floating_point() and array.dtype not in FLOAT_DTYPES:
-            raise ValueError(
-                f"{name} is {array.dtype} in the checkpoint, and would be cast with no scale; "
-                "convert the source again without leaving it out"
-            )
-        sources[name] = array.T if name in to_turn else array
-        _check_shape(name, sources[name].shape, state[name])
-    found = {id(state[name]) for name in sources}
-    if missing := {name for name, tensor in state.items() if id(tensor) not in found}:
-        raise ValueError(f"the checkpoint lacks {_some(missing)} of model")
-    return sources
+def _same(a: PackedWeight, b: PackedWeight) -> bool:
+    return a.format == b.format and all(
+        to_numpy(tensor).tobytes() == to_numpy(b.tensors[key]).tobytes()
+        for key, tensor in a.tensors.items()
+    )
 
 
-def _check_shape(name: str, shape: tuple[int, ...], target: paddle.Tensor) -> None:
-    if shape != tuple(target.shape):
-        raise ValueError(
-            f"{name} is {list(target.shape)} in model, but the checkpoint gives {list(shape)}"
-        )
-
-
-def _some(names: set[str]) -> str:
-    return min(names) + (f" and {len(names) - 1} more tensors" if len(names) > 1 else "")
+def _set(target: paddle.Tensor, array: np.ndarray) -> None:
+    is_lazy = not target._is_initialized()
+    cast = array.astype(dtype_name(target.dtype), order="C")
+    target.set_value(to_paddle(cast, None if is_lazy else target.place))
+    if is_lazy:  # or a later `initialize()` would draw it at random after all
+        target._init_func = lambda *_: None

@@ -1,74 +1,162 @@
-"""Taking the converter's stacked and fused weights apart, for models with a layer for each."""
+"""Fitting a checkpoint's weights to a model that stacks or fuses its layers in another way.
 
-from collections.abc import Collection, Iterator
+Rows only move, with their scales, so no value is rounded again.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
 
 from .. import formats
 from ..operators.packing import pack_quantized
 from ..operators.tensors import to_numpy
 from ..operators.weight import PackedWeight
-from ..storage.names import layer_of, parent_of, role_of
+from ..storage.names import MLP_ROLES, child_of, layer_of, list_of_experts, parent_of, role_of
 from ..storage.shards import Shard
+from .linears import Linears
 
-_MLP_ROLES = ("gate", "up", "gate_up", "down")
+
+class Move(NamedTuple):
+    """These output channels of a stored matrix are those of `layer`, from `at` on."""
+
+    rows: range
+    layer: str
+    at: int
+
+
+class Piece(NamedTuple):
+    at: int
+    name: str  # of the stored tensor
+    values: np.ndarray
+    scales: np.ndarray | None = None
+    format: str | None = None
 
 
 class Finder:
-    """Finds a model's layer by name or, within an MLP, by role: `w1` stands for `gate_proj`."""
+    """Finds a model's layer by name or, within a block, by role: `w1` stands for `gate_proj`."""
 
-    def __init__(self, layers: Collection[str]) -> None:
-        self._layers = set(layers)
-        self._by_role = {
-            (parent_of(layer), role_of(layer)): layer
-            for layer in layers
-            if role_of(layer) in _MLP_ROLES
-        }
+    def __init__(self, linears: Linears) -> None:
+        self.linears = linears
+        self._by_role = {(parent_of(layer), role_of(layer)): layer for layer in linears.layers}
 
-    def find(self, name: str) -> list[str]:
-        """Return the layer for this weight, or its gate and up layers."""
-        parent, role = parent_of(name), role_of(name)
-        if layer_of(name) in self._layers:
-            return [layer_of(name)]
-        if (parent, role) in self._by_role:
-            return [self._by_role[parent, role]]
-        halves = [(parent, "gate"), (parent, "up")]
-        if role == "gate_up" and all(half in self._by_role for half in halves):
-            return [self._by_role[half] for half in halves]
-        raise ValueError(
-            f"the checkpoint has {name} packed, but model has no linear layer to take it; leave "
-            "it out with --exclude, or quantize the model itself with quantize_model"
+    def channels(self, layer: str) -> int:
+        return int(self.linears.layers[layer].weight.shape[1])
+
+    def moves(self, layer: str, n: int) -> list[Move]:
+        """Say where the `n` channels of a stored layer go; nowhere, if the model has no place."""
+        if layer in self.linears.layers:
+            return [Move(range(n), layer, 0)]
+        parent, role = parent_of(layer), role_of(layer)
+        same, gate, up, gate_up, qkv = (
+            self._by_role.get((parent, each)) for each in (role, "gate", "up", "gate_up", "qkv")
         )
+        if role in MLP_ROLES and same:
+            return [Move(range(n), same, 0)]
+        if role == "gate_up" and gate and up:
+            return [Move(range(n // 2), gate, 0), Move(range(n // 2, n), up, 0)]
+        if role in ("gate", "up") and gate_up:
+            return [Move(range(n), gate_up, n if role == "up" else 0)]
+        if role in ("q", "k", "v") and qkv:
+            return self._into_groups(role, n, qkv)
+        return []
+
+    def _into_groups(self, role: str, n: int, qkv: str) -> list[Move]:
+        groups = self.linears.kv_groups(qkv)
+        if groups is None:
+            raise ValueError(
+                f"the checkpoint has q, k and v apart, and the order in which {qkv} fuses them is "
+                "unknown; load the model's own way, and quantize it with quantize_model"
+            )
+        size, stride = n // groups, self.channels(qkv) // groups
+        offset = {"q": 0, "k": stride - 2 * size, "v": stride - size}[role]
+        return [
+            Move(range(g * size, (g + 1) * size), qkv, g * stride + offset) for g in range(groups)
+        ]
 
 
-def pieces_of(
-    name: str, weight: PackedWeight, shard: Shard, finder: Finder
-) -> Iterator[tuple[str, PackedWeight]]:
-    """Yield the layers that a weight fills, each with its part. No value is rounded again."""
-    parent, traits = parent_of(name), formats.get(weight.format)
-    if len(weight.shape) == 3:
-        names = [f"{parent}.{e}{name.removeprefix(parent)}" for e in range(weight.shape[0])]
-    elif len(layers := finder.find(name)) == 1:
-        yield layers[0], weight
-        return
-    else:
-        names = [name]
-    targets = [finder.find(its_name) for its_name in names]
+def fit_packed(
+    weights: Mapping[str, PackedWeight], shards: Mapping[str, Shard], finder: Finder
+) -> Iterator[tuple[str, PackedWeight, str]]:
+    """Yield each layer to fill, its weight, and a stored weight that this came from."""
+    blocks = defaultdict(list)
+    for name in weights:
+        blocks[parent_of(name)].append(name)
+    for names in blocks.values():  # one at a time, since unpacking takes memory
+        pieces: dict[str, list[Piece]] = defaultdict(list)
+        for name in names:
+            weight, shard = weights[name], shards[name]
+            if not shard.is_whole():
+                raise ValueError(f"{name} is one rank's shard; load it with load()")
+            moves = [_moves(layer, name, shard, finder) for layer in _layers_in(name, weight)]
+            first, is_matrix = moves[0][0], weight.shape == shard.full_shape[-2:]
+            if is_matrix and role_of(first.layer) == role_of(name):
+                yield first.layer, weight, name
+                continue
+            for layer, piece in _pieces(name, weight, shard, moves):
+                pieces[layer].append(piece)
+        for layer, own in pieces.items():
+            values, scales = join(layer, own, finder.channels(layer))
+            yield layer, pack_quantized(values, scales, str(own[0].format)), own[0].name
 
+
+def join(layer: str, pieces: list[Piece], channels: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """Put a layer's channels together. Its pieces must cover it once, and be of one kind."""
+    pieces = sorted(pieces, key=lambda piece: piece.at)
+    names, filled = " and ".join(sorted({piece.name for piece in pieces})), 0
+    kinds = {(piece.format, piece.values.shape[1:]) for piece in pieces}
+    for piece in pieces:
+        filled = filled + len(piece.values) if piece.at == filled else -1
+    if filled != channels or len(kinds) > 1:
+        raise ValueError(
+            f"{layer} has {channels} output channels in model, which the checkpoint's {names} "
+            "do not make up; what a model fuses must fit it, and be in one format"
+        )
+    scales = [piece.scales for piece in pieces if piece.scales is not None]
+    values = np.concatenate([piece.values for piece in pieces])
+    return values, np.concatenate(scales) if scales else None
+
+
+def _layers_in(name: str, weight: PackedWeight) -> list[str]:
+    if len(weight.shape) == 2:
+        return [layer_of(name)]
+    parent, first = list_of_experts(parent_of(name))
+    last = layer_of(name).rpartition(".")[2]
+    return [child_of(parent, f"{first + expert}.{last}") for expert in range(weight.shape[0])]
+
+
+def _moves(layer: str, name: str, shard: Shard, finder: Finder) -> list[Move]:
+    if moves := finder.moves(layer, shard.full_shape[-2]):
+        return moves
+    raise ValueError(
+        f"the checkpoint has {name} packed, but model has no linear layer to take it; leave "
+        "it out with --exclude, or quantize the model itself with quantize_model"
+    )
+
+
+def _pieces(
+    name: str, weight: PackedWeight, shard: Shard, moves: list[list[Move]]
+) -> Iterator[tuple[str, Piece]]:
+    traits, k = formats.get(weight.format), shard.full_shape[-1]
     arrays = {key: to_numpy(tensor) for key, tensor in weight.tensors.items()}
     unpacked = traits.unpack(arrays, weight.shape)
     values, scales = (array if len(weight.shape) == 3 else array[None] for array in unpacked)
-    rows_to_a_scale = traits.scale_block.rows
-    for expert, layers in enumerate(targets):
-        # The converter may have padded gate, up and down with zeros, up to a whole block.
-        n, k = shard.full_shape[-2] // len(layers), shard.full_shape[-1]
-        for half, layer in enumerate(layers):
-            start = half * weight.shape[-2] // 2
-            joins_padded = len(layers) == 1 and len(shard.rows) == 2 and n < weight.shape[-2]
-            if start % rows_to_a_scale or joins_padded:
-                raise ValueError(
-                    f"up starts inside a 128-block of {name}, so model's layers would need other "
-                    "block scales; convert it to another format"
-                )
-            own = tuple(map(slice, traits.scale_shape((n, k))))
-            own_scales = scales[expert, start // rows_to_a_scale :][own]
-            own_values = values[expert, start : start + n, :k]
-            yield layer, pack_quantized(own_values, own_scales, weight.format)
+    # The converter may have padded gate and up with zeros, each up to a whole block.
+    padding = (weight.shape[-2] - shard.full_shape[-2]) // len(shard.rows)
+    for expert, own_moves in enumerate(moves):
+        for move in own_moves:
+            for index, section in enumerate(shard.rows):
+                rows = range(max(section.start, move.rows.start), min(section.stop, move.rows.stop))
+                if not rows:
+                    continue
+                start, at = rows.start + index * padding, move.at + rows.start - move.rows.start
+                if start % traits.scale_block.rows or at % traits.scale_block.rows:
+                    raise ValueError(
+                        f"a part of {move.layer} starts inside a 128-block of it or of {name}, so "
+                        "it would need other block scales; convert it to another format"
+                    )
+                own = tuple(map(slice, traits.scale_shape((len(rows), k))))
+                own_scales = scales[expert, start // traits.scale_block.rows :][own]
+                own_values = values[expert, start : start + len(rows), :k]
+                yield move.layer, Piece(at, name, own_values, own_scales, weight.format)

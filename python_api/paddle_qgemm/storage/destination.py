@@ -1,7 +1,8 @@
 """Writing a checkpoint's folder so that a kill or a full disk loses nothing.
 
-Files gather in a subfolder, each under its final name only once it is whole. They move up when all
-are there, and the manifest moves last: a folder that has a manifest is complete.
+Files gather in a subfolder, each under its final name only once it is whole. When all are there,
+the old weights move aside, where readers still find them, and the new ones move up. The manifest
+moves last, and that one rename switches the folder from the old weights to the new.
 """
 
 import fcntl
@@ -9,16 +10,19 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from .manifest import MANIFEST, UNFINISHED, Manifest
+from .checksums import checksum
+from .files import read_header
+from .manifest import ASIDE, MANIFEST, STAGED, UNFINISHED, Manifest, is_switching
 from .parts import is_part_name
 
 
 class Destination:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.staged = folder / UNFINISHED / "files"
+        self.staged, self.aside = folder / STAGED, folder / ASIDE
 
     def has(self, name: str) -> bool:
         return (self.staged / name).exists()
@@ -36,19 +40,33 @@ class Destination:
             scratch.unlink(missing_ok=True)
 
     def commit(self, manifest: Manifest) -> None:
+        sums = {name: checksum([read_header(self.staged / name)[0]]) for name in manifest.files}
         with self.create(MANIFEST) as path:
-            path.write_bytes(manifest.encode())
-        for old in [self.folder / MANIFEST, *_parts_in(self.folder)]:
-            old.unlink(missing_ok=True)
-        for path in sorted(self.staged.iterdir(), key=lambda path: path.name == MANIFEST):
-            path.replace(self.folder / path.name)
+            path.write_bytes(replace(manifest, checksums=sums).encode())
+        self.aside.mkdir()
+        for old in _parts_in(self.folder):
+            old.replace(self.aside / old.name)
+        _sync(self.aside)
+        for path in sorted(self.staged.iterdir(), key=lambda path: path.name not in sums):
+            if path.name != MANIFEST:
+                path.replace(self.folder / path.name)
+        _sync(self.folder)
+        (self.staged / MANIFEST).replace(self.folder / MANIFEST)
         _sync(self.folder)
         shutil.rmtree(self.folder / UNFINISHED)
+
+    def recover(self) -> None:
+        """Put back the weights that a commit had moved aside when it was stopped."""
+        for old in _parts_in(self.aside) if is_switching(self.folder) else ():
+            old.replace(self.folder / old.name)
+        shutil.rmtree(self.aside, ignore_errors=True)
 
 
 def check_free(folder: Path, force: bool, option: str) -> None:
     """Refuse a folder that holds anything but an unfinished run; `option` is how to say force."""
-    if not folder.exists():
+    try:
+        folder.stat()  # unlike `exists`, it reports a loop of links
+    except FileNotFoundError:
         return
     if not folder.is_dir():
         raise FileExistsError(f"{folder} exists and is not a folder")
@@ -71,6 +89,7 @@ def open_destination(
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise FileExistsError(f"another process is writing {folder}") from None
+        destination.recover()
         lock.seek(0)
         earlier = lock.read().decode()
         if earlier != fingerprint:

@@ -7,11 +7,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .checksums import checksum
 from .files import read_json
 
 VERSION = 1
 MANIFEST = "qgemm.json"
 UNFINISHED = "qgemm-unfinished"
+STAGED, ASIDE = f"{UNFINISHED}/files", f"{UNFINISHED}/old"
+LAYOUTS = ("nk", "kn")
+UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
@@ -20,13 +24,22 @@ class Manifest:
     tensor_parallel: int = 1
     expert_parallel: int = 1
     files: dict[str, list[int]] = field(default_factory=dict)  # the ranks that read each
+    checksums: dict[str, str] = field(default_factory=dict)  # of each file's header; 0.1.0 had none
+    layouts: dict[str, str] = field(default_factory=dict)  # of the weights that differ, or UNKNOWN
 
     @property
     def ranks(self) -> int:
         return self.tensor_parallel * self.expert_parallel
 
     def encode(self) -> bytes:
-        return json.dumps({"version": VERSION, **asdict(self)}, indent=2).encode() + b"\n"
+        fields = {"version": VERSION, **asdict(self)}
+        return json.dumps(fields | {"checksum": _checksum_of(fields)}, indent=2).encode() + b"\n"
+
+
+def _checksum_of(fields: dict[str, Any]) -> str:
+    """It is of the content, so that other line endings or indentation do no harm."""
+    content = {key: value for key, value in fields.items() if key != "checksum"}
+    return checksum([json.dumps(content, sort_keys=True, separators=(",", ":")).encode()])
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -42,13 +55,26 @@ def read_manifest(folder: Path) -> Manifest:
     fields = read_json(path)
     check_version(path, fields)
     with reading(path):
+        if fields.keys() & {"checksum", "checksums"} and fields["checksum"] != _checksum_of(fields):
+            raise ValueError("it does not match its checksum")
         files = {name: [int(rank) for rank in ranks] for name, ranks in fields["files"].items()}
         parallel = int(fields["tensor_parallel"]), int(fields["expert_parallel"])
-        manifest = Manifest(fields["layout"], *parallel, files)
+        checksums, layouts = (dict(fields.get(key, {})) for key in ("checksums", "layouts"))
+        manifest = Manifest(fields["layout"], *parallel, files, checksums, layouts)
     for name in files:
         if Path(name).name != name:
             raise ValueError(f"{path} points outside its folder, to {name}")
     return manifest
+
+
+def is_switching(folder: Path) -> bool:
+    """Whether new weights are about to replace the folder's own, which may lie aside meanwhile."""
+    return (folder / STAGED / MANIFEST).exists()
+
+
+def path_of(folder: Path, file: str) -> Path:
+    aside = folder / ASIDE / file
+    return aside if is_switching(folder) and aside.exists() else folder / file
 
 
 def check_version(path: Path, fields: Any) -> None:

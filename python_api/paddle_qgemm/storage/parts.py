@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,18 @@ import numpy as np
 
 from .. import formats
 from ..formats.checks import check_packed
-from .files import FileTensor, open_safetensors, write_safetensors
-from .manifest import VERSION, check_version, reading
+from .checksums import checksum
+from .files import DTYPES, FileTensor, parse_header, read_header, write_safetensors
+from .manifest import MANIFEST, VERSION, Manifest, check_version, path_of, reading
 from .shards import Shard
 
 _METADATA_KEY = "paddle_qgemm"
+MAX_ITEMS = 10_000  # in one file, so that its header stays far below the limit of safetensors
 
 
 @dataclass(frozen=True)
 class Entry:
-    """What a file says about one packed weight. The last three fields are for reports only."""
+    """What a file says about one packed weight."""
 
     format: str
     shape: tuple[int, ...]
@@ -28,6 +30,8 @@ class Entry:
     sources: tuple[str, ...] = ()
     source_bytes: int | None = None
     error: float | None = None
+    method: str | None = None  # how its values were chosen
+    order: str | None = None  # of a fused q, k and v, if it is known
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Entry":
@@ -44,6 +48,8 @@ class Entry:
             tuple(fields.get("sources", ())),
             fields.get("source_bytes"),
             fields.get("error"),
+            fields.get("method"),
+            fields.get("order"),
         )
 
 
@@ -54,6 +60,11 @@ class Part:
     entries: dict[str, Entry]
     arrays: dict[str, dict[str, FileTensor]]
     tensors: dict[str, FileTensor]
+
+    def all_tensors(self) -> Iterator[FileTensor]:
+        yield from self.tensors.values()
+        for arrays in self.arrays.values():
+            yield from arrays.values()
 
 
 def part_name(index: int) -> str:
@@ -77,17 +88,57 @@ def write_part(
     if clashes := arrays.keys() & tensors.keys():
         raise ValueError(f"the name {min(clashes)!r} is taken by an array of a packed weight")
     entries = {name: asdict(entry) for name, (entry, _) in weights.items()}
-    text = json.dumps({"version": VERSION, "weights": entries}, default=lambda r: [r.start, r.stop])
-    write_safetensors(path, {**arrays, **tensors}, {_METADATA_KEY: text})
+    arrays |= tensors
+    for name, array in arrays.items():
+        if array.dtype not in DTYPES.values():
+            raise TypeError(f"{name} has the dtype {array.dtype}, which safetensors cannot hold")
+    checksums = {name: checksum([array]) for name, array in arrays.items()}
+    header = {"version": VERSION, "weights": entries, "checksums": checksums}
+    text = json.dumps(header, default=lambda r: [r.start, r.stop])
+    write_safetensors(path, arrays, {_METADATA_KEY: text})
 
 
-def read_part(path: Path) -> Part:
-    tensors, metadata = open_safetensors(path)
+def read_parts(
+    folder: Path, manifest: Manifest, rank: int | None = None, verify: bool = True
+) -> list[Part]:
+    """Open the files of one rank or of all, and refuse any that is not the manifest's own.
+
+    With `verify`, reading a tensor checks it too.
+    """
+    parts = []
+    homes: dict[str, list[str]] = {}
+    for file, ranks in manifest.files.items():
+        if rank is not None and rank not in ranks:
+            continue
+        part = _read_part(path_of(folder, file), manifest.checksums.get(file), verify)
+        parts.append(part)
+        # Where there are no checksums, this still shows one file copied over another.
+        for name in () if manifest.checksums else (*part.entries, *part.tensors):
+            for other in homes.setdefault(name, []):
+                if not set(ranks).isdisjoint(manifest.files[other]):
+                    raise ValueError(f"{folder} is mixed: {name} is in both {other} and {file}")
+            homes[name].append(file)
+    return parts
+
+
+def _read_part(path: Path, expected: str | None, verify: bool) -> Part:
+    raw, stamp = read_header(path)
+    foreign = (
+        f"{path} is not the file that {MANIFEST} describes: it is damaged, or one of the two is "
+        "from another conversion or rank"
+    )
+    if expected is not None and checksum([raw]) != expected:
+        raise ValueError(foreign)
+    tensors, metadata = parse_header(path, raw, stamp)
     with reading(path):
         header = json.loads(metadata[_METADATA_KEY])
     check_version(path, header)
+    if expected is None and "checksums" in header:
+        raise ValueError(foreign)
     entries, arrays = {}, {}
     with reading(path):
+        if expected is not None and verify:
+            tensors = {n: replace(t, checksum=header["checksums"][n]) for n, t in tensors.items()}
         for name, fields in header["weights"].items():
             entries[name] = entry = Entry.from_json(fields)
             layout = formats.get(entry.format).layout(entry.shape)

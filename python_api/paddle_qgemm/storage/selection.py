@@ -5,14 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from .. import formats
-from .names import layer_of
+from .names import kept_parts
 
-# Embeddings, norms, routers and output heads: small, or too sensitive to quantize unasked.
-_KEPT_ANYWHERE = re.compile(r".*(embed|norm|router|lm_head).*")
-_KEPT_AS_LAST = re.compile(
-    r"wte|wpe|shared|relative_attention_bias|gate|.*expert_gate|wg"
-    r"|head|output|output_layer|score|classifier"
-)
 # Granite's experts do not have the word in their names, but users will ask for them by it.
 _UNNAMED_EXPERTS = re.compile(r"(?<=moe\.)(?=(in|out)put_linear)")
 
@@ -76,14 +70,13 @@ class Selection:
         including = [pattern for pattern in self.include if matches(name, pattern)]
         if self.include and not including:
             return None
-        kept = _kept_parts(name)
+        kept = kept_parts(name).keys()
         spelled = {part.strip("*") for pattern in asking + including for part in pattern.split(".")}
         if kept and not kept & spelled:
             return None
         return self.layer_formats[asking[0]] if asking else self.format
 
-
-def _kept_parts(name: str) -> set[str]:
-    parts = layer_of(name).split(".")
-    kept = {part for part in parts if _KEPT_ANYWHERE.fullmatch(part)}
-    return kept | {parts[-1]} if _KEPT_AS_LAST.fullmatch(parts[-1]) else kept
+    def asks_for(self, name: str) -> bool:
+        """Whether a pattern that is more than `*` chooses this layer."""
+        patterns = *self.include, *self.layer_formats
+        return any(pattern.strip("*.") and matches(name, pattern) for pattern in patterns)

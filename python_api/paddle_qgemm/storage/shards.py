@@ -25,3 +25,7 @@ class Shard:
     def is_whole(self) -> bool:
         held = len(self.experts), sum(map(len, self.rows)), len(self.columns)
         return held == (1, *self.full_shape)[-3:]
+
+    def is_padded(self, shape: tuple[int, ...]) -> bool:
+        """Whether a packed weight of this shape has zeros beyond the ranges."""
+        return shape[-2:] != (sum(map(len, self.rows)), len(self.columns))

@@ -1,1 +1,1 @@
-"""What a source's weights are in their model: their orientation, experts and cuts for ranks."""
+"""What a source's weights are in their model. `identity.py` decides, and the rest builds on it."""

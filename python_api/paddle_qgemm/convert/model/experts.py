@@ -1,19 +1,22 @@
 """Stacking per-expert weights, and fusing gate and up, as the grouped GEMM wants them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 
 from ...formats.checks import check_shape
 from ...formats.tiling import Shape
-from ...storage.names import role_of, split_expert
-from ..sources.schemes import Weight
+from ...storage.names import child_of, parent_of, role_of, run_of_experts, split_expert
+from ..sources.weight import Weight
 
 _STANDARD_NAMES = (
     ("gate_up_proj.weight", ("gate", "up")),
     ("gate_up_proj.weight", ("gate_up",)),
     ("down_proj.weight", ("down",)),
 )
+
+Group = list[list[Weight]]  # for each listed expert, gate before up; otherwise a single list
 
 
 @dataclass(frozen=True)
@@ -26,28 +29,51 @@ class Stack:
     experts: tuple[tuple[Weight, ...], ...]  # each expert's matrices, from its first row down
 
 
-def group_names(names: Iterable[str]) -> dict[str, list[list[str]]]:
-    """Map each output name to its source names: a list for each expert, gate before up."""
-    groups: dict[str, list[list[str]]] = {}
-    found: dict[str, dict[str, dict[int, str]]] = defaultdict(lambda: defaultdict(dict))
-    for name in names:
-        if expert := split_expert(name):
-            found[expert[0]][expert[2]][expert[1]] = name
-        else:
-            groups[name] = [[name]]
-    for parent, projections in found.items():
-        count = 1 + max(max(experts) for experts in projections.values())
-        for projection, experts in projections.items():
-            if len(experts) < count:
-                missing = next(index for index in range(count) if index not in experts)
-                raise ValueError(f"{parent}.{missing}.{projection} is missing")
-        for output, fused in _fuse(list(projections)).items():
-            if f"{parent}.{output}" in groups:
-                raise ValueError(f"{parent}.{output} is there both stacked and expert by expert")
-            groups[f"{parent}.{output}"] = [
-                [projections[p][e] for p in fused] for e in range(count)
-            ]
+def group(weights: Mapping[str, Weight]) -> dict[str, Group]:
+    """Map each name of the output to the weights of the source that make it up."""
+    groups: dict[str, Group] = {}
+    for name, members in _groups(weights):
+        if name in groups:
+            raise ValueError(f"{name} is there in two forms, such as stacked and expert by expert")
+        groups[name] = members
     return groups
+
+
+def _groups(weights: Mapping[str, Weight]) -> Iterator[tuple[str, Group]]:
+    listed: dict[str, dict[str, dict[int, Weight]]] = defaultdict(lambda: defaultdict(dict))
+    stacked: dict[str, dict[str, Weight]] = defaultdict(dict)
+    for name, weight in weights.items():
+        if expert := split_expert(name):
+            listed[expert[0]][expert[2]][expert[1]] = weight
+        elif len(weight.shape) == 3:
+            stacked[parent_of(name)][name] = weight
+        else:
+            yield name, [[weight]]
+    for parent, projections in listed.items():
+        yield from _from_list(parent, projections)
+    for parent, block in stacked.items():
+        if {"gate", "up"} <= set(map(role_of, block)):
+            for output, fused in _fuse(list(block)).items():
+                name = output if output in block else child_of(parent, output)
+                yield name, [[block[projection] for projection in fused]]
+        else:
+            yield from ((name, [[weight]]) for name, weight in block.items())
+
+
+def _from_list(
+    parent: str, projections: dict[str, dict[int, Weight]]
+) -> Iterator[tuple[str, Group]]:
+    """A grouped GEMM has one shape, so each run of experts of one width becomes its own stack."""
+    count = 1 + max(max(experts) for experts in projections.values())
+    for projection, experts in projections.items():
+        if len(experts) < count:
+            missing = next(index for index in range(count) if index not in experts)
+            raise ValueError(f"{parent}.{missing}.{projection} is missing")
+    for _, numbers in groupby(range(count), lambda e: [p[e].shape for p in projections.values()]):
+        run = list(numbers)
+        home = parent if len(run) == count else run_of_experts(parent, range(run[0], run[-1] + 1))
+        for output, fused in _fuse(list(projections)).items():
+            yield f"{home}.{output}", [[projections[p][e] for p in fused] for e in run]
 
 
 def _fuse(projections: list[str]) -> dict[str, list[str]]:
@@ -59,21 +85,27 @@ def _fuse(projections: list[str]) -> dict[str, list[str]]:
         if by_role.keys() >= set(roles)
     }
     taken = {projection for fused in outputs.values() for projection in fused}
+    if clashes := outputs.keys() & (set(projections) - taken):
+        raise ValueError(f"the experts have {min(clashes)} under two names: {sorted(projections)}")
     return outputs | {other: [other] for other in projections if other not in taken}
 
 
-def stack(name: str, group: list[list[str]], weights: Mapping[str, Weight]) -> Stack:
-    experts = tuple(tuple(weights[source] for source in expert) for expert in group)
-    members = tuple(member for expert in experts for member in expert)
+def stack(name: str, group: Group) -> Stack:
+    members = tuple(member for expert in group for member in expert)
     first = members[0]
-    if first.name == name:
-        return Stack(name, first.shape, members, tuple((matrix,) for matrix in first.experts()))
+    is_listed = split_expert(first.name) is not None
     for member in members:
-        if (member.shape, member.format) != (first.shape, first.format) or len(member.shape) != 2:
+        differs = (member.shape, member.format) != (first.shape, first.format)
+        if differs or (is_listed and len(member.shape) != 2):
             raise ValueError(f"cannot stack {_describe(member)} with {_describe(first)}")
-    shape = len(experts), len(experts[0]) * first.shape[0], first.shape[1]
+    experts = tuple(
+        sum(matrices, ())
+        for fused in group
+        for matrices in zip(*(member.matrices() for member in fused), strict=True)
+    )
+    shape = len(experts), len(group[0]) * first.shape[-2], first.shape[-1]
     check_shape(name, shape)
-    return Stack(name, shape, members, experts)
+    return Stack(name, shape if is_listed or len(first.shape) == 3 else shape[1:], members, experts)
 
 
 def _describe(weight: Weight) -> str:

@@ -1,72 +1,155 @@
-"""Telling [N, K] (PyTorch) from [K, N] (Paddle)."""
+"""Telling [N, K] (PyTorch) from [K, N] (Paddle). The evidence, strongest first:
 
-from collections.abc import Collection
+1. The weight's own scheme, scale or bias; for stacked experts, gate_up's shape beside down's.
+2. The hidden size of its part, on the axis that its role gives. This rests on a name, so where it
+   contradicts the biases of its part or the files' stated format, the weight is in dispute.
+3. The other weights of its part, of its role there, or of the whole model, if they all agree.
+4. `--layout`, which alone settles a dispute.
+5. The habit of the program that wrote the files.
 
-from ...storage.names import READS_HIDDEN, WRITES_HIDDEN, layer_of, role_of
-from ..sources.schemes import Weight
+Stacked experts are judged apart from matrices: some PyTorch models hold them as [E, K, N].
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from ...storage.manifest import LAYOUTS
+from ...storage.names import KEPT_ROLES, READS_HIDDEN, WRITES_HIDDEN, layer_of, parent_of
 from ..sources.source import Source
+from ..sources.weight import Weight
+from .parts import Part, layer_place
 
-LAYOUTS = ("nk", "kn")
+_TABLE = re.compile(r"(.*\.)?(embed_tokens|wte|tok_emb|tok_embeddings|word_embeddings)\.weight")
+_STATED = {"pt": "nk", "pd": "kn", "paddle": "kn"}
 
-
-def orient(
-    source: Source, names: Collection[str], layout: str | None
-) -> tuple[dict[str, Weight], str]:
-    """Return all weights as [N, K], and the layout of the unquantized 2-D ones.
-
-    Only for `names` must it be certain. A given `layout` overrides all evidence.
-    """
-    if layout not in (None, *LAYOUTS):
-        raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}; got {layout!r}")
-    hidden = _hidden_size(source)
-    shown = {name: _shown_layout(weight, hidden, source) for name, weight in source.weights.items()}
-    oriented = dict(source.weights)
-    layouts: dict[int, str | None] = {}
-    # Stacked experts are judged apart: some PyTorch models hold them as [E, K, N].
-    for rank in (2, 3):
-        dense = [w for w in source.weights.values() if w.format is None and len(w.shape) == rank]
-        evidence = {shown[weight.name] for weight in dense} - {None}
-        evidence = evidence or {layouts.get(2) or _writer_layout(source)}
-        layouts[rank] = layout or (evidence.pop() if len(evidence) == 1 else None)
-        for weight in dense:
-            if layouts[rank] is None and weight.name in names:
-                raise ValueError(
-                    f"cannot tell whether {weight.name} {list(weight.shape)} is [N, K], as in "
-                    "PyTorch, or [K, N], as in Paddle; pass --layout nk or --layout kn"
-                )
-            if layouts[rank] == "kn":
-                oriented[weight.name] = weight.transposed()
-    for name in names:
-        if source.weights[name].format and shown[name] == "kn" and layout != "nk":
-            raise ValueError(f"{name} seems to be [K, N], which is unsupported once quantized")
-    return oriented, layouts[2] or "nk"
+Places = Mapping[str, tuple[Part, str | None]]  # each weight's part and role
 
 
-def _hidden_size(source: Source) -> int | None:
-    norms = (t for name, t in source.tensors.items() if name.endswith("input_layernorm.weight"))
-    sizes = {tensor.shape[0] for tensor in norms if len(tensor.shape) == 1}
-    return source.config.size("hidden_size") or (sizes.pop() if len(sizes) == 1 else None)
+class Finding(NamedTuple):
+    value: str | None  # None if it could not be established
+    reason: str
 
 
-def _shown_layout(weight: Weight, hidden: int | None, source: Source) -> str | None:
-    """What the weight's own shape shows, beside its bias or the model's hidden size."""
+def is_table(name: str) -> bool:
+    """Whether this is the embedding of the tokens, which is [V, H] in every library."""
+    return _TABLE.fullmatch(name) is not None
+
+
+def orient(source: Source, places: Places, given: str | None) -> dict[str, Finding]:
+    stated = _stated(source)
+    found = _own_evidence(source, places)
+    groups: dict[tuple[Part, int], list[str]] = defaultdict(list)
+    for name, weight in source.weights.items():
+        groups[places[name][0], len(weight.shape)].append(name)
+
+    # Routers, heads and embeddings are often bare parameters that lie their own way.
+    def shown_by(names: Iterable[str]) -> set[str | None]:
+        return {found[n].value for n in names if n in found and places[n][1] not in KEPT_ROLES}
+
+    disputed = {}
+    for (_, rank), names in groups.items():
+        widths = {
+            name: layout
+            for name in names
+            if name not in found and (layout := _by_width(source.weights[name], *places[name]))
+        }
+        voters = {name: widths[name] for name in widths if places[name][1] not in KEPT_ROLES}
+        expected = shown_by(names) or ({stated} if stated and rank == 2 else set(voters.values()))
+        for name, layout in widths.items():
+            if name not in voters or expected == {layout} or _may_mix(source):
+                found[name] = Finding(layout, "by its part's hidden size")
+            else:
+                disputed[name] = "its shape contradicts the files' format or the other weights"
+
+    of_model = {
+        rank: shown_by(n for n, w in source.weights.items() if len(w.shape) == rank)
+        for rank in (2, 3)
+    }
+    settled = dict(found)
+    for (_, rank), names in groups.items():
+        of_part = shown_by(names)
+        roles = {places[name][1] for name in names} - {None}
+        of_role = {role: shown_by(n for n in names if places[n][1] == role) for role in roles}
+        agreed = of_model[rank] | ({stated} if stated and rank == 2 else set())
+        for name in (name for name in names if name not in found):
+            if name not in disputed and len(of_part) == 1:
+                settled[name] = Finding(next(iter(of_part)), "like the rest of its part")
+            elif name not in disputed and len(alike := of_role.get(places[name][1], ())) == 1:
+                settled[name] = Finding(next(iter(alike)), "like others of its role")
+            elif name not in disputed and of_model[rank] and len(agreed) == 1:
+                settled[name] = Finding(next(iter(agreed)), "like the rest of the model")
+            elif given:
+                settled[name] = Finding(given, "by --layout")
+            elif name in disputed:
+                settled[name] = Finding(None, disputed[name])
+            elif of_part:
+                settled[name] = Finding(None, "its part has weights that lie both ways")
+            else:
+                settled[name] = _by_habit(source, source.weights[name], stated, of_model[rank])
+    return settled
+
+
+def _own_evidence(source: Source, places: Places) -> dict[str, Finding]:
+    found = {}
+    recorded = source.manifest.layouts if source.manifest else {}
+    experts: dict[str, dict[str | None, Weight]] = defaultdict(dict)
+    for name, weight in source.weights.items():
+        rows, columns = weight.shape[-2:]
+        layer = layer_of(name)
+        bias = source.tensors.get(f"{layer}.bias") or source.tensors.get(f"{layer}_bias")
+        if weight.layout:
+            found[name] = Finding(weight.layout, "by its quantization")
+        elif recorded.get(name) in LAYOUTS:
+            found[name] = Finding(recorded[name], "as recorded with it")
+        elif is_table(name):
+            found[name] = Finding("nk", "as every embedding")
+        elif bias and bias.shape and (bias.shape[-1] == rows) != (bias.shape[-1] == columns):
+            found[name] = Finding("nk" if bias.shape[-1] == rows else "kn", "by its bias")
+        if len(weight.shape) == 3:
+            experts[parent_of(name)][places[name][1]] = weight
+    for block in experts.values():
+        if block.keys() == {"gate_up", "down"}:
+            (a, b), (c, d) = block["gate_up"].shape[1:], block["down"].shape[1:]
+            layout = {(2 * d, c): "nk", (d, 2 * c): "kn"}.get((a, b))
+            for weight in block.values() if layout else ():
+                found.setdefault(weight.name, Finding(layout, "by gate_up's shape beside down's"))
+    return found
+
+
+def _by_width(weight: Weight, part: Part, role: str | None) -> str | None:
     rows, columns = weight.shape[-2:]
-    if rows == columns:
+    if rows == columns or part.hidden is None or (role == "head" and layer_place(weight.name)):
         return None
-    bias, role = source.tensors.get(f"{layer_of(weight.name)}.bias"), role_of(weight.name)
-    if bias and bias.shape:
-        return {rows: "nk", columns: "kn"}.get(bias.shape[-1])
-    if hidden and role in WRITES_HIDDEN:
-        return {rows: "nk", columns: "kn"}.get(hidden)
-    if hidden and role in READS_HIDDEN:
-        return {columns: "nk", rows: "kn"}.get(hidden)
+    if role in WRITES_HIDDEN:
+        return {rows: "nk", columns: "kn"}.get(part.hidden)
+    if role in READS_HIDDEN:
+        return {columns: "nk", rows: "kn"}.get(part.hidden)
     return None
 
 
-def _writer_layout(source: Source) -> str | None:
-    if source.writer_layout:
-        return source.writer_layout
-    keys = source.config.fields.keys()
-    if keys & {"paddlenlp_version", "paddleformers_version"}:
-        return None  # these write both layouts
-    return "nk" if "transformers_version" in keys else None
+def _may_mix(source: Source) -> bool:
+    """These write both layouts, and even both in one file that says `format: pt`."""
+    return bool(source.config.fields.keys() & {"paddlenlp_version", "paddleformers_version"})
+
+
+def _stated(source: Source) -> str | None:
+    if source.manifest:
+        return source.manifest.layout
+    return None if source.writer == "pt" and _may_mix(source) else _STATED.get(str(source.writer))
+
+
+def _by_habit(
+    source: Source, weight: Weight, stated: str | None, of_model: set[str | None]
+) -> Finding:
+    if not weight.name.endswith(".weight"):  # a bare parameter follows no library's convention
+        return Finding(None, "nothing shows it")
+    if stated and (len(weight.shape) == 2 or of_model <= {stated}):
+        return Finding(stated, "by the files' format")
+    if not _may_mix(source) and of_model <= {"nk"}:
+        if "transformers_version" in source.config.fields:
+            return Finding("nk", "since transformers wrote it")
+        if weight.format:
+            return Finding("nk", "as quantized matrices usually lie")
+    return Finding(None, "nothing shows it")

@@ -10,11 +10,13 @@ WEIGHT_SUFFIXES = (".safetensors", ".pdparams")
 INDEX_SUFFIX = ".index.json"
 
 _COMPANIONS = (
-    *("config.json", "*_config.json", "configuration_*.py", "modeling_*.py"),
-    *("tokenizer*", "tokenization_*.py", "*.model", "*.tiktoken", "vocab.*", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "LICENSE*", "NOTICE*"),
+    *("config.json", "*_config.json", "params.json", "configuration*.py", "modeling*.py"),
+    *("tokenizer*", "tokenization*.py", "*processing*.py", "tekken.json", "*.model", "*.spm"),
+    *("*.tiktoken", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.*", "*LICEN[CS]E*", "*NOTICE*", "USE_POLICY*"),
 )
 _USUAL_STEMS = ("model", "model_state")
+_BESIDE_MODEL = ("adapter_", "consolidated")  # LoRA, and the same model under Mistral's names
 _NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)")
 
 
@@ -29,6 +31,7 @@ def weight_files(folder: Path) -> tuple[list[Path], dict[str, Path]]:
         if indexes := _preferred(folder, suffix + INDEX_SUFFIX):
             if len(indexes) > 1:
                 raise ValueError(f"{folder} has several indexes; name one, such as {indexes[0]}")
+            _check_index_is_current(indexes[0])
             return indexed_files(indexes[0])
         if files := _preferred(folder, suffix):
             _check_numbering(files)
@@ -48,6 +51,13 @@ def indexed_files(index: Path) -> tuple[list[Path], dict[str, Path]]:
 def other_weight_files(folder: Path, used: list[Path]) -> list[Path]:
     files = _files(folder, *(f"*{suffix}" for suffix in WEIGHT_SUFFIXES))
     return [path for path in files if path not in used]
+
+
+def left_behind(folder: Path, used: list[Path]) -> list[str]:
+    """Name the files and folders that are neither weights nor among those `used`."""
+    endings = *WEIGHT_SUFFIXES, INDEX_SUFFIX
+    paths = set(folder.glob("[!.]*")) - set(used)
+    return sorted(path.name for path in paths if not path.name.endswith(endings))
 
 
 def is_one_of_several(file: Path) -> bool:
@@ -100,9 +110,20 @@ def _files(folder: Path, *patterns: str) -> list[Path]:
 
 
 def _preferred(folder: Path, ending: str) -> list[Path]:
-    """Return the files with this ending, or only the usual one if it is there, as loaders do."""
+    """Return the files with this ending, or only the model's if it has them, as loaders do."""
     files = _files(folder, f"*{ending}")
-    return [path for path in files if path.name.removesuffix(ending) in _USUAL_STEMS] or files
+    usual = [path for path in files if path.name.removesuffix(ending) in _USUAL_STEMS]
+    return usual or [path for path in files if not path.name.startswith(_BESIDE_MODEL)] or files
+
+
+def _check_index_is_current(index: Path) -> None:
+    """Saving a model as one file over its shards leaves their index, and loaders disagree on it."""
+    single = index.with_name(index.name.removesuffix(INDEX_SUFFIX))
+    if single.is_file() and single.name not in _weight_map(index).values():
+        raise ValueError(
+            f"{index} does not list {single.name} beside it, so the two may be different models; "
+            "name the one to convert, or remove the other"
+        )
 
 
 def _weight_map(index: Path) -> dict[str, str]:
@@ -119,10 +140,12 @@ def _weight_map(index: Path) -> dict[str, str]:
 
 def _check_numbering(files: list[Path]) -> None:
     """With no index, names like model-00001-of-00003 still show that a shard is missing."""
-    if match := _NUMBERED.fullmatch(files[0].name):
+    series: dict[tuple[str, int, str, int], set[int]] = {}
+    for match in filter(None, (_NUMBERED.fullmatch(file.name) for file in files)):
         start, number, end, total = match.groups()
-        first = min(int(number), 1)
-        for index in range(first, first + int(total)):
-            shard = files[0].with_name(f"{start}{index:0{len(number)}}{end}")
-            if not shard.is_file():
-                raise FileNotFoundError(f"{shard} is missing")
+        series.setdefault((start, len(number), end, int(total)), set()).add(int(number))
+    for (start, digits, end, total), numbers in series.items():
+        first = min(*numbers, 1)
+        if missing := set(range(first, first + total)) - numbers:
+            name = f"{start}{min(missing):0{digits}}{end}"
+            raise FileNotFoundError(f"{files[0].with_name(name)} is missing")

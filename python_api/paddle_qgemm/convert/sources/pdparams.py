@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ...storage.files import DTYPES, FileTensor, refuse_lfs_pointer
+from ...storage.files import DTYPES, FileTensor, Stamp, refuse_lfs_pointer
 
 _NAME_TABLE = "StructuredToParameterName@@"
 
@@ -56,19 +56,20 @@ class _Scanner(pickle._Unpickler):
 def open_pdparams(path: Path) -> dict[str, FileTensor]:
     refuse_lfs_pointer(path)
     with path.open("rb") as file:
+        stamp = Stamp.of(file.fileno())
         try:
             state = _Scanner(file).load()
             if not isinstance(state, dict) or not all(isinstance(name, str) for name in state):
                 raise ValueError("it must hold a state dict, of tensors by name")
             state.pop(_NAME_TABLE, None)
-            return {name: _locate(path, name, value) for name, value in state.items()}
+            return {name: _locate(path, stamp, name, value) for name, value in state.items()}
         except EOFError:
             raise ValueError(f"{path} is truncated") from None
         except Exception as error:  # a damaged pickle can raise anything
             raise ValueError(f"{path} is not a readable .pdparams file: {error}") from None
 
 
-def _locate(path: Path, name: str, value: Any) -> FileTensor:
+def _locate(path: Path, stamp: Stamp, name: str, value: Any) -> FileTensor:
     array = value[1] if isinstance(value, tuple) else value  # a tensor may be (its name, array)
     if not isinstance(array, _Array):
         raise ValueError(f"{name} is not a tensor; save the model's state dict alone")
@@ -76,4 +77,5 @@ def _locate(path: Path, name: str, value: Any) -> FileTensor:
         raise ValueError(f"{name} has the unsupported dtype {array.dtype}")
     if array.fortran_order and len(array.shape) != 2:
         raise ValueError(f"{name} is in Fortran order; save a contiguous copy")
-    return FileTensor(name, path, array.span.start, array.dtype, array.shape, array.fortran_order)
+    start = array.span.start
+    return FileTensor(name, path, stamp, start, array.dtype, array.shape, array.fortran_order)

@@ -1,84 +1,20 @@
-"""Recognising how a source stores each linear weight, and reading it as values and scales."""
+"""Recognising how a source stores each linear weight, and which scale belongs to it."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from ... import formats
 from ...formats import e4m3
 from ...formats.checks import check_shape
 from ...formats.tiling import TILE, Shape, tiles
 from ...storage.files import FileTensor
-from ...storage.names import is_linear, layer_of
-from ...storage.parts import Entry
+from ...storage.names import child_of, is_linear, layer_of, scaled_weights
+from .weight import Tensors, Weight
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
-
-Tensors = dict[str, FileTensor]
-
-
-@dataclass(frozen=True)
-class Weight:
-    """A linear layer or a stack of experts, as it lies in the source."""
-
-    name: str
-    shape: Shape
-    format: str | None  # the format that its values and scales fit as they are, if quantized
-    parts: Tensors  # "values", and "scale" or "mask" where it has them
-    read_values: Callable[["Weight", range], np.ndarray] | None  # None: our own packed arrays
-    originals: tuple[FileTensor, ...]  # what to copy if it is not converted
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.originals)
-
-    def transposed(self) -> "Weight":
-        values = self.parts["values"].transposed()
-        return replace(self, shape=values.shape, parts={"values": values})
-
-    def experts(self) -> list["Weight"]:
-        if len(self.shape) == 2:
-            return [self]
-        return [
-            replace(
-                self,
-                name=f"{self.name}[{index}]",
-                shape=self.shape[1:],
-                parts={key: tensor.expert(index) for key, tensor in self.parts.items()},
-            )
-            for index in range(self.shape[0])
-        ]
-
-    def read(self, bands: range) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return the values and scales of these bands of 128 rows; no scales if unquantized."""
-        n, k = self.shape
-        rows = range(bands.start * TILE, min(bands.stop * TILE, n))
-        if self.format is None:
-            assert self.read_values
-            return self.read_values(self, rows), None
-        format = formats.get(self.format)
-        if self.read_values is None:
-            spans = zip(
-                *(format.layout((r, k)).items() for r in (rows.start, rows.stop)), strict=True
-            )
-            arrays = {
-                key: self.parts[key].read_rows(range(before.shape[0], through.shape[0]))
-                for (key, before), (_, through) in spans
-            }
-            return format.unpack(arrays, (len(rows), k))
-        scale = self.parts["scale"]
-        shape = format.scale_shape((len(rows), k))
-        first = rows.start // format.scale_block.rows
-        which = range(1) if scale.shape[0] == 1 else range(first, first + shape[0])
-        scales = scale.read_rows(which).astype(np.float32)
-        spread = np.broadcast_to(scales, (shape[0], math.prod(shape[1:]))).reshape(shape)
-        return self.read_values(self, rows), spread
-
-
-def packed_weight(name: str, entry: Entry, arrays: Tensors) -> Weight:
-    return Weight(name, entry.shape, entry.format, arrays, None, tuple(arrays.values()))
+_SCALES = (*_FLOATS, "float8_e8m0fnu")
 
 
 def take_weights(tensors: Tensors, quant_method: str | None) -> dict[str, Weight]:
@@ -100,10 +36,22 @@ def take_weights(tensors: Tensors, quant_method: str | None) -> dict[str, Weight
             weight = _floats(key, tensor.shape, {"values": tensor}, _read_plain, tensors)
         check_shape(weight.name, weight.shape)
         _refuse_asymmetry(weight.name, tensors)
+        if weight.name in weights:
+            raise ValueError(f"{weight.name} is there both as {key} and in another form")
         weights[weight.name] = weight
         for original in weight.originals:
             del tensors[original.name]
     return weights
+
+
+def mark_unused_scales(weights: dict[str, Weight], tensors: Tensors) -> None:
+    """Tell each weight of a scale that was left beside it, and refuse one that has no weight."""
+    for name in tensors:
+        owners = scaled_weights(name)
+        if owner := next((owner for owner in owners if owner in weights), None):
+            weights[owner] = replace(weights[owner], unused_scale=name)
+        elif ".weight_" in name and owners and not any(owner in tensors for owner in owners):
+            raise ValueError(f"{name} is a scale, but {owners[0]} is missing")
 
 
 def _floats(
@@ -121,12 +69,18 @@ def _floats(
         raise ValueError(f"{name} is {dtype}, which no supported quantization scheme stores")
     *experts, n, k = shape
     scale = _find_scale(name, tensors)
-    per_expert = math.prod(scale.shape) / math.prod(experts)
-    by_block = scale.shape == (*experts, tiles(n), tiles(k))
-    if by_block and (per_expert > 1 or scale.name.endswith("_inv")):
-        format, grid = "block_fp8", scale.shape
-    elif per_expert == 1 or scale.shape in ((*experts, n), (*experts, n, 1)):
-        format, grid = "fp8", (*experts, int(per_expert), 1)
+    per_expert = math.prod(scale.shape) // math.prod(experts)
+    blocks, layout = (tiles(n), tiles(k)), None
+    # ModelOpt gives its block scales the shape [N / 128, 1, K / 128, 1].
+    by_block = scale.shape in ((*experts, *blocks), (*experts, blocks[0], 1, blocks[1], 1))
+    by_channel = [(*experts, *s) for c in (n, k) for s in ((c,), (c, 1), (1, c))]
+    if by_block and (per_expert > 1 or not scale.name.endswith("_scale")):
+        format, grid = "block_fp8", (*experts, *blocks)
+    elif math.prod(scale.shape) == math.prod(experts):
+        format, grid = "fp8", (*experts, 1, 1)
+    elif scale.shape in by_channel:
+        format, grid = "fp8", (*experts, per_expert, 1)
+        layout = _layout_by_channel_scale(scale.shape[len(experts) :], n, k)
     else:
         raise ValueError(
             f"{scale.name} is {list(scale.shape)} for a weight of {list(shape)}: unsupported block "
@@ -134,7 +88,14 @@ def _floats(
         )
     originals = (*parts.values(), scale)
     parts = {**parts, "scale": replace(scale, shape=grid)}
-    return Weight(name, shape, format, parts, read_values, originals)
+    return Weight(name, shape, format, parts, read_values, originals, layout)
+
+
+def _layout_by_channel_scale(scale: Shape, rows: int, columns: int) -> str | None:
+    """There is a scale for each output channel. For a square weight, the scale's own axes tell."""
+    if rows != columns:
+        return "nk" if math.prod(scale) == rows else "kn"
+    return None if len(scale) == 1 else "nk" if scale[0] == rows else "kn"
 
 
 def _compressed_two_four(name: str, tensors: Tensors) -> Weight:
@@ -144,6 +105,9 @@ def _compressed_two_four(name: str, tensors: Tensors) -> Weight:
         raise ValueError(f"{mask.name} is not the 2:4 mask of {values.name}")
     parts = {"values": values, "mask": mask}
     weight = _floats(name, (*rows, 2 * half), parts, _read_two_four, tensors)
+    if weight.layout == "kn":
+        raise ValueError(f"{weight.parts['scale'].name} is not per output channel of {name}")
+    weight = replace(weight, layout="nk")
     size = tensors.get(f"{layer_of(name)}.shape")
     return replace(weight, originals=(*weight.originals, size)) if size else weight
 
@@ -180,15 +144,16 @@ def _int4(
             f"int4 scales must be per group of {TILE} or per channel"
         )
     parts = {"values": values, "scale": scale}
-    return Weight(name, shape, "w4a8", parts, read_values, (values, scale))
+    return Weight(name, shape, "w4a8", parts, read_values, (values, scale), "nk")
 
 
 def _find_scale(name: str, tensors: Tensors) -> FileTensor:
     # Despite its name, weight_scale_inv multiplies.
-    scale = tensors.get(f"{name}_scale_inv") or tensors.get(f"{name}_scale")
+    spellings = f"{name}_scale_inv", f"{name}_scale", child_of(layer_of(name), "scale")
+    scale = next((tensors[key] for key in spellings if key in tensors), None)
     if scale is None:
         raise ValueError(f"{name} is quantized, but has no {name}_scale or {name}_scale_inv")
-    if scale.dtype.name not in _FLOATS:
+    if scale.dtype.name not in _SCALES:
         raise ValueError(f"{scale.name} is {scale.dtype}: unsupported; scales must be floats")
     return scale
 

@@ -6,38 +6,63 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from ...storage.files import FileTensor, open_safetensors
-from ...storage.manifest import MANIFEST, UNFINISHED, read_manifest
-from ...storage.parts import is_part_name, read_part
+from ...storage.files import Stamp, open_safetensors
+from ...storage.manifest import MANIFEST, UNFINISHED, Manifest, read_manifest
+from ...storage.names import some
+from ...storage.parts import is_part_name, read_parts
 from . import listing, schemes
 from .config import Config
 from .pdparams import open_pdparams
+from .quantization import Quantization
+from .weight import Tensors, Weight
+
+MAX_TENSORS = 1_000_000  # an int4 model of 61 layers with 384 experts has 210,000
 
 
 @dataclass
 class Source:
     path: Path  # the folder or file that was named
     config: Config
-    companions: list[Path]
-    files: list[Path]
-    weights: dict[str, schemes.Weight]  # in the orientation that the files have
-    tensors: dict[str, FileTensor]  # all that are not part of a weight
-    writer_layout: str | None  # what the program that wrote the files implies: "nk" or "kn"
+    quantization: Quantization
+    companions: dict[Path, Stamp]
+    files: list[Path] = field(default_factory=list)
+    weights: dict[str, Weight] = field(default_factory=dict)  # as they lie in the files
+    tensors: Tensors = field(default_factory=dict)  # all that are not part of a weight
+    writer: str | None = None  # the `format` that all its files state, such as "pt"
+    manifest: Manifest | None = None  # if we wrote it
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_one_shard(self) -> bool:
+        return self.path.is_file() and listing.is_one_of_several(self.path)
+
+    def stamps(self) -> dict[Path, Stamp]:
+        """What its files were like when they were opened."""
+        originals = (tensor for weight in self.weights.values() for tensor in weight.originals)
+        return {t.path: t.stamp for t in (*originals, *self.tensors.values())} | self.companions
 
 
 def open_source(name: str) -> Source:
     """Read the headers of a folder, a file of weights, an index or a model on the hub."""
     path = listing.locate(name)
     folder = path if path.is_dir() else path.parent
-    config, companions = Config(folder), listing.companions(folder)
+    companions = {file: Stamp.of(file) for file in listing.companions(folder)}
+    config = Config.read(folder / "config.json")
+    source = Source(path, config, Quantization(config), companions)
     if _is_converted(path):
-        source = _open_converted(folder, config, companions)
+        source.path = folder
+        _read_converted(source)
     else:
-        source = _open_foreign(path, config, companions)
+        _read_foreign(source)
+    source.weights |= schemes.take_weights(source.tensors, source.quantization.method)
+    schemes.mark_unused_scales(source.weights, source.tensors)
+
     if path.is_dir() and (others := listing.other_weight_files(folder, source.files)):
         source.notes.append(f"not part of the model, and not read: {', '.join(map(str, others))}")
-    if path.is_file() and listing.is_one_of_several(path):
+    is_whole_folder = path.is_dir() or path.name.endswith(listing.INDEX_SUFFIX)
+    if is_whole_folder and (left := listing.left_behind(folder, [*companions, folder / MANIFEST])):
+        source.notes.append(f"not copied from {folder}: {', '.join(left)}")
+    if source.is_one_shard:
         source.notes.append(f"{path} is one shard of several; for the whole model, name its folder")
     return source
 
@@ -48,55 +73,51 @@ def _is_converted(path: Path) -> bool:
     return path.name == MANIFEST or is_part_name(path.name)
 
 
-def _open_foreign(path: Path, config: Config, companions: list[Path]) -> Source:
+def _read_foreign(source: Source) -> None:
+    path, tensors = source.path, source.tensors
     if path.is_dir():
-        files, places = listing.weight_files(path)
+        source.files, places = listing.weight_files(path)
     elif path.name.endswith(listing.INDEX_SUFFIX):
-        files, places = listing.indexed_files(path)
+        source.files, places = listing.indexed_files(path)
     elif path.suffix in listing.WEIGHT_SUFFIXES:
-        files, places = [path], {}
+        source.files, places = [path], {}
     else:
         raise ValueError(f"{path} must be a folder, or a .safetensors, .pdparams or index file")
 
-    tensors, writer = _read_headers(files, places)
-    weights = schemes.take_weights(tensors, config.quant_method)
-    layout = {"pt": "nk", "pd": "kn", "paddle": "kn"}.get(writer)
-    return Source(path, config, companions, files, weights, tensors, layout)
-
-
-def _read_headers(files: list[Path], places: dict[str, Path]) -> tuple[dict[str, FileTensor], str]:
-    tensors: dict[str, FileTensor] = {}
-    for file in files:
+    writers, stale = set(), []
+    for file in source.files:
         if file.suffix == ".pdparams":
             found, metadata = open_pdparams(file), {"format": "pd"}
         else:
             found, metadata = open_safetensors(file)
+        writers.add(str(metadata.get("format", "")))
         for name, tensor in found.items():
             if places.get(name, file) != file:
-                continue
-            if name in tensors:
+                stale.append(f"{name} in {file}")
+            elif name in tensors:
                 raise ValueError(f"{name} is in both {tensors[name].path} and {file}")
-            # Paddle stores bfloat16 as uint16.
-            is_bfloat16 = tensor.dtype == np.uint16
-            tensors[name] = (
-                replace(tensor, dtype=np.dtype(ml_dtypes.bfloat16)) if is_bfloat16 else tensor
-            )
+            elif tensor.dtype == np.uint16:  # that is how Paddle stores bfloat16
+                tensors[name] = replace(tensor, dtype=np.dtype(ml_dtypes.bfloat16))
+            else:
+                tensors[name] = tensor
+        if max(len(tensors), len(places)) > MAX_TENSORS:
+            raise ValueError(f"{path} has more than {MAX_TENSORS:,} tensors, which is the limit")
     if missing := places.keys() - tensors.keys():
         raise ValueError(f"{places[min(missing)]} lacks {min(missing)}, which the index puts there")
-    return tensors, metadata.get("format", "")
+    if stale:
+        source.notes.append(f"not read, since the index puts it in another file: {some(stale)}")
+    stated = writers - {""}
+    source.writer = stated.pop() if len(stated) == 1 else None
 
 
-def _open_converted(folder: Path, config: Config, companions: list[Path]) -> Source:
+def _read_converted(source: Source) -> None:
     """Our own format is a source too, so that calibrated weights can be sharded later."""
-    manifest = read_manifest(folder)
-    files = [folder / name for name in manifest.files]
-    weights: dict[str, schemes.Weight] = {}
-    tensors: dict[str, FileTensor] = {}
-    for part in map(read_part, files):
-        tensors |= part.tensors
+    folder = source.path
+    source.manifest = manifest = read_manifest(folder)
+    source.files = [folder / name for name in manifest.files]
+    for part in read_parts(folder, manifest):
+        source.tensors |= part.tensors
         for name, entry in part.entries.items():
             if manifest.ranks > 1 or not entry.shard.is_whole():
                 raise ValueError(f"{folder} is sharded; convert the checkpoint that it came from")
-            weights[name] = schemes.packed_weight(name, entry, part.arrays[name])
-    weights |= schemes.take_weights(tensors, config.quant_method)
-    return Source(folder, config, companions, files, weights, tensors, manifest.layout)
+            source.weights[name] = Weight.packed(name, entry, part.arrays[name])

@@ -1,0 +1,187 @@
+"""Checking what config.json says of a model against the weights that were found.
+
+Each check raises if something is missing or would be misread, and yields what the user must know.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from ...storage.names import (
+    child_of,
+    layer_of,
+    list_of_experts,
+    parent_of,
+    role_of,
+    scaled_weights,
+    some,
+    split_expert,
+)
+from ..sources.source import Source
+from .experts import Group, Stack
+from .parts import Parts
+
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_ROUTERS = ("gate", "gate.wg", "router", "router.layer")
+_ACTIVATION_KEYS = ("hidden_activation", "hidden_act")
+_ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish", "swiglu"), "swiglu"),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "geglu_tanh"),
+    "swigluoai": "swiglu_oai",
+}
+
+
+def check(
+    source: Source, parts: Parts, groups: Mapping[str, Group], packed: Mapping[str, Stack]
+) -> list[str]:
+    experts = {name: stack for name, stack in packed.items() if len(stack.shape) == 3}
+    return [
+        *_sizes(source, parts),
+        *_expert_counts(source, parts, groups),
+        *_exclusions(source),
+        *_expert_forms(source, experts),
+        *(_activation(parts) if experts else ()),
+    ]
+
+
+def _sizes(source: Source, parts: Parts) -> Iterator[str]:
+    config = parts.text.config
+    if (hidden := config.size("hidden_size")) and hidden != parts.text.hidden:
+        yield f"{config.path} has hidden_size {hidden}, but the norms have {parts.text.hidden}"
+    # ALBERT's layers share weights, and LongCat's num_hidden_layers counts each of them twice.
+    count = config.size("num_hidden_groups", "num_layers", "num_hidden_layers")
+    if count is None or not parts.unnamed or source.is_one_shard:
+        return
+    stack = max(parts.unnamed, key=lambda stack: len(parts.layers[stack]))
+    found = parts.layers[stack]
+    if (missing := next(n for n in range(len(found) + 1) if n not in found)) < count:
+        raise ValueError(
+            f"{config.path} counts {count} layers, but {child_of(stack, str(missing))} is missing"
+        )
+    extra = config.fields.get("num_nextn_predict_layers")
+    if len(found) > count + (extra if isinstance(extra, int) else 0):
+        yield f"{config.path} counts {count} layers, but {stack} has {len(found)}"
+
+
+def _expert_counts(source: Source, parts: Parts, groups: Mapping[str, Group]) -> Iterator[str]:
+    runs: dict[str, dict[int, int]] = defaultdict(dict)  # by list and first expert, their number
+    for name, group in groups.items():
+        first = group[0][0]
+        if len(first.shape) == 3 or split_expert(first.name):
+            parent, start = list_of_experts(parent_of(name))
+            runs[parent][start] = first.shape[0] if len(first.shape) == 3 else len(group)
+    for parent, sizes in runs.items():
+        if re.search(r"\wexperts$", parent):  # shared experts and the like have other keys
+            continue
+        config, count = parts.of(f"{parent}.weight").config, sum(sizes.values())
+        stated = _stated_counts(config.fields)
+        allowed = {n for counts in stated.values() for n in (*counts, sum(counts))}
+        if stated and count not in allowed:
+            key = min(stated)
+            raise ValueError(
+                f"{parent} has {count} experts, but {config.path} has {key} {config.fields[key]}"
+            )
+        # With several kinds of experts, or with experts that have no weights, routers differ.
+        has_kinds = len(sizes) > 1 or any(len(counts) > 1 for counts in stated.values())
+        if has_kinds or config.fields.get("zero_expert_num"):
+            continue
+        for name in (child_of(p, r) for p in (parent, parent_of(parent)) for r in _ROUTERS):
+            router = source.weights.get(f"{name}.weight")
+            if router and len(router.shape) == 2 and count not in router.shape:
+                raise ValueError(
+                    f"{parent} has {count} experts, but its router {router.name} is "
+                    f"{list(router.shape)}"
+                )
+    if several := [parent for parent, sizes in runs.items() if len(sizes) > 1]:
+        yield (
+            f"the experts of {some(several)} have several widths; each run of one width is named "
+            "by its first and last expert, and needs a QuantMoE of its own"
+        )
+    if (
+        not runs
+        and not source.is_one_shard
+        and (stated := _stated_counts(parts.text.config.fields))
+    ):
+        yield f"{source.config.path} has {min(stated)}, but no weights of experts were recognised"
+
+
+def _stated_counts(fields: Mapping[str, object]) -> dict[str, list[int]]:
+    """A list counts the experts of each kind, or of each layer."""
+    stated = {}
+    for key in _EXPERT_COUNTS:
+        value = fields.get(key)
+        values = value if isinstance(value, list) else [value]
+        if counts := [int(n) for n in values if isinstance(n, int | float) and 1 < n < 1 << 31]:
+            stated[key] = counts
+    return stated
+
+
+def _exclusions(source: Source) -> Iterator[str]:
+    foreign = [w for w in source.weights.values() if w.format and not w.entry]
+    origins = defaultdict(list)
+    for weight in foreign:
+        if origin := source.quantization.excluding(layer_of(weight.name)):
+            origins[origin].append(weight.name)
+    for origin, names in origins.items():
+        yield f"quantized in the source, although {origin} lists it: {some(names)}"
+
+
+def _expert_forms(source: Source, experts: Mapping[str, Stack]) -> Iterator[str]:
+    blocks: dict[str, dict[str | None, Stack]] = defaultdict(dict)
+    for name, stack in experts.items():
+        blocks[parent_of(name)][role_of(name)] = stack
+    for block in blocks.values():
+        if (gate_up := block.get("gate_up")) is None:
+            continue
+        if source.config.of_text_model().fields.get("model_type") == "gpt_oss":
+            raise ValueError(
+                f"{gate_up.name}: gpt-oss interleaves gate and up, which is unsupported"
+            )
+        count, n, k = gate_up.shape
+        if n % 2:
+            raise ValueError(f"{gate_up.name} has an odd number of channels: it is not gate and up")
+        if (down := block.get("down")) and down.shape != (count, k, n // 2):
+            raise ValueError(
+                f"{down.name} is {list(down.shape)}, which does not go with {gate_up.name} "
+                f"{list(gate_up.shape)}"
+            )
+    if odd := [p for p, block in blocks.items() if block.keys() != {"gate_up", "down"}]:
+        yield f"QuantMoE takes gate_up and down, which is not what is packed of {some(odd)}"
+
+    layers = {layer_of(member.name) for stack in experts.values() for member in stack.members}
+    biases = [name for name in source.tensors if re.sub(r"[._]bias$", "", name) in layers]
+    if biases:
+        yield (
+            f"the experts have biases, which are copied: {some(biases)}; give them to QuantMoE "
+            "as gate_up_bias and down_bias"
+        )
+    if unknown := [
+        name
+        for name, tensor in source.tensors.items()
+        if len(tensor.shape) > 1 and ".experts." in name and "bias" not in name
+        if "_scale" not in name and not scaled_weights(name) and tensor.nbytes
+        if not name.endswith("_zero_point")
+    ]:
+        yield f"named like experts, but of no known form, and so copied: {some(unknown)}"
+
+
+def _activation(parts: Parts) -> Iterator[str]:
+    config = parts.text.config
+    key = next((key for key in _ACTIVATION_KEYS if config.fields.get(key)), None)
+    options = {key: "activation"} if key else {}
+    if config.fields.get("swiglu_alpha"):  # its models state a hidden_act that they do not use
+        options = {"swiglu_alpha": "activation"}
+    options |= {k: "limit" for k, value in config.fields.items() if "swiglu_limit" in k and value}
+    for key, option in options.items():
+        value = setting = config.fields[key]
+        if key == "swiglu_alpha":
+            setting = "swiglu_oai" if value == 1.702 else None
+        elif option == "activation":
+            setting = _ACTIVATIONS.get(str(value))
+        claim = f"{config.path} has {key} {value!r}"
+        if setting is None:
+            yield f"{claim}, which QuantMoE cannot compute; use the experts with pq.matmul"
+        elif isinstance(setting, list):
+            yield f"{claim}, so give each layer's QuantMoE its own {option}="
+        elif setting != "swiglu":
+            yield f"{claim}, so the experts need QuantMoE(..., {option}={setting!r})"
