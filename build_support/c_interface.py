@@ -13,7 +13,7 @@ from typing import Any
 from .libraries import IN_TREE, ROOT
 
 BUILT = IN_TREE / "libqgemm.so"
-HEADERS = ("qgemm.h", "qgemm_quantize.h", "qgemm_moe.h", "qgemm_tuning.h")
+HEADERS = ("qgemm.h", "qgemm_quantize.h", "qgemm_moe.h", "qgemm_tuning.h", "qgemm_pack.h")
 MAX_PLANS = 1024  # far more than any problem has
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}

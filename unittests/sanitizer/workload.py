@@ -9,7 +9,8 @@ import numpy as np
 
 from build_support import for_racecheck
 from build_support.c_interface import describe, dtype_code, enumerator, members, structure
-from support import c_interface, reference, variants
+from paddle_qgemm import formats
+from support import c_interface, c_packing, reference, variants
 from support.accuracy import assert_same_bits
 from support.c_blocks import Block, BlockCase
 from support.c_interface import Gemm, library
@@ -140,6 +141,14 @@ def unfused_steps(gpu, rng, granularity, dtype, k, id_dtype):
         assert (out.read().astype(FP32) == held.reshape(tokens, -1).sum(1, keepdims=True)).all()
 
 
+def packing(gpu, rng, format, shape, dtype, transposed):
+    weight = rng.standard_normal(shape).astype(dtype)
+    c_packing.run_and_check(gpu, weight, format, transposed=transposed, prune=True)
+    if formats.get(format).sparse:
+        mask = np.broadcast_to(np.arange(shape[-1]) % 2 == 0, shape)
+        c_packing.run_and_check(gpu, weight, format, transposed=transposed, mask=mask)
+
+
 def steps(tool):
     """Every GEMM kernel; the block's paths; the edges of every buffer; then the small kernels."""
     rows = 45 if tool == "racecheck" else 261  # racecheck records every access, which is slow
@@ -170,6 +179,10 @@ def steps(tool):
             yield partial(
                 unfused_steps, granularity=granularity, dtype=dtype, k=k, id_dtype=id_dtype
             )
+
+    for format, dtype in itertools.product(formats.NAMES, (BF16, FP16, FP32)):
+        for shape, transposed in [((2, 131, 133), False), ((1, 7, 257), True)]:
+            yield partial(packing, format=format, shape=shape, dtype=dtype, transposed=transposed)
 
     for format in FORMATS:  # several tiles for a CTA
         yield partial(gemm, case=Case(format, "offsets", (17,) * 300, n=64, k=16, spare=0))

@@ -56,6 +56,7 @@ FORMAT = Format(
     bytes_per_weight=1,
     x_granularity="block",
     sums_in_fp32=True,
+    packs_on_gpu=True,
     quantize=quantize,
     dequantize=dequantize,
     layout=layout,

@@ -73,6 +73,11 @@ def check_scales(scales: np.ndarray, shape: Shape) -> None:
     check_array("scales", scales, ArraySpec(shape, ("float32",)))
 
 
+def fits_bfloat16(scales: np.ndarray) -> bool:
+    """Whether each of these float32 numbers is exactly a bfloat16."""
+    return not (scales.view(np.uint32) & 0xFFFF).any()
+
+
 def check_packed(arrays: Mapping[str, np.ndarray], layout: dict[str, ArraySpec]) -> None:
     if arrays.keys() != layout.keys():
         raise ValueError(f"arrays must have the keys {sorted(layout)}; got {sorted(arrays)}")

@@ -64,6 +64,7 @@ FORMAT = Format(
     row_major=True,
     bytes_per_weight=1,
     sums_in_fp32=False,
+    packs_on_gpu=True,
     quantize=quantize,
     dequantize=dequantize,
     layout=layout,

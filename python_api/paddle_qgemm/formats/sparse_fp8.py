@@ -33,7 +33,7 @@ def quantize(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Keep what `prune` or `mask` selects; with neither, the weight must be 2:4 already."""
     check_weight(weight)
-    _check_pruning(prune, mask, weight.shape)
+    check_pruning(prune, mask, weight.shape)
     values = np.empty(weight.shape, e4m3.DTYPE)
     scales = np.empty(scale_shape(weight.shape), np.float32)
     for rows in row_chunks(weight.shape):
@@ -51,7 +51,7 @@ def quantize(
     return values, scales
 
 
-def _check_pruning(prune: str | None, mask: np.ndarray | None, shape: Shape) -> None:
+def check_pruning(prune: str | None, mask: np.ndarray | None, shape: Shape) -> None:
     if prune not in (None, "magnitude"):
         raise ValueError(f"prune must be 'magnitude' or None; got {prune!r}")
     if mask is None:
@@ -158,6 +158,7 @@ FORMAT = Format(
     needs_x_scale=False,
     sums_in_fp32=False,
     can_promote=False,
+    packs_on_gpu=True,
     quantize=quantize,
     dequantize=dequantize,
     layout=layout,

@@ -45,6 +45,7 @@ class Format:
         needs_x_scale: whether unscaled activations are refused.
         sums_in_fp32: whether the sum always moves from the tensor core to FP32 every 128 of K.
         can_promote: whether `promote=True`, which asks for such a sum, is accepted.
+        packs_on_gpu: whether gpu_kernels/pack/ makes it too. If not, a GPU tensor goes to the host.
         quantize: rounds a floating-point weight to values and scales.
         dequantize: turns values and scales into a float32 weight.
         layout: the arrays that the kernels read, by name: "data", "scale" and perhaps "meta".
@@ -63,6 +64,7 @@ class Format:
     needs_x_scale: bool = True
     sums_in_fp32: bool
     can_promote: bool = True
+    packs_on_gpu: bool = False
     quantize: Callable[..., Quantized]
     dequantize: Callable[[np.ndarray, np.ndarray], np.ndarray]
     layout: Callable[[Shape], dict[str, ArraySpec]]

@@ -12,6 +12,7 @@ from .checks import (
     check_weight,
     finite_rows,
     first_position,
+    fits_bfloat16,
 )
 from .e4m3 import MIN_AMAX
 from .tiling import TILE, ArraySpec, Shape, bands, pad, row_chunks, tiles
@@ -50,6 +51,7 @@ def choose_scales(groups: np.ndarray) -> np.ndarray:
     for index in range(len(_REACHES)):
         steps = groups / candidates[..., index, None]
         steps -= round_to_int4(steps)
+        # gpu_kernels/pack/to_int4.cuh adds these squares in the same order.
         errors[..., index] = np.einsum("...k,...k->...", steps, steps)
     errors *= np.square(candidates / amax[..., None])  # relative, so that no square underflows
     return np.take_along_axis(candidates, errors.argmin(axis=-1)[..., None], axis=-1)[..., 0]
@@ -116,8 +118,7 @@ def _check_group_size(scales: Shape, values: Shape) -> None:
 def _pack_scales(scales: np.ndarray) -> np.ndarray:
     *experts, n, groups = scales.shape
     tiled = pad(scales, tiles(n) * TILE, groups).reshape(*experts, -1, TILE, groups)
-    fits_bfloat16 = not (tiled.view(np.uint32) & 0xFFFF).any()
-    dtype = ml_dtypes.bfloat16 if fits_bfloat16 else np.float32
+    dtype = ml_dtypes.bfloat16 if fits_bfloat16(tiled) else np.float32
     return np.ascontiguousarray(tiled.swapaxes(-1, -2), dtype)
 
 
@@ -141,6 +142,7 @@ FORMAT = Format(
     scale_block=PER_GROUP,
     bytes_per_weight=1 / 2 + 2 / TILE,  # a nibble, and its share of a bfloat16 scale
     sums_in_fp32=True,
+    packs_on_gpu=True,
     quantize=quantize,
     dequantize=dequantize,
     layout=layout,

@@ -4,11 +4,13 @@ The operators check dtypes, devices and sizes; Paddle hides strides from them, a
 know what the caller meant.
 """
 
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
 import paddle
 from paddle import Tensor
+from paddle.framework import core
 from paddle.pir import Value
 
 from ..formats.tiling import Shape
@@ -81,13 +83,27 @@ def contiguous(name: str, tensor: Any) -> Any:
     if not is_strided(name, tensor):
         return tensor
     if 0 in tensor.shape:  # Paddle calls an empty tensor contiguous if its strides equal its shape
-        return paddle._C_ops.as_strided(tensor, list(tensor.shape), list(tensor.shape), 0)
+        return _view(paddle._C_ops.as_strided, tensor, list(tensor.shape), list(tensor.shape), 0)
     # contiguous() works in place, and would cut the caller's view loose from its buffer.
-    second_view = paddle._C_ops.transpose(tensor, list(range(tensor.ndim)))
+    second_view = _view(paddle._C_ops.transpose, tensor, list(range(tensor.ndim)))
     try:
         return second_view.contiguous()
     except RuntimeError as error:  # a device without Paddle's kernel for such copies
         raise _strided_error(name, tensor) from error
+
+
+def transposed(tensor: Any) -> Any:
+    """Return a view with the last two axes swapped."""
+    *leading, rows, columns = range(tensor.ndim)
+    return _view(paddle._C_ops.transpose, tensor, [*leading, columns, rows])
+
+
+def _view(operator: Callable[..., Any], *arguments: Any) -> Any:
+    """At some of its levels, AMP would cast the input even of an operator that makes a view."""
+    if core._get_amp_attrs()._amp_level == core.AmpLevel.O0:
+        return operator(*arguments)
+    with paddle.amp.auto_cast(False):
+        return operator(*arguments)
 
 
 def _strided_error(name: str, tensor: Any) -> ValueError:

@@ -9,6 +9,8 @@ from .. import formats
 from ..formats.checks import FLOAT_DTYPES, check_scales, check_shape
 from ..formats.tiling import ALIGNMENT, Shape
 from ..formats.traits import PER_CHANNEL
+from . import gpu_packing
+from .devices import current_place
 from .tensors import to_numpy, to_paddle
 from .weight import PackedWeight
 
@@ -20,7 +22,7 @@ def pack_weight(
     prune: str | None = None,
     mask: np.ndarray | paddle.Tensor | None = None,
 ) -> PackedWeight:
-    """Quantize and pack a weight.
+    """Quantize and pack a weight. A GPU tensor is packed on its GPU, to the same bytes.
 
     Args:
         weight: floating point, [N, K] or [E, N, K]. That of a `paddle.nn.Linear` is [K, N].
@@ -30,12 +32,14 @@ def pack_weight(
             weight must be 2:4 sparse already.
     """
     traits = formats.get(format)
+    if not traits.sparse and (prune is not None or mask is not None):
+        sparse = " or ".join(map(repr, formats.SPARSE_NAMES))
+        raise ValueError(f"prune and mask go with format {sparse} only; got {format!r}")
+    if gpu_packing.takes_weight(weight, traits):
+        return gpu_packing.pack_weight(weight, traits, prune, mask)
     options: dict[str, Any] = {}
     if traits.sparse:
         options = {"prune": prune, "mask": None if mask is None else to_numpy(mask)}
-    elif prune is not None or mask is not None:
-        sparse = " or ".join(map(repr, formats.SPARSE_NAMES))
-        raise ValueError(f"prune and mask go with format {sparse} only; got {format!r}")
     values, scales = traits.quantize(to_numpy(weight), **options)
     return pack_arrays(values, scales, format)
 
@@ -60,7 +64,10 @@ def pack_quantized(
     scale_shape = traits.scale_shape(shape)
     is_packed = traits.row_major and shape[-1] % ALIGNMENT == 0
     if not (is_packed and _is_usable(values, paddle.float8_e4m3fn, shape)):
-        return pack_arrays(to_numpy(values), _host_scales(scales, scale_shape, traits), format)
+        host_scales = _host_scales(scales, scale_shape, traits)
+        if host_scales.shape == scale_shape and gpu_packing.takes_values(values, traits):
+            return gpu_packing.pack_values(values, host_scales, traits)
+        return pack_arrays(to_numpy(values), host_scales, format)
 
     if not _is_usable(scales, paddle.float32, scale_shape):
         host_scales = _host_scales(scales, scale_shape, traits)
@@ -83,7 +90,7 @@ def _is_usable(tensor: Any, dtype: paddle.dtype, shape: Shape) -> bool:
         isinstance(tensor, paddle.Tensor)
         and (tensor.dtype, tuple(tensor.shape)) == (dtype, shape)
         and tensor.is_contiguous()
-        and tensor.place == paddle.framework._current_expected_place_()
+        and tensor.place == current_place()
     )
 
 

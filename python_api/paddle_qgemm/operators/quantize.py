@@ -3,7 +3,7 @@
 import paddle
 
 from . import native
-from .arguments import contiguous
+from .arguments import contiguous, transposed
 from .static import untranslated
 
 
@@ -48,16 +48,13 @@ def quantize(
         return native.run("qgemm_quantize", x, static, counts, "static", False, False)[0], scale
 
     # A static graph has no strides, so there the order cannot be told and stays row-major.
-    transposed = (
+    column_major = (
         scale_order == "column"
         and granularity == "block"
         and paddle.in_dynamic_mode()
         and x.ndim > 1
     )
     xq, xs = native.run(
-        "qgemm_quantize", x, None, counts, granularity, transposed, bool(power_of_two)
+        "qgemm_quantize", x, None, counts, granularity, column_major, bool(power_of_two)
     )
-    if transposed:
-        last = xs.ndim - 1
-        xs = paddle._C_ops.transpose(xs, [*range(last - 1), last, last - 1])
-    return xq, xs
+    return xq, transposed(xs) if column_major else xs

@@ -1,0 +1,66 @@
+// The C interface that makes packed weights. The conventions are those of qgemm.h.
+//
+// qgemm_quantize_weight rounds a weight to values and scales, and qgemm_pack lays those out. Both
+// give the bytes of python_api/paddle_qgemm/formats/. Neither takes QGEMM_W4A8_SGLANG.
+//
+// Values are FP8, or for QGEMM_W4A8 int8 from -8 to 7. Scales are contiguous: [E, N], or
+// [E, T(N), T(K)] for QGEMM_BLOCK_FP8, or [E, N, T(K)] for QGEMM_W4A8.
+#pragma once
+
+#include "qgemm.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// An array of [E, N, K]. A stride counts elements.
+typedef struct {
+  const void* data;
+  int64_t expert_stride, row_stride, column_stride;
+} qgemm_matrices;
+
+typedef struct {
+  qgemm_format format;
+  int32_t experts, n, k;
+
+  qgemm_matrices weight;
+  qgemm_dtype weight_dtype;
+
+  // QGEMM_SPARSE_FP8 keeps the non-zeros, unless one of these two says what to keep.
+  int32_t prune;        // the two largest magnitudes of every four; of equal ones, the earlier
+  qgemm_matrices mask;  // where these bytes are not zero
+
+  // [E, N, K rounded up to QGEMM_ALIGNMENT]. For QGEMM_FP8 and QGEMM_BLOCK_FP8, these two are the
+  // packed weight already.
+  void* values;
+  float* scales;
+
+  // Set to 1 if a weight is not finite, or more than two of four are kept; otherwise to 0.
+  int32_t* refused;
+} qgemm_quantize_weight_args;
+
+const char* qgemm_quantize_weight(const qgemm_quantize_weight_args* args, void* stream);
+
+typedef struct {
+  qgemm_format format;
+  int32_t experts, n, k;
+
+  qgemm_matrices values;
+  const float* scales;
+
+  // As qgemm_matmul reads them. QGEMM_FP8 and QGEMM_BLOCK_FP8 get rows of K rounded up to
+  // QGEMM_ALIGNMENT; their scales serve as they are, so scales and w_scale may be NULL.
+  void* w;
+  void* w_meta;
+  void* w_scale;
+  qgemm_dtype w_scale_dtype;  // QGEMM_FP32, or for QGEMM_W4A8 also QGEMM_BF16
+
+  // Set to 1 if a value is NaN or no int4, or a sparse weight is not 2:4; otherwise to 0.
+  int32_t* refused;
+} qgemm_pack_args;
+
+const char* qgemm_pack(const qgemm_pack_args* args, void* stream);
+
+#ifdef __cplusplus
+}
+#endif
