@@ -21,8 +21,7 @@ from paddle_qgemm.cli.measure import method
 from .harness import ours
 from .harness.cases import Case
 from .harness.costs.problems import Shape, plan_members, shapes, sizes_of
-from .harness.launch import multiprocessors, our_library
-from .harness.packing import Weights
+from .harness.launch import Weights, multiprocessors, our_library
 from .harness.problem import Problem
 from .harness.timing import Rotation, median_us
 

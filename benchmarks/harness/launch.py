@@ -10,7 +10,9 @@ from torch import Tensor
 
 from build_support.c_interface import Library, dtype_code, enumerator, structure
 
-from .packing import STRIDED, Weights
+Weights = dict[str, Tensor]
+
+STRIDED = ("fp8", "block_fp8")  # the formats whose scales are found by their strides
 
 
 @functools.cache

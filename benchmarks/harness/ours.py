@@ -10,14 +10,14 @@ from build_support.c_interface import Library, dtype_code, enumerator, structure
 
 from .cases import FORMATS
 from .contender import Call, Contender
-from .launch import Launch, multiprocessors, name_of, our_library, scales, weight_members
-from .packing import PACKERS, Weights, sglang_problem_sizes
+from .launch import Launch, Weights, multiprocessors, name_of, our_library, scales, weight_members
+from .packing import pack, sglang_problem_sizes
 from .problem import BF16, Problem
 
 
 @functools.lru_cache(maxsize=1)
 def _packed(p: Problem, layout: str) -> Weights:
-    return PACKERS[layout](p.w, p.w_scale)
+    return pack(layout, p.w, p.w_scale)
 
 
 def copy_of_weights(p: Problem, layout: str) -> Weights:

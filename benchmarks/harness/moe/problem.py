@@ -9,7 +9,8 @@ from torch import Tensor
 from paddle_qgemm.cli.measure import method
 
 from ..cases import FORMATS
-from ..packing import PACKERS, Weights
+from ..launch import Weights
+from ..packing import pack
 from ..problem import BF16, FP8, prune_two_of_four
 from .cases import MODELS
 
@@ -54,7 +55,7 @@ class Weight:
     @functools.cached_property
     def packed(self) -> Weights:
         scale = self.channel_scale() if self.family in ("sparse", "scaled") else self.scale
-        parts = PACKERS[FORMATS[self.family]](self.values, scale)
+        parts = pack(FORMATS[self.family], self.values, scale)
         return {name: part.contiguous() for name, part in parts.items()}
 
 
