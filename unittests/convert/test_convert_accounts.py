@@ -78,8 +78,8 @@ def test_spellings_of_fp8_in_the_config(tmp_path, rng, quantization):
     assert_same_weights(read(tmp_path / "out")[0], {f"{Q}.weight": values.astype(np.float32) / 4})
 
 
-@pytest.mark.parametrize("format", ["block_fp8", "fp8"])
-def test_quantized_experts_that_lie_as_k_by_n(tmp_path, rng, format):
+@pytest.mark.parametrize(("format", "key"), [("block_fp8", "scale_inv"), ("fp8", "weight_scale")])
+def test_quantized_experts_that_lie_as_k_by_n(tmp_path, rng, format, key):
     tensors, expected = {}, {}
     for name, (k, n) in {"gate_up_proj": (384, 512), "down_proj": (256, 384)}.items():
         values, name = codes(rng, 2, k, n), f"{EXPERTS}.{name}"
@@ -87,7 +87,7 @@ def test_quantized_experts_that_lie_as_k_by_n(tmp_path, rng, format):
         if format == "block_fp8":
             scales = powers_of_two(rng, 2, k // 128, n // 128)
             spread = scales.repeat(128, 1).repeat(128, 2)
-        tensors |= {name: values, f"{name}_scale_inv": scales}
+        tensors |= {name: values, f"{name}_{key}": scales}
         expected[name] = (values.astype(np.float32) * spread).swapaxes(1, 2)
     convert(write_source(tmp_path / "source", tensors), tmp_path / "out", "--format", format)
     assert_same_weights(read(tmp_path / "out")[0], expected)
@@ -197,6 +197,14 @@ def test_missing_parts_are_refused(tmp_path, rng, dropped, config, complaint):
     tensors = {name: tensor for name, tensor in tensors.items() if dropped not in name}
     source = write_source(tmp_path / "source", tensors, sizes | config)
     assert complaint in refusal("convert", source, tmp_path / "out", *TO_FP8)
+
+
+def test_a_layer_that_has_lost_all_its_experts_is_refused(tmp_path, rng):
+    tensors, config = moe_model(rng)
+    second = {n.replace(".0.", ".1.", 1): t for n, t in tensors.items() if ".experts." not in n}
+    source = write_source(tmp_path / "source", tensors | second, config)
+    line = refusal("convert", source, tmp_path / "out", *TO_FP8)
+    assert "layers.1.mlp.gate.weight is a router, but its experts are missing" in line
 
 
 def test_experts_whose_two_ends_do_not_fit_are_refused(tmp_path, rng):

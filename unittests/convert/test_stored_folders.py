@@ -104,9 +104,9 @@ def test_damaged_data_is_not_converted_and_is_loaded_only_on_request(tmp_path, r
     assert run("inspect", folder, "--no-verify").exit_code == 0
 
 
-def test_a_manifest_may_be_laid_out_anew(tmp_path, rng):
+def test_a_manifest_may_be_laid_out_anew_and_have_other_fields(tmp_path, rng):
     path = converted(tmp_path / "a", rng) / MANIFEST
-    text = json.dumps(json.loads(path.read_text()), indent=4, sort_keys=True)
+    text = json.dumps(json.loads(path.read_text()) | {"note": "mine"}, indent=4, sort_keys=True)
     path.write_text(text, "utf-8-sig", newline="\r\n")
     assert len(pq.load(path.parent)) == 6
 

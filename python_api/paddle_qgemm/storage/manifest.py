@@ -14,6 +14,16 @@ VERSION = 1
 MANIFEST = "qgemm.json"
 UNFINISHED = "qgemm-unfinished"
 STAGED, ASIDE = f"{UNFINISHED}/files", f"{UNFINISHED}/old"
+# The manifest's own checksum covers these for ever, so that any reader can ignore later fields.
+_CHECKED = (
+    "version",
+    "layout",
+    "layouts",
+    "tensor_parallel",
+    "expert_parallel",
+    "files",
+    "checksums",
+)
 LAYOUTS = ("nk", "kn")
 UNKNOWN = "unknown"
 
@@ -38,7 +48,7 @@ class Manifest:
 
 def _checksum_of(fields: dict[str, Any]) -> str:
     """It is of the content, so that other line endings or indentation do no harm."""
-    content = {key: value for key, value in fields.items() if key != "checksum"}
+    content = {key: fields[key] for key in _CHECKED}
     return checksum([json.dumps(content, sort_keys=True, separators=(",", ":")).encode()])
 
 

@@ -113,7 +113,8 @@ def scaled_weights(name: str) -> tuple[str, ...]:
     layer, _, last = name.rpartition(".")
     if not _SCALE.fullmatch(last) or _ACTIVATION_SCALE.fullmatch(last):
         return ()
-    return child_of(layer, "weight"), child_of(layer, last.partition("_scale")[0])
+    stem = last.partition("_scale")[0].removesuffix("_weight")
+    return child_of(layer, "weight"), child_of(layer, stem)
 
 
 def is_linear(name: str, rank: int) -> bool:

@@ -5,7 +5,7 @@ Each check raises if something is missing or would be misread, and yields what t
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from ...storage.names import (
     child_of,
@@ -85,13 +85,14 @@ def _expert_counts(source: Source, parts: Parts, groups: Mapping[str, Group]) ->
         has_kinds = len(sizes) > 1 or any(len(counts) > 1 for counts in stated.values())
         if has_kinds or config.fields.get("zero_expert_num"):
             continue
-        for name in (child_of(p, r) for p in (parent, parent_of(parent)) for r in _ROUTERS):
-            router = source.weights.get(f"{name}.weight")
+        for router in map(source.weights.get, _routers(parent)):
             if router and len(router.shape) == 2 and count not in router.shape:
                 raise ValueError(
                     f"{parent} has {count} experts, but its router {router.name} is "
                     f"{list(router.shape)}"
                 )
+    if runs and not source.is_one_shard:
+        _require_experts_of_routers(source, runs)
     if several := [parent for parent, sizes in runs.items() if len(sizes) > 1]:
         yield (
             f"the experts of {some(several)} have several widths; each run of one width is named "
@@ -103,6 +104,23 @@ def _expert_counts(source: Source, parts: Parts, groups: Mapping[str, Group]) ->
         and (stated := _stated_counts(parts.text.config.fields))
     ):
         yield f"{source.config.path} has {min(stated)}, but no weights of experts were recognised"
+
+
+def _require_experts_of_routers(source: Source, lists: Collection[str]) -> None:
+    """A router that is named like those of other layers, but has no experts, has lost them."""
+
+    def in_any_layer(name: str) -> str:
+        return re.sub(r"\d+", "", name)
+
+    routed = {name for parent in lists for name in _routers(parent) if name in source.weights}
+    usual = set(map(in_any_layer, routed))
+    for name in source.weights.keys() - routed:
+        if in_any_layer(name) in usual:
+            raise ValueError(f"{name} is a router, but its experts are missing")
+
+
+def _routers(experts: str) -> list[str]:
+    return [child_of(p, f"{r}.weight") for p in (experts, parent_of(experts)) for r in _ROUTERS]
 
 
 def _stated_counts(fields: Mapping[str, object]) -> dict[str, list[int]]:
@@ -178,6 +196,8 @@ def _activation(parts: Parts) -> Iterator[str]:
             setting = "swiglu_oai" if value == 1.702 else None
         elif option == "activation":
             setting = _ACTIVATIONS.get(str(value))
+        elif not (isinstance(value, list) or (isinstance(value, int | float) and value > 0)):
+            raise ValueError(f"{config.path}: {key} must be a positive number; got {value!r}")
         claim = f"{config.path} has {key} {value!r}"
         if setting is None:
             yield f"{claim}, which QuantMoE cannot compute; use the experts with pq.matmul"

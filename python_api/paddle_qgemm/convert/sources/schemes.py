@@ -149,7 +149,8 @@ def _int4(
 
 def _find_scale(name: str, tensors: Tensors) -> FileTensor:
     # Despite its name, weight_scale_inv multiplies.
-    spellings = f"{name}_scale_inv", f"{name}_scale", child_of(layer_of(name), "scale")
+    spellings = [f"{name}_{key}" for key in ("scale_inv", "scale", "weight_scale")]
+    spellings.append(child_of(layer_of(name), "scale"))
     scale = next((tensors[key] for key in spellings if key in tensors), None)
     if scale is None:
         raise ValueError(f"{name} is quantized, but has no {name}_scale or {name}_scale_inv")
