@@ -10,7 +10,9 @@ import numpy as np
 import paddle
 import pytest
 
+import paddle_qgemm as pq
 from paddle_qgemm.compat import deep_gemm, fastdeploy, flashinfer, sglang
+from paddle_qgemm.operators.arguments import transposed
 from support.accuracy import assert_same_bits
 from support.numbers import BF16, FP8, FP16, FP32, random_values
 from support.tensors import download, left_part, upload
@@ -18,6 +20,7 @@ from support.tensors import download, left_part, upload
 E, M, N, K = 2, 6, 128, 384
 GRANULARITY = "scale_granularity_mnk=(1, 128, 128)"
 OUTPUT = "out=None, out_dtype=None"
+RECIPES = "recipe=None, recipe_a=None, recipe_b=None, compiled_dims='nk', disable_ue8m0_cast=False"
 SIGNATURES = {
     fastdeploy.wfp8afp8_sparse_gemm: "input, sparse_idx, weight, tokens, weight_scale, ffn_out, "
     "token_padding_size, max_tokens, is_bfloat16",
@@ -33,14 +36,15 @@ SIGNATURES = {
     flashinfer.gemm_fp8_nt_blockscaled: "a, b, a_scale, b_scale, scale_major_mode='MN', "
     f"mma_sm=1, {OUTPUT}",
     flashinfer.group_gemm_fp8_nt_groupwise: f"a, b, a_scale, b_scale, m_indptr, {GRANULARITY}, "
-    f"scale_major_mode='MN', mma_sm=1, {OUTPUT}",
+    f"scale_major_mode='MN', mma_sm=1, {OUTPUT}, backend='trtllm'",
     flashinfer.group_deepgemm_fp8_nt_groupwise: "a, b, a_scale, b_scale, m_indices, "
     f"{GRANULARITY}, {OUTPUT}",
     flashinfer.batch_deepgemm_fp8_nt_groupwise: "a, b, a_scale, b_scale, masked_m, expected_m, "
     f"{GRANULARITY}, {OUTPUT}",
-    deep_gemm.fp8_gemm_nt: "a, w, out",
-    deep_gemm.m_grouped_fp8_gemm_nt_contiguous: "a, w, out, m_indices",
-    deep_gemm.m_grouped_fp8_gemm_nt_masked: "a, w, out, masked_m, expected_m",
+    deep_gemm.fp8_gemm_nt: f"a, w, out, c=None, {RECIPES}, bias=None",
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous: f"a, w, out, m_indices, {RECIPES}, "
+    "use_psum_layout=False",
+    deep_gemm.m_grouped_fp8_gemm_nt_masked: f"a, w, out, masked_m, expected_m, {RECIPES}",
 }
 
 
@@ -142,6 +146,8 @@ def test_a_wrong_tensor_is_refused_by_the_peers_name_for_it(function, spoil, err
             spoilt, name = {name: (value[0], spoil(value[1]))}, f"{name}_scale"
         else:
             continue
+        if (function, name, error) == (sglang.cutlass_w4a8_moe_mm, "a", ValueError):
+            spoilt = {name: spoil(spoil(value))}  # it may have three axes
         if (name, error) in (("input", ValueError), ("bias", ValueError)):
             continue  # any shape suits a quantizer's input, and the operator's tests cover bias
         with pytest.raises(error, match=f"^{name} "):
@@ -204,6 +210,16 @@ def test_to_static_equals_eager(function):
         (flashinfer.batch_deepgemm_fp8_nt_groupwise, {"expected_m": np.int32([3])}, "expected_m"),
         (deep_gemm.fp8_gemm_nt, {"a": np.ones((2, K), FP8)}, "a"),
         (deep_gemm.fp8_gemm_nt, {"out": None}, "out"),
+        (deep_gemm.fp8_gemm_nt, {"c": np.zeros((M, N), BF16)}, "c"),
+        (deep_gemm.fp8_gemm_nt, {"recipe": (1, 1, 128)}, "recipe"),
+        (deep_gemm.fp8_gemm_nt, {"recipe": (1, 128, 128), "recipe_a": (1, 128)}, "recipe"),
+        (deep_gemm.fp8_gemm_nt, {"recipe_a": (1, 32), "recipe_b": (128, 128)}, "recipe_a"),
+        (deep_gemm.fp8_gemm_nt, {"recipe_a": (1, 128)}, "recipe_b"),
+        (deep_gemm.fp8_gemm_nt, {"d": np.zeros((M, N), BF16)}, "d"),
+        (deep_gemm.m_grouped_fp8_gemm_nt_contiguous, {"use_psum_layout": True}, "use_psum_layout"),
+        (flashinfer.group_gemm_fp8_nt_groupwise, {"backend": "cutlass"}, "backend"),
+        (sglang.cutlass_w4a8_moe_mm, {"a": np.ones((3, 2, K), FP8)}, "a"),
+        (sglang.cutlass_w4a8_moe_mm, {"a": np.ones((E, 3, K), FP8)}, "d"),
         (fastdeploy.wfp8afp8_sparse_gemm, {"is_bfloat16": False}, "ffn_out"),
         (fastdeploy.wfp8afp8_sparse_gemm, {"token_padding_size": 4}, "token_padding_size"),
         (fastdeploy.wfp8afp8_sparse_gemm, {"token_padding_size": -1}, "token_padding_size"),
@@ -235,7 +251,7 @@ def test_a_missing_mode_is_taken_from_the_shapes_unless_they_are_square():
     call = flashinfer.gemm_fp8_nt_groupwise
     given, expected = valid_calls()[call], result_of(call)
     swapped = {name: given[name].T for name in ("a_scale", "b_scale")}
-    for changes in ({}, swapped, {"backend": "trtllm"}):
+    for changes in ({}, swapped, {"backend": "trtllm"}, {"backend": "cutile"}):
         assert_same_bits(result_of(call, scale_major_mode=None, **changes), expected)
     square, scale = upload(np.ones((256, 256), FP8)), upload(np.ones((2, 2), FP32))
     with pytest.raises(ValueError, match=r"^scale_major_mode .* square"):
@@ -251,6 +267,125 @@ def test_padded_sparse_input_may_have_spare_rows(max_tokens):
     padded = {"tokens": np.int32([2, 1]), "token_padding_size": 2, "max_tokens": max_tokens}
     assert_same_bits(result_of(call, weight_scale=scale, **padded, **fp16), expected)
     assert expected[:3].any() and not expected[3:].any()
+
+
+DEEP_GEMM = {
+    "gemm_fp8_fp8_bf16_nt": deep_gemm.fp8_gemm_nt,
+    "m_grouped_gemm_fp8_fp8_bf16_nt_contiguous": deep_gemm.m_grouped_fp8_gemm_nt_contiguous,
+    "m_grouped_gemm_fp8_fp8_bf16_nt_masked": deep_gemm.m_grouped_fp8_gemm_nt_masked,
+    "fp8_m_grouped_gemm_nt_masked": deep_gemm.m_grouped_fp8_gemm_nt_masked,
+}
+every_deep_gemm_call = pytest.mark.parametrize("other_name, function", DEEP_GEMM.items())
+
+
+@every_deep_gemm_call
+def test_deep_gemms_keywords_and_the_older_names(other_name, function):
+    expected, call = result_of(function), getattr(deep_gemm, other_name)
+    hints = {"recipe": (1, 128, 128), "compiled_dims": "mnk", "disable_ue8m0_cast": True}
+    for keywords, options in [
+        ({"w": "b", "out": "d", "m_indices": "grouped_layout"}, hints),
+        ({"a": "lhs", "w": "rhs"}, {"recipe_a": [1, 128], "recipe_b": [128, 128]}),
+    ]:
+        given = {keywords.get(name, name): each for name, each in arguments_of(function).items()}
+        assert_same_bits(download(call(**given, **options)), expected)
+        weight = keywords["w"]
+        with pytest.raises(TypeError, match=f"^{weight}_scale must be"):
+            call(**given | {weight: (given[weight][0], None)})
+
+
+@every_deep_gemm_call
+def test_scales_may_keep_their_padding_rows(other_name, function):
+    values, scales = valid_calls()[function]["a"]
+
+    def padded(rows):
+        """Column-major, as FastDeploy's quantizers leave them."""
+        columns = np.full((*scales.shape[:-2], scales.shape[-1], rows), np.nan, FP32)
+        columns[..., : scales.shape[-2]] = scales.swapaxes(-1, -2)
+        axes = [*range(scales.ndim - 2), scales.ndim - 1, scales.ndim - 2]
+        return values, upload(columns).transpose(axes)
+
+    rows = -(-scales.shape[-2] // 4) * 4
+    assert rows > scales.shape[-2]
+    assert_same_bits(result_of(function, a=padded(rows)), result_of(function))
+    with pytest.raises(ValueError, match=r"^a_scale must have shape"):
+        result_of(function, a=padded(rows + 4))
+
+
+def test_deep_gemm_takes_a_bias_and_scales_of_128_rows():
+    call, (values, scales) = deep_gemm.fp8_gemm_nt, valid_calls()[deep_gemm.fp8_gemm_nt]["a"]
+    (weight, weight_scales), bias = valid_calls()[call]["w"], np.arange(N).astype(BF16)
+    x = values.astype(FP32) * scales[:1].repeat(128, axis=1)
+    expected = x @ (weight.astype(FP32) * weight_scales.repeat(128, axis=1)).T + bias.astype(FP32)
+    result = result_of(call, a=(values, scales[:1]), recipe=(128, 128, 128), bias=bias)
+    assert_same_bits(result, expected.astype(BF16))
+
+
+def test_flashinfers_grouped_backends():
+    call = flashinfer.group_gemm_fp8_nt_groupwise
+    given, expected = valid_calls()[call], result_of(call)
+    k_major = {name: given[name].swapaxes(-1, -2) for name in ("a_scale", "b_scale")}
+    for changes in (
+        {"backend": "trtllm"},
+        {"backend": "cutile", "scale_major_mode": None, **k_major},
+    ):
+        assert_same_bits(result_of(call, **changes), expected)
+
+
+@pytest.mark.parametrize("static", [False, pytest.param(True, marks=pytest.mark.cpu)])
+def test_sglangs_rows_may_come_by_expert(static):
+    call, sizes = sglang.cutlass_w4a8_moe_mm, np.int32([[N, 2, K], [N, 3, K]])
+    expected = result_of(call, experts_offsets=np.int32([0, 3]), problem_sizes=sizes)
+    assert expected[3:].any() and not expected[2].any()
+    by_expert = {name: valid_calls()[call][name].reshape(E, 3, -1) for name in "ad"}
+    # SGLang reads no offset in this form, and its callers leave them uninitialized.
+    arguments = arguments_of(
+        call, **by_expert, problem_sizes=sizes, experts_offsets=np.int32([5, -7])
+    )
+
+    def multiply(a, d):
+        return call(**arguments | {"a": a, "d": d})
+
+    run = paddle.jit.to_static(multiply, full_graph=True) if static else multiply
+    assert_same_bits(download(run(arguments["a"], arguments["d"])), expected.reshape(E, 3, N))
+
+
+@pytest.mark.parametrize("call", [sglang.sgl_per_tensor_quant_fp8, sglang.sgl_per_token_quant_fp8])
+def test_sglangs_quantizers_take_three_axes(call):
+    given, flat = valid_calls()[call], arguments_of(call)
+    stacked = {k: v.reshape(E, 3, -1) for k, v in given.items() if np.shape(v)[:1] == (M,)}
+    stacked = arguments_of(call, **stacked)
+    call(**flat), call(**stacked)
+    for name in "output_q", "output_s":
+        assert_same_bits(download(stacked[name]).ravel(), download(flat[name]).ravel())
+
+
+@pytest.mark.gpu  # AMP leaves CPU tensors alone
+@pytest.mark.parametrize(
+    "level, use_promote", [("O1", True), ("O2", True), ("O2", False), ("OD", True)]
+)
+def test_amp_changes_no_dtype(level, use_promote):
+    sparse, dense = fastdeploy.wfp8afp8_sparse_gemm, deep_gemm.fp8_gemm_nt
+    values, scales = valid_calls()[dense]["a"]
+    cases = [(function, {}) for function in valid_calls()] + [
+        (sparse, {"tokens": np.int32([2, 1]), "token_padding_size": 2}),
+        (dense, {"a": (values, np.pad(scales, [(0, 2), (0, 0)]))}),
+    ]
+    amp = {"level": level, "dtype": "float16", "use_promote": use_promote}
+    for function, changes in cases:
+        plain, cast = arguments_of(function, **changes), arguments_of(function, **changes)
+        plain["result"] = function(**plain)
+        with paddle.amp.auto_cast(**amp):
+            cast["result"] = function(**cast)
+        for name in plain.keys() & {*OUTPUTS, "result"}:
+            if plain[name] is not None:
+                assert_same_bits(download(cast[name]), download(plain[name]), function.__name__)
+
+    for dtype in BF16, FP16, FP32:
+        x = upload(values.astype(dtype))
+        with paddle.amp.auto_cast(**amp):
+            column_major, view = pq.quantize(x, "block", scale_order="column")[1], transposed(x)
+        assert (view.dtype, view.data_ptr()) == (x.dtype, x.data_ptr())
+        assert_same_bits(download(column_major), download(pq.quantize(x, "block")[1]))
 
 
 def test_deep_gemm_takes_no_rows():

@@ -1,5 +1,6 @@
 """The two GEMMs that several peers have under different names."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..formats.tiling import TILE, tiles
@@ -47,6 +48,7 @@ def block_gemm(
     grouping: str = "dense",
     groups: Any = None,
     expected_rows: int = 0,
+    bias: Any = None,
 ) -> Any:
     """The block_fp8 format on a plain weight. `modes` are those of x's and of w's scales."""
     *experts, n, k = axes_of("w", w, *("NK" if grouping == "dense" else "ENK"))
@@ -72,7 +74,15 @@ def block_gemm(
     )
     if grouping != "dense":
         groups = contiguous(_GROUPS_NAME[grouping], groups)
-    return gemm.launch(options, x, x_scale, w, w_scale, groups=groups, out=out)
+    return gemm.launch(options, x, x_scale, w, w_scale, groups=groups, bias=bias, out=out)
+
+
+def rows_per_scale(name: str, granularity: Sequence[int]) -> int:
+    """Read the rows, channels and K that share a scale."""
+    sizes = tuple(granularity) if isinstance(granularity, Iterable) else ()
+    if sizes not in ((1, TILE, TILE), (TILE, TILE, TILE)):
+        raise ValueError(f"{name} must be (1, 128, 128) or (128, 128, 128); got {granularity!r}")
+    return int(sizes[0])
 
 
 def _block_scales(

@@ -8,7 +8,15 @@ import paddle
 from ..formats.sparse_fp8 import NIBBLE_OF_CODE, tile_metadata
 from ..formats.tiling import TILE
 from ..operators import gemm
-from ..operators.arguments import axes_of, check_dtype, check_shape, contiguous, integer, shape_of
+from ..operators.arguments import (
+    axes_of,
+    check_dtype,
+    check_shape,
+    contiguous,
+    first_rows,
+    integer,
+    shape_of,
+)
 from ..operators.tensors import to_numpy, to_paddle
 from ._names import known_as
 from ._shared import scaled_gemm
@@ -65,7 +73,7 @@ def wfp8afp8_sparse_gemm(
                 f"token_padding_size {padding} with {experts} experts needs an input of "
                 f"{experts * padding} rows; got {rows}"
             )
-        x, out = input[: experts * padding], ffn_out[: experts * padding]
+        x, out = first_rows(input, experts * padding), first_rows(ffn_out, experts * padding)
     options = gemm.options(
         "sparse_fp8",
         n,

@@ -4,7 +4,7 @@ In mode "K" the scales are [M, K/128] and [(E,) N/128, K/128]; mode "MN" swaps t
 each. `mma_sm` chooses among Blackwell's instructions and has no effect here.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -13,7 +13,7 @@ from ..formats.tiling import TILE, tiles
 from ..operators.arguments import axes_of
 from ..operators.gemm import row_hint
 from ._names import known_as
-from ._shared import block_gemm
+from ._shared import block_gemm, rows_per_scale
 
 __all__ = [
     "batch_deepgemm_fp8_nt_groupwise",
@@ -48,13 +48,12 @@ def gemm_fp8_nt_groupwise(
     backend: str = "cutlass",
 ) -> paddle.Tensor:
     """[M, K] times [N, K]. With `backend="trtllm"`, `b_scale` is [N/128, K/128] in either mode."""
-    if backend not in ("cutlass", "trtllm"):
-        raise ValueError(f"backend must be 'cutlass' or 'trtllm'; got {backend!r}")
+    _check_backend(backend, "cutlass", "trtllm", "cutile")
     if scale_major_mode is None:
-        scale_major_mode = "K" if backend == "trtllm" else _evident_mode(b, a_scale, b_scale)
+        scale_major_mode = "K" if backend != "cutlass" else _evident_mode(b, a_scale, b_scale)
     mode = _checked_mode(scale_major_mode)
     modes = (mode, "K" if backend == "trtllm" else mode)
-    rows = _rows_per_scale(scale_granularity_mnk)
+    rows = rows_per_scale("scale_granularity_mnk", scale_granularity_mnk)
     return block_gemm(
         a, b, a_scale, b_scale, out, out_dtype=out_dtype, modes=modes, x_scale_rows=rows
     )
@@ -84,18 +83,22 @@ def group_gemm_fp8_nt_groupwise(
     b_scale: paddle.Tensor,
     m_indptr: paddle.Tensor,
     scale_granularity_mnk: Sequence[int] = (1, 128, 128),
-    scale_major_mode: str = "MN",
+    scale_major_mode: str | None = "MN",
     mma_sm: int = 1,
     out: paddle.Tensor | None = None,
     out_dtype: Any = None,
+    backend: str = "trtllm",
 ) -> paddle.Tensor:
     """[M, K] times [E, N, K]; expert e has rows `m_indptr[e]` to `m_indptr[e + 1]`."""
+    _check_backend(backend, "trtllm", "cutile")
+    if scale_major_mode is None and backend == "cutile":
+        scale_major_mode = "K"
     mode = _checked_mode(scale_major_mode)
     return block_gemm(
         *(a, b, a_scale, b_scale, out),
         out_dtype=out_dtype,
         modes=(mode, mode),
-        x_scale_rows=_rows_per_scale(scale_granularity_mnk),
+        x_scale_rows=rows_per_scale("scale_granularity_mnk", scale_granularity_mnk),
         grouping="offsets",
         groups=m_indptr,
     )
@@ -116,7 +119,7 @@ def group_deepgemm_fp8_nt_groupwise(
     return block_gemm(
         *(a, b, a_scale, b_scale, out),
         out_dtype=out_dtype,
-        x_scale_rows=_rows_per_scale(scale_granularity_mnk),
+        x_scale_rows=rows_per_scale("scale_granularity_mnk", scale_granularity_mnk),
         grouping="row_index",
         groups=m_indices,
     )
@@ -138,14 +141,19 @@ def batch_deepgemm_fp8_nt_groupwise(
     return block_gemm(
         *(a, b, a_scale, b_scale, out),
         out_dtype=out_dtype,
-        x_scale_rows=_rows_per_scale(scale_granularity_mnk),
+        x_scale_rows=rows_per_scale("scale_granularity_mnk", scale_granularity_mnk),
         grouping="masked",
         groups=masked_m,
         expected_rows=row_hint("expected_m", expected_m),
     )
 
 
-def _checked_mode(mode: str) -> str:
+def _check_backend(backend: str, *known: str) -> None:
+    if backend not in known:
+        raise ValueError(f"backend must be {' or '.join(map(repr, known))}; got {backend!r}")
+
+
+def _checked_mode(mode: Any) -> str:
     if mode not in ("K", "MN"):
         raise ValueError(f"scale_major_mode must be 'K' or 'MN'; got {mode!r}")
     return mode
@@ -162,12 +170,3 @@ def _evident_mode(b: Any, a_scale: Any, b_scale: Any) -> str:
             "scale_major_mode must be 'K' or 'MN' when the scales are square; got None"
         )
     return "MN" if k_first else "K"
-
-
-def _rows_per_scale(granularity: Sequence[int]) -> int:
-    sizes = tuple(granularity) if isinstance(granularity, Iterable) else ()
-    if sizes not in ((1, TILE, TILE), (TILE, TILE, TILE)):
-        raise ValueError(
-            f"scale_granularity_mnk must be (1, 128, 128) or (128, 128, 128); got {granularity!r}"
-        )
-    return int(sizes[0])

@@ -1,20 +1,25 @@
 """SGLang's FP8 and W4A8 kernels, under the names that sgl_kernel gives them."""
 
+import math
 from typing import Any
 
+import numpy as np
 import paddle
 
 from ..formats.tiling import TILE
 from ..operators import gemm, native
 from ..operators.arguments import (
+    DYNAMIC,
     axes_of,
     check_dtype,
     check_shape,
     contiguous,
     is_strided,
     shape_of,
+    transposed,
     writable,
 )
+from ..operators.tensors import to_paddle
 from ._names import known_as
 from ._shared import row_scales, scaled_gemm
 
@@ -37,7 +42,7 @@ def fp8_scaled_mm(
 ) -> paddle.Tensor:
     """[M, K] times `mat_b`, the [K, N] transposed view of a row-major weight."""
     axes_of("mat_b", mat_b, "K", "N")
-    weight = paddle._C_ops.transpose(mat_b, [1, 0])
+    weight = transposed(mat_b)
     if is_strided("mat_b", weight):
         raise ValueError(
             "mat_b must be column-major, the transposed view of a contiguous [N, K] weight; "
@@ -94,23 +99,27 @@ def cutlass_w4a8_moe_mm(
 ) -> paddle.Tensor:
     """Write FP8 [rows, K] times int4 [E, N, K/2], in SGLang's layout, to `d` and return it.
 
-    Expert e has `problem_sizes[e, 1]` rows from `experts_offsets[e]`. The strides follow from the
-    shapes and the tile from the rows, so neither the four `*_strides` nor `topk` are read.
+    Expert e has `problem_sizes[e, 1]` rows from `experts_offsets[e]`; or, if `a` is
+    [E, capacity, K], the first so many of `a[e]`. The strides follow from the shapes and the tile
+    from the rows, so neither the four `*_strides` nor `topk` are read.
     """
     if chunk_size != TILE:
         raise ValueError(f"chunk_size must be {TILE}, the group size of w4a8; got {chunk_size!r}")
     experts, n, half_k = axes_of("b", b, "E", "N", "K/2")
-    rows, k = axes_of("a", a, "rows", "K")[0], 2 * half_k
+    k, by_expert = 2 * half_k, len(shape_of("a", a)) == 3
+    rows = (experts, a.shape[1]) if by_expert else axes_of("a", a, "rows", "K")[:1]
     if n % 8 or k % TILE:
         raise ValueError(f"b needs N a multiple of 8 and K of {TILE}; got N {n} and K {k}")
     together = 1 if k % 512 else 4
     check_dtype("b", b, "int8")
-    check_shape("a", a, rows, k)
-    check_shape("d", d, rows, n)
+    check_shape("a", a, *rows, k)
+    check_shape("d", d, *rows, n)
     check_shape("b_scales", b_scales, experts, k // TILE // together, n * together)
     check_shape("problem_sizes", problem_sizes, experts, 3)
-    a_scales, axes = row_scales("a_scales", a_scales, rows)
+    a_scales, axes = row_scales("a_scales", a_scales, math.prod(rows))
     dtype = gemm.output_dtype(d, None)
+    if by_expert:
+        experts_offsets = _even_offsets(a)
     return gemm.launch(
         gemm.options("w4a8_sglang", n, k, out_dtype=dtype, grouping="spans", x_scale_axes=axes),
         *(a, a_scales, b, b_scales),
@@ -118,3 +127,20 @@ def cutlass_w4a8_moe_mm(
         span_sizes=contiguous("problem_sizes", problem_sizes),
         out=d,
     )
+
+
+# Never dropped, since a captured CUDA graph may hold their addresses.
+_offsets: dict[tuple[int, int, str], paddle.Tensor] = {}
+
+
+def _even_offsets(a: Any) -> paddle.Tensor:
+    """The first row of each expert in [E, capacity, K]."""
+    experts, capacity, _ = a.shape
+    if not paddle.in_dynamic_mode():
+        if DYNAMIC in (experts, capacity):
+            raise ValueError(f"a needs a fixed E and capacity in a static graph; got {a.shape}")
+        return paddle.assign(capacity * np.arange(experts, dtype=np.int32))
+    key = experts, capacity, str(a.place)
+    if key not in _offsets:
+        _offsets.setdefault(key, to_paddle(capacity * np.arange(experts, dtype=np.int32), a.place))
+    return _offsets[key]

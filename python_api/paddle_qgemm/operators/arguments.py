@@ -98,6 +98,11 @@ def transposed(tensor: Any) -> Any:
     return _view(paddle._C_ops.transpose, tensor, [*leading, columns, rows])
 
 
+def first_rows(tensor: Any, count: int, axis: int = 0) -> Any:
+    """Return a view of the first so many along an axis. A static graph makes a copy."""
+    return _view(paddle.slice, tensor, [axis], [0], [count])
+
+
 def _view(operator: Callable[..., Any], *arguments: Any) -> Any:
     """At some of its levels, AMP would cast the input even of an operator that makes a view."""
     if core._get_amp_attrs()._amp_level == core.AmpLevel.O0:
