@@ -8,9 +8,15 @@ CXX_SOURCES = $(shell find custom_ops gpu_kernels unittests -type f -regex '.*\.
 demo: build
 	$(BIN)/python examples/demo.py
 
-# On a GPU: make test ARGS=--gpu
+# On a GPU: make test ARGS=--gpu. Otherwise the GPUs are hidden, since paddlepaddle-gpu would choose
+# one in every process that a test starts, whether or not the kernels run on it.
 test: build $(VENV)/.has-test
+ifeq ($(filter --gpu,$(ARGS)),)
+	@echo "Testing on the CPU, as ARGS=--gpu is not given."
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest $(ARGS)
+else
 	$(BIN)/python -m pytest $(ARGS)
+endif
 
 # A CUDA device for Paddle's CPU wheel, and the GPU tests on it.
 plugin: build

@@ -12,13 +12,14 @@ from pathlib import Path
 
 from paddle_qgemm import _requirements
 
-from . import toolchain
+from . import eager_entry, toolchain
 from .toolchain import BuildError, Cuda, Paddle
 
 ROOT = Path(__file__).resolve().parent.parent
 IN_TREE = ROOT / "python_api" / "paddle_qgemm" / "_lib"
 RULES = Path(__file__).resolve().with_name("compile.mk")
 EXPORTS = RULES.with_name("exports.map")
+EAGER_ENTRY = "custom_ops/eager.cc"
 CXX = os.environ.get("CXX", "g++")
 
 # A private copy of the CUDA runtime, so that Paddle's own may be of any version.
@@ -35,6 +36,7 @@ class Library:
     versions: list[str]
     link_flags: list[str]
     nvcc: str = ""
+    left_out: tuple[str, ...] = ()  # of the sources
 
     def build(self) -> Path:
         """Brings the library up to date, in a folder that belongs to this configuration."""
@@ -44,6 +46,7 @@ class Library:
         folder = Path("build", f"{self.name}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}")
         (ROOT / folder).mkdir(parents=True, exist_ok=True)
         sources = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob(self.sources))
+        sources = [source for source in sources if source not in self.left_out]
         variables = {
             "FOLDER": folder,
             "LIBRARY": f"{self.name}.so",
@@ -102,6 +105,10 @@ def operators(paddle: Paddle, cuda: Cuda | None, kernel_library: Path | None) ->
         # No path to Paddle is kept: its libraries are loaded before ours.
         link_flags=["-pthread", "-ldl", "-Wl,--as-needed", *map(str, paddle_libraries)],
     )
+    source = (ROOT / EAGER_ENTRY).read_text()
+    if difference := eager_entry.difference(source, headers, paddle_libraries, CXX):
+        print(f"eager calls will take Paddle's slower way into an operator, as {difference}")
+        library.left_out = (EAGER_ENTRY,)
     if cuda:
         # The CPU wheel reaches a GPU through Paddle's custom-device interface.
         wheel = "-DPADDLE_WITH_CUDA" if paddle.gpu else "-DPADDLE_WITH_CUSTOM_DEVICE"
@@ -119,6 +126,21 @@ def require_paddle() -> Paddle:
         raise BuildError(problem)
     assert paddle
     return paddle
+
+
+def require_nvcc_for_gpu_wheel(editable: bool) -> None:
+    """pip hides what a build prints, so there a CPU-only build for a GPU must be asked for."""
+    if not require_paddle().gpu or toolchain.find_cuda() or os.environ.get("NVCC") == "none":
+        return
+    record = IN_TREE / "build.json"
+    if editable and record.exists():
+        built = json.loads(record.read_text())
+        if built["paddle_gpu"] and built["cuda"] is None:  # by setup_ops.py, which has said so
+            return
+    raise BuildError(
+        "paddlepaddle-gpu is installed, but there is no nvcc to compile the kernels: put that of "
+        "CUDA 12.6 or later on PATH, or set NVCC=none for a build that runs on the CPU alone"
+    )
 
 
 def build(destination: Path = IN_TREE) -> None:

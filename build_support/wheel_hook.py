@@ -24,6 +24,7 @@ class BuildLibraries(BuildHookInterface):
         return needed
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        libraries.require_nvcc_for_gpu_wheel(editable=version == "editable")
         if version == "editable":
             libraries.build()
             return

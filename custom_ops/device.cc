@@ -9,7 +9,7 @@
 #endif
 
 #ifdef QGEMM_WITH_KERNELS
-#include <cuda_runtime.h>
+#include "current_gpu.h"
 #endif
 
 namespace qgemm::ops {
@@ -33,10 +33,6 @@ Tensor allocate(const Shape& shape, DataType dtype, const Tensor& beside) {
 
 namespace {
 
-void check(cudaError_t error, const char* action) {
-  if (error != cudaSuccess) fail(Error::kRuntime, action, ": ", cudaGetErrorString(error));
-}
-
 bool is_cuda(const Tensor& x) {
   if (!x.is_custom_device()) return x.is_gpu();
   // A plug-in device may be any maker's, so ask CUDA whether the memory is its own.
@@ -50,11 +46,7 @@ bool is_cuda(const Tensor& x) {
 Device::Device(const Tensor& x) : x_(x) {
   if (is_cpu()) return;
   require(is_cuda(x), "x must be on the CPU or on a CUDA device, got ", x.place());
-  int current;
-  check(cudaGetDevice(&current), "finding the current GPU");
-  // Set even when equal: a new thread has no context until then.
-  check(cudaSetDevice(x.place().GetDeviceId()), "selecting x's GPU");
-  if (current != x.place().GetDeviceId()) device_to_restore_ = current;
+  device_to_restore_ = select_gpu(x.place().GetDeviceId());
 }
 
 Device::~Device() {

@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
 import paddle_qgemm as pq
+from paddle_qgemm.operators import devices
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYER = "model.layers.0.mlp.up_proj.weight"
@@ -33,6 +34,9 @@ def relative_error(y: np.ndarray, reference: np.ndarray) -> float:
 
 def main() -> None:
     logging.disable(logging.INFO)  # importing Paddle makes the hub log every request
+    if reason := devices.obstacle(devices.current_place()):
+        print(f"Running on the CPU instead of {paddle.get_device()}: {reason}")
+        paddle.set_device("cpu")
     rng = np.random.default_rng(0)
     weight, origin = load_weight(rng)
     x = rng.standard_normal((TOKENS, weight.shape[1]), np.float32)

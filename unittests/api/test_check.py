@@ -20,8 +20,34 @@ def run(*arguments):
 def test_a_sound_installation_passes(device):
     result = run("check")
     assert result.exit_code == 0, result.output
-    for text in (__version__, paddle.__version__, device, "19 of 19 checks passed"):
+    checks = 24 if device == "cpu" else 29
+    for text in (__version__, paddle.__version__, device, "Driver", f"{checks} of {checks} checks"):
         assert text in result.output
+    assert ("\nCUDA graph " in result.output) == (device != "cpu")
+
+
+@pytest.mark.parametrize("layer", ["QuantMoE", "QuantLinear"])
+def test_a_faulty_layer_fails_in_every_kind_of_run(monkeypatch, device, layer):
+    real = getattr(selftest, layer)
+
+    def faulty(weight, *others):
+        scale = weight.tensors["scale"]
+        overwrite(scale, download(scale).astype(np.float32) * 1.125)
+        return real(weight, *others)
+
+    monkeypatch.setattr(selftest, layer, faulty)
+    monkeypatch.setattr(selftest, "GROUPINGS", [])
+    result = run("check")
+    failures = [line for line in result.output.splitlines() if "FAILED" in line]
+    assert result.exit_code == 1 and len(failures) == (5 if device == "cpu" else 6)
+    assert all(f"{layer} is wrong" in line for line in failures)
+
+
+@pytest.mark.gpu
+def test_a_graph_that_replays_nothing_fails(monkeypatch):
+    monkeypatch.setattr("paddle.device.cuda.graphs.CUDAGraph.replay", lambda graph: None)
+    with pytest.raises(ArithmeticError, match="QuantMoE is wrong"):
+        selftest.check_cuda_graph()
 
 
 def one_value_off(out):

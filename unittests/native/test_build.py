@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from build_support import libraries, toolchain
+from build_support import eager_entry, libraries, toolchain
 
 pytestmark = pytest.mark.host
 
@@ -127,3 +127,60 @@ def test_an_old_or_absent_nvcc_is_refused(tmp_path, monkeypatch):
     nvcc.chmod(0o755)
     with pytest.raises(toolchain.BuildError, match=r"is CUDA 11\.8, but the kernels need 12\.6"):
         toolchain.find_cuda()
+
+
+def test_pip_refuses_to_build_for_the_gpu_wheel_without_nvcc(tmp_path, monkeypatch):
+    paddle = toolchain.Paddle("3.3.1", True, tmp_path)
+    monkeypatch.setattr(toolchain, "find_paddle", lambda: paddle)
+    monkeypatch.setattr(toolchain, "find_cuda", lambda: None)
+    monkeypatch.setattr(libraries, "IN_TREE", tmp_path)
+    monkeypatch.delenv("NVCC", raising=False)
+    for editable in False, True:
+        with pytest.raises(toolchain.BuildError, match=r"no nvcc .* NVCC=none"):
+            libraries.require_nvcc_for_gpu_wheel(editable)
+
+    (tmp_path / "build.json").write_text('{"paddle_gpu": true, "cuda": null}')
+    libraries.require_nvcc_for_gpu_wheel(editable=True)  # as under make
+    with pytest.raises(toolchain.BuildError):
+        libraries.require_nvcc_for_gpu_wheel(editable=False)
+    monkeypatch.setenv("NVCC", "none")
+    libraries.require_nvcc_for_gpu_wheel(editable=False)
+    monkeypatch.delenv("NVCC")
+    paddle = dataclasses.replace(paddle, gpu=False)
+    libraries.require_nvcc_for_gpu_wheel(editable=False)
+
+
+@pytest.mark.parametrize(
+    "old, new, complaint",
+    [
+        ("", "", None),
+        ("paddle::Tensor& CastPyArg2Tensor", "paddle::Tensor CastPyArg2Tensor", "CastPyArg2Tensor"),
+        ("Py_ssize_t arg_pos)", "Py_ssize_t arg_pos, int more)", "CastPyArg2Tensor"),
+        ("bool PyCheckTensor", "int PyCheckTensor", "PyCheckTensor"),
+        ("bool PyCheckTensor", "bool IsTensor", "does not declare PyCheckTensor"),
+    ],
+)
+def test_the_eager_entry_is_left_out_if_paddles_header_differs(
+    tmp_path, capsys, old, new, complaint
+):
+    paddle = toolchain.find_paddle()
+    text = (paddle.folder / "include" / eager_entry.HEADER).read_text()
+    assert old in text
+    header = tmp_path / "include" / eager_entry.HEADER
+    header.parent.mkdir(parents=True)
+    header.write_text(text.replace(old, new))
+    (tmp_path / "base").symlink_to(paddle.folder / "base")
+    library = libraries.operators(dataclasses.replace(paddle, folder=tmp_path), None, None)
+    assert library.left_out == ((libraries.EAGER_ENTRY,) if complaint else ())
+    assert (complaint or "") in capsys.readouterr().out
+
+
+def test_functions_that_paddle_does_not_export_are_noticed():
+    source = (libraries.ROOT / libraries.EAGER_ENTRY).read_text()
+    headers = toolchain.find_paddle().folder / "include"
+    assert "undefined reference" in eager_entry.difference(source, headers, [], libraries.CXX)
+
+
+def test_a_source_can_be_left_out(library):
+    built = ctypes.CDLL(dataclasses.replace(library, left_out=("b.cc",)).build())
+    assert hasattr(built, "a") and not hasattr(built, "b")

@@ -9,6 +9,8 @@ import paddle
 import pytest
 
 import paddle_qgemm as pq
+from paddle_qgemm.operators import gemm, moe, native
+from support.accuracy import assert_same_bits
 from support.moe_problems import Block
 from support.numbers import BF16, FP8, FP32
 from support.tensors import download, left_part, upload
@@ -130,3 +132,23 @@ def test_scales_that_strides_cannot_describe_are_copied(rng, x, weight):
     for rows, view in ((x, backwards), (x.reshape([2, 2, K]), two_row_axes)):
         assert not view.is_contiguous()
         assert (scales * K == download(pq.matmul(rows, view, weight)).reshape(ROWS, N).T).all()
+
+
+def test_without_the_entry_the_registered_operators_serve(rng, monkeypatch, x, scale, weight):
+    block = Block(rng, "w4a8", biases=FP32)
+    inputs = [*map(upload, block.inputs())]
+    product, mixture = download(pq.matmul(x, scale, weight)), download(block.layer(*inputs))
+
+    monkeypatch.setattr(native, "has_eager_entry", lambda: False)
+    monkeypatch.setattr(gemm, "_eager_matmul", native.eager("matmul"))
+    monkeypatch.setattr(moe, "_eager_moe", native.eager("moe"))
+    called, run = [], native.run
+    monkeypatch.setattr(native, "run", lambda name, *rest: called.append(name) or run(name, *rest))
+    out = upload(np.zeros((ROWS, N), BF16))
+    assert pq.matmul(x, scale, weight, out=out) is out
+    assert_same_bits(download(out), product)
+    assert_same_bits(download(pq.matmul(x, scale, weight)), product)
+    assert_same_bits(download(block.layer(*inputs)), mixture)
+    assert called == ["qgemm_matmul_out", "qgemm_matmul", "qgemm_moe"]
+    with pytest.raises(ValueError, match="out must be contiguous"):
+        pq.matmul(x, scale, weight, out=left_part(product))

@@ -52,10 +52,20 @@ def load() -> Callable[..., list[Any]]:
 
 
 def eager(name: str) -> Callable[[tuple[Any, ...]], Any]:
-    """Returns the "matmul" or "moe" function of custom_ops/eager.cc."""
+    """Returns the "matmul" or "moe" function of custom_ops/eager.cc, or its slower stand-in."""
     load()
+    if not has_eager_entry():
+        from . import registered
+
+        return getattr(registered, name)
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
     return prototype((f"qgemm_eager_{name}", ctypes.PyDLL(str(_OPERATOR_LIBRARY))))
+
+
+def has_eager_entry() -> bool:
+    """The build leaves eager.cc out if this Paddle lacks the functions that it calls."""
+    load()
+    return hasattr(ctypes.PyDLL(str(_OPERATOR_LIBRARY)), "qgemm_eager_matmul")
 
 
 def build_info() -> dict[str, Any]:
