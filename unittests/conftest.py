@@ -23,11 +23,13 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on the GPU; fail if there is none")
     parser.addoption("--full", action="store_true", help="run whole grids, not a seeded sample")
+    parser.addoption("--fastdeploy", metavar="FOLDER", help="the folder that holds its package")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs --gpu")
     config.addinivalue_line("markers", "cpu: about the CPU path alone; skipped with --gpu")
+    config.addinivalue_line("markers", "fastdeploy: needs --fastdeploy")
     config.addinivalue_line("markers", "host: gives the same result whatever the device")
     config.addinivalue_line("markers", "slow: takes seconds, so a parallel run starts with it")
     config.addinivalue_line("markers", "grid(points): all with --full, else a seeded sample")
@@ -39,6 +41,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker(absent):
             item.add_marker(pytest.mark.skip(reason=reason))
+        if item.get_closest_marker("fastdeploy") and not config.option.fastdeploy:
+            item.add_marker(pytest.mark.skip(reason="needs --fastdeploy"))
     _start_with_slow_tests(items, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
 
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.host
 
 PACKAGE = Path(pq.__file__).parent
 OFFLINE = ["formats", "storage", "calibration", "convert"]
-RUN_TIME = ["operators", "layers", "models", "compat"]
+RUN_TIME = ["operators", "layers", "models", "compat", "engines"]
 FOLDERS = [*OFFLINE, *RUN_TIME, "cli"]
 
 

@@ -1,0 +1,1 @@
+"""Plug-ins for inference engines. Each imports its engine only when that engine calls it."""

@@ -1,0 +1,114 @@
+"""What `--quantization` and the model's folder ask of the plug-in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from ... import formats
+from ...storage.files import read_json
+from ...storage.manifest import MANIFEST, UNFINISHED
+
+NAME = "qgemm"
+NAMES = (NAME, *(f"{NAME}_{format}" for format in formats.NAMES))
+
+# The keys are those of FastDeploy's mix_quant.
+_FORMAT_KEYS = ("dense_quant_type", "moe_quant_type")
+_CACHE_KEYS = ("kv_cache_quant_type", "is_channel_wise", "has_zero_point")
+_KEYS = ("quantization", *_FORMAT_KEYS, "prune", *_CACHE_KEYS)
+
+
+class Source(Enum):
+    FLOAT = "floating-point"
+    BLOCK_FP8 = "block-FP8"
+    CONVERTED = "converted"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A format of None leaves those layers as the checkpoint has them."""
+
+    dense_format: str | None
+    moe_format: str | None
+    prune: str | None
+    cache: dict[str, Any]  # for FastDeploy's own quantization of the KV cache
+
+    @classmethod
+    def parse(cls, flag: Mapping[str, Any]) -> "Settings":
+        name = flag.get("quantization")
+        if name not in NAMES:
+            raise ValueError(
+                f'--quantization, or the key "quantization" of its JSON, must be one of '
+                f"{', '.join(NAMES)}; got {name!r}"
+            )
+        # FastDeploy adds is_quantized, and makes it true for floating-point files too.
+        if unknown := flag.keys() - {*_KEYS, "is_quantized"}:
+            raise ValueError(
+                f"--quantization has the unknown key {min(unknown)!r}; "
+                f"{NAME} takes {', '.join(_KEYS)}"
+            )
+        default = None if name == NAME else name
+        dense, moe = (_format(key, flag.get(key, default)) for key in _FORMAT_KEYS)
+        prune = flag.get("prune")
+        if prune not in (None, "magnitude"):
+            raise ValueError(f'"prune" must be "magnitude" or null; got {prune!r}')
+        if prune and {dense, moe}.isdisjoint(formats.SPARSE_NAMES):
+            raise ValueError(f'"prune" goes with {" or ".join(formats.SPARSE_NAMES)} only')
+        return cls(dense, moe, prune, {key: flag[key] for key in _CACHE_KEYS if key in flag})
+
+
+def _format(key: str, value: Any) -> str | None:
+    if value is None:
+        return None
+    if (format := str(value).removeprefix(f"{NAME}_")) not in formats.NAMES:
+        raise ValueError(f'"{key}" must be {", ".join(formats.NAMES)} or null; got {value!r}')
+    return format
+
+
+def resolve(flag: Any, folder: Path) -> dict[str, Any] | None:
+    """Return the quantization config to serve with, or None if the plug-in is not asked for."""
+    flag = dict(flag) if isinstance(flag, Mapping) else {}
+    if not any(str(flag.get(key)).startswith(NAME) for key in ("quantization", *_FORMAT_KEYS)):
+        if not _is_converted(folder):
+            return None
+        if flag:
+            raise ValueError(
+                f"{folder} was written by paddle-qgemm convert, and only {NAME} can serve it; "
+                f"leave out --quantization, or name {NAME} in it"
+            )
+        flag = {"quantization": NAME}
+
+    settings = Settings.parse(flag)
+    if source_of(folder) is Source.FLOAT and not (settings.dense_format or settings.moe_format):
+        raise ValueError(
+            f"{folder} is in floating point, so --quantization must name a format: "
+            f"{', '.join(NAMES[1:])}"
+        )
+    stored = _stored_config(folder)
+    return flag | {key: stored[key] for key in _CACHE_KEYS if key in stored and key not in flag}
+
+
+def source_of(folder: Path) -> Source:
+    if _is_converted(folder):  # its config.json is still that of its source
+        return Source.CONVERTED
+    stored = _stored_config(folder)
+    method = stored.get("quant_method", stored.get("quantization"))
+    methods = {stored.get(key) for key in _FORMAT_KEYS} if method == "mix_quant" else {method}
+    if methods == {None} or stored.get("is_quantized") is False:
+        return Source.FLOAT
+    block = stored.get("weight_block_size", None if method == "fp8" else [128, 128])
+    if methods <= {"fp8", "block_wise_fp8", None} and block == [128, 128]:
+        return Source.BLOCK_FP8
+    raise ValueError(
+        f"{folder} is quantized as {method!r}, and not in FP8 blocks of 128x128. Repack it, or the "
+        "floating-point model, with paddle-qgemm convert, and serve the folder that it writes"
+    )
+
+
+def _is_converted(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() or (folder / UNFINISHED).exists()
+
+
+def _stored_config(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "config.json").get("quantization_config") or {}
