@@ -90,8 +90,7 @@ void read_routing(const MoeCall& call, qgemm_moe_args& args) {
           "], as topk_ids has; got [", weights.dims(), "]");
   args.weights = data_or_null(weights);
 
-  const int32_t total = std::max(call.total_experts, args.first_expert + args.experts);
-  if (args.expected_rows == 0) args.expected_rows = ceil_div(ids.numel(), total);
+  args.total_experts = std::max(call.total_experts, args.first_expert + args.experts);
 }
 
 void read_counts(const MoeCall& call, qgemm_moe_args& args) {

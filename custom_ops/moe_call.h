@@ -20,7 +20,7 @@ struct MoeOptions {
   int32_t promote = 0, batch_invariant = 0;
   int32_t max_sms = 0;         // 0 is all of them
   std::string_view out_dtype;  // empty is x's, if the result can have it, or else bfloat16
-  int32_t expected_rows = 0;   // 0 is an even share of the ids, or with counts no hint
+  int32_t expected_rows = 0;   // with counts; 0 is no hint
 };
 
 constexpr WeightNames kGateUpNames = {"gate_up", "gate_up_meta", "gate_up_scale", "gate_up_bias"};

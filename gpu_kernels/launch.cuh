@@ -57,9 +57,12 @@ __device__ inline void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-// In place of the wait, for data that was final before the previous kernel began. The fence drops
-// what this SM's L1 may still hold of an earlier call.
-__device__ inline void see_settled_data() { __threadfence(); }
+// In place of the wait, for data that was final before the previous kernel began. An acquiring load
+// of any byte drops what this SM's L1 may still hold of an earlier call.
+__device__ inline void see_settled_data(const void* byte) {
+  asm volatile("{ .reg .b32 unused; ld.acquire.gpu.global.u8 unused, [%0]; }" ::"l"(byte)
+               : "memory");
+}
 
 // The next kernel may begin its set-up once a thread of every CTA has come here.
 __device__ inline void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }

@@ -41,7 +41,9 @@ typedef struct {
 typedef struct {
   int32_t tokens, hidden, inner;
   int32_t first_expert, experts;  // the range of ids that is held here
-  int32_t expected_rows;          // a hint: the rows that one expert really has, or 0
+  // Hints, or 0. Routed: the experts that the router chooses among, on all GPUs. Masked: the rows
+  // that one expert really has.
+  int32_t total_experts, expected_rows;
 
   // [tokens, hidden] of x_dtype; or, with x_scale, FP8 [tokens, x_pitch], aligned as a GEMM's `a`.
   const void* x;
@@ -67,7 +69,7 @@ typedef struct {
   void* out;              // [tokens, hidden]
   qgemm_dtype out_dtype;  // bf16 or fp16 if masked
 
-  void* workspace;  // aligned to 16 bytes
+  void* workspace;  // aligned to 16 bytes; a call leaves nothing in it
   int64_t workspace_bytes;
 
   int32_t promote, batch_invariant;  // as for a GEMM

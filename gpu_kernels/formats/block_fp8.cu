@@ -178,6 +178,7 @@ template <>
 const Variants& compiled_variants<QGEMM_BLOCK_FP8>() {
   static const Variants variants = {
       instantiate<BlockFp8<kSlab>, 64, 64, 1>("block_fp8 64x64"),
+      instantiate<GroupedOnly<BlockFp8<>>, 128, 32, 2>("block_fp8 128x32"),
       instantiate<BlockFp8<>, 128, 96, 1>("block_fp8 128x96"),
       instantiate<BlockFp8ManyTokens<>, 128, 128, 1>("block_fp8 128x128"),
       instantiate<BlockFp8ManyTokens<>, 256, 128, 1>("block_fp8 256x128"),

@@ -51,6 +51,7 @@ struct PromotedFp8 : Fp8<> {
 template <>
 const Variants& compiled_variants<QGEMM_FP8>() {
   static const Variants variants = {instantiate<Fp8<kSlab>, 64, 64, 1>("fp8 64x64"),
+                                    instantiate<GroupedOnly<Fp8<>>, 128, 64, 2>("fp8 128x64"),
                                     instantiate<Fp8<>, 128, 256, 1>("fp8 128x256"),
                                     instantiate<Fp8<>, 256, 192, 1>("fp8 256x192"),
                                     instantiate<PromotedFp8, 128, 192, 1>("fp8 promoted 128x192"),

@@ -18,9 +18,9 @@ struct RowMajorFp8 : FormatDefaults {
 
   static void describe(Params& p) {
     const qgemm_matmul_args& args = p.args;
-    p.weights = tensor_map(
-        {args.w, CU_TENSOR_MAP_DATA_TYPE_UINT8, args.experts, args.n, args.k, args.w_pitch},
-        kBlockChannels, kBlockK);
+    p.weights = tensor_map({args.w, CU_TENSOR_MAP_DATA_TYPE_UINT8, args.experts, args.n, args.k,
+                            args.w_pitch, p.plan.narrow_fetch},
+                           kBlockChannels, kBlockK);
   }
 
   template <class Copy>
@@ -33,6 +33,15 @@ struct RowMajorFp8 : FormatDefaults {
                                                        Product& product) {
     start_dense_product<kRows>([&](int step) { return slab_of(in, slab).at(step * kDenseStep); },
                                in.token_rows, product);
+  }
+};
+
+// For the kernels with two CTAs on an SM, where one's epilogue hides behind the other's loads. That
+// pays with experts' many short tiles.
+template <class Format>
+struct GroupedOnly : Format {
+  static bool serves(const qgemm_matmul_args& args) {
+    return args.grouping != QGEMM_DENSE && Format::serves(args);
   }
 };
 

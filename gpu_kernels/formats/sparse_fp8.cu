@@ -13,9 +13,10 @@ struct SparseFp8 : FormatDefaults {
   static constexpr qgemm_block_cost kCost = {34.3, 1.43, 73.1};
 
   static void describe(Params& p) {
-    p.weights = tensor_map({p.args.w, CU_TENSOR_MAP_DATA_TYPE_UINT8,
-                            int64_t{p.args.experts} * p.n_blocks, p.k_blocks * kSlab, 128, 128},
-                           kSlab, 128);
+    p.weights =
+        tensor_map({p.args.w, CU_TENSOR_MAP_DATA_TYPE_UINT8, int64_t{p.args.experts} * p.n_blocks,
+                    p.k_blocks * kSlab, 128, 128, p.plan.narrow_fetch},
+                   kSlab, 128);
   }
 
   template <class Copy>

@@ -10,33 +10,46 @@
 
 namespace qgemm {
 
-// Deals a slot's channel tiles to its clusters in turn.
+// Deals the clusters to the slots that are held here, and a slot's channel tiles to its clusters.
+// Run by one whole warp.
 template <class Tile>
 class SlotScheduler {
  public:
-  __device__ explicit SlotScheduler(const Params& p)
-      : p_(p),
-        slot_(own_slot(p)),
-        expert_(expert_of(p, slot_)),
-        tile_(cute::cluster_id_in_grid().x - slot_ * p.clusters_per_slot) {}
-
-  __device__ static int own_slot(const Params& p) {
-    return cute::cluster_id_in_grid().x / p.clusters_per_slot;
+  __device__ explicit SlotScheduler(const Params& p) : p_(p) {
+    const int experts[] = {expert_of(p, lane()), expert_of(p, 32 + lane())};
+    const unsigned held[] = {__ballot_sync(~0u, experts[0] >= 0),
+                             __ballot_sync(~0u, experts[1] >= 0)};
+    const unsigned count = __popc(held[0]) + __popc(held[1]),
+                   cluster = cute::cluster_id_in_grid().x;
+    if (count == 0) return;
+    const unsigned rank = cluster % count, below = (1u << lane()) - 1;
+    const bool high = rank >= __popc(held[0]);
+    const unsigned own_rank =
+        high ? __popc(held[0]) + __popc(held[1] & below) : __popc(held[0] & below);
+    const int owner = 31 - __clz(__ballot_sync(~0u, own_rank <= rank));
+    slot_ = 32 * high + owner;
+    expert_ = __shfl_sync(~0u, high ? experts[1] : experts[0], owner);
+    tile_ = cluster / count;
+    stride_ = (cute::cluster_grid_dims().x - rank + count - 1) / count;
   }
+
   __device__ static int groups(const Params& p) { return p.args.rows; }
-  __device__ static int expert_of(const Params& p, int slot) { return p.args.ids.expert(slot); }
+
+  __device__ static int expert_of(const Params& p, int slot) {
+    const int expert = p.args.ids.expert(min(slot, p.args.rows - 1));
+    return slot < p.args.rows ? expert : -1;
+  }
 
   __device__ Work next() {
-    if (expert_ < 0 || tile_ >= p_.channel_tiles) return {};
+    if (tile_ >= p_.channel_tiles) return {};
     const Work work = {expert_, slot_, 1, tile_ * Tile::kChannels};
-    tile_ += p_.clusters_per_slot;
+    tile_ += stride_;
     return work;
   }
 
  private:
   const Params& p_;
-  const int slot_, expert_;
-  int tile_;
+  int slot_ = 0, expert_ = 0, tile_ = INT32_MAX, stride_ = 0;
 };
 
 // The slot's row stays in shared memory, as a swizzled matrix with a line for each K block. A wgmma
@@ -55,13 +68,11 @@ struct ResidentRow {
 
   template <class Tile>
   __device__ __forceinline__ static void prepare(const Params& p, Tile& shared) {
-    const int slot = Scheduler<Tile>::own_slot(p);
-    const int row = p.args.top_k ? slot / p.args.top_k : 2 * slot;
+    if (!p.args.settled) wait_for_previous_kernel();
+    const Work work = Scheduler<Tile>(p).next();
+    if (work.rows == 0) return;
+    const int row = p.args.top_k ? work.first_row / p.args.top_k : 2 * work.first_row;
     Vector<float> values[kHeld];
-    if (p.args.settled) {
-      see_settled_data();
-      if (p.args.ids.expert(slot) < 0) return;  // the first GEMM has not written this row
-    }
     wait_for_previous_kernel();
     if (p.args.top_k == 0) {
       const auto* gate = static_cast<const nv_bfloat16*>(p.args.a) + row * p.args.k;
@@ -97,13 +108,12 @@ struct ResidentRow {
   template <class Tile>
   __device__ __forceinline__ static void load(const Params& p, const Work& work, Ring& ring,
                                               Tile& shared) {
+    post_height(work, ring, shared);
     const auto [begin, end] = own_blocks(p);
 #pragma unroll 1
     for (int block = begin; block < end; ++block, ring.advance()) {
       ring.await_empty();
-      if (!cute::elect_one_sync()) continue;
-      shared.rows[ring.index()] = work.rows;
-      Barrier::arrive(ring.full());
+      if (cute::elect_one_sync()) Barrier::arrive(ring.full());
     }
   }
 

@@ -59,7 +59,9 @@ Spacings spacings_of(const Workload& load, const Variant& variant, const qgemm_p
   const Spacings spacings =
       load.spread > 0 ? grouped_spacings(load, variant, channel_tiles, multiprocessors)
                       : dense_spacings(load.rows, variant, channel_tiles, multiprocessors);
-  return wish.variant && spacings == Spacings{} ? Spacings{variant.row_step} : spacings;
+  return (wish.variant || variant.fusion != Fusion::kNone) && spacings == Spacings{}
+             ? Spacings{variant.row_step}
+             : spacings;
 }
 
 template <class Visit>

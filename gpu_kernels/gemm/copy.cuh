@@ -39,10 +39,6 @@ __device__ inline void prefetch_to_l1(const int32_t* words, int count) {
   if (__any_sync(~0u, word == INT32_MIN)) __nanosleep(0);
 }
 
-__device__ inline void prefetch_to_l2(const void* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
-}
-
 // Into the ring's current stage, by one thread.
 class StageCopy {
   using Hint = cute::TMA::CacheHintSm90;

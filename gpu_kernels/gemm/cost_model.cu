@@ -26,6 +26,11 @@ const qgemm_machine_cost kMachineCost = {
 
 namespace {
 
+// Gathering costs each row of a K block twice: some of the shared memory's bandwidth, which the
+// tensor core then lacks, and the time of the one warp that copies it. Both were fitted to timed
+// blocks.
+constexpr double kGatherRow = 1.8, kGatherWarpRow = 6;
+
 // A maximum with a rounded corner: limits that are nearly equal hinder each other.
 template <class... Times>
 double slowest(Times... times) {
@@ -59,20 +64,21 @@ Tiling tile(const Gemm& args, const Workload& load, const Plan& plan) {
 }
 
 // One CTA's tile, on an SM that `sharers` CTAs have to themselves.
-double tile_time(const Plan& plan, const Tiling& tiles, double sharers,
+double tile_time(const Gemm& args, const Plan& plan, const Tiling& tiles, double sharers,
                  const qgemm_machine_cost& machine) {
   const Variant& variant = *plan.variant;
   const qgemm_block_cost& cost = variant.cost;
   const double width = double(variant.channels) / kBlockN,
                weight_bytes = width * variant.weight_bytes;
 
-  const double multiply = width * (cost.fixed + cost.row * tiles.rows);
+  const double gathered = args.source_rows ? tiles.rows : 0;
+  const double multiply = width * (cost.fixed + cost.row * tiles.rows) + kGatherRow * gathered;
   const double from_memory = weight_bytes / tiles.row_tiles / machine.memory_rate_of_sm;
   const double consumer = machine.loop_turn + std::max(width, 1.0) * cost.serial +
                           machine.serial_share * cost.row * variant.consumer_channels / kSlab *
                               std::min<double>(tiles.rows, variant.consumer_rows);
   const double block = slowest(sharers * multiply, sharers * from_memory, consumer,
-                               machine.load_latency / (plan.stages - 1));
+                               machine.load_latency / (plan.stages - 1), kGatherWarpRow * gathered);
 
   const double own_rows = width * tiles.rows / plan.splits;
   const double sending = plan.splits == 1 ? 0
@@ -86,7 +92,7 @@ double traffic_time(const Gemm& args, const Workload& load, const Plan& plan, co
                     const qgemm_machine_cost& machine) {
   const double weights =
       tiles.blocks * plan.variant->weight_bytes * plan.variant->channels / kBlockN;
-  const double activations = load.groups * load.rows * (args.k + 2.0 * args.n) / tiles.ctas;
+  const double activations = load.groups * load.rows * bytes_of_row(args) / tiles.ctas;
   const double reads = (1 + machine.reread_share * (tiles.row_tiles - 1)) / tiles.row_tiles;
   const double memory = (weights * reads + activations) / machine.memory_rate;
   const double l2 = (weights + tiles.blocks * tiles.rows * kRowBytes) / machine.l2_rate;
@@ -121,7 +127,7 @@ double estimate(const Gemm& args, const Workload& load, const Plan& plan, int mu
 
   const double traffic = traffic_time(args, load, plan, tiles, machine);
   const auto wave = [&](double running) {
-    return slower(tile_time(plan, tiles, running > sms ? 2 : 1, machine), running * traffic);
+    return slower(tile_time(args, plan, tiles, running > sms ? 2 : 1, machine), running * traffic);
   };
   const bool leaves_sms = 2 * last_wave <= multiprocessors &&
                           (full_waves == 0 || variant.ctas_per_sm == 1) &&

@@ -40,10 +40,7 @@ struct GatedWeightsAsA : GatedChannels<WeightsAsA<kChannels, kMaxRows>> {
   __device__ __forceinline__ static void epilogue(const Params& p, typename Base::Accumulators& acc,
                                                   Store<Tile>& to) {
     const Activation& activation = p.args.activation;
-    if (activation.plain == 2) {
-      Base::template store<false, 2>(
-          acc, to, [&](const float* x) { return activation.apply<2>(x[0], x[1]); });
-    } else if (activation.plain) {
+    if (activation.plain) {
       Base::template store<false, 2>(
           acc, to, [&](const float* x) { return activation.apply<true>(x[0], x[1]); });
     } else {
@@ -74,9 +71,7 @@ struct GatedTokensAsA : GatedChannels<TokensAsA<kChannels, kMaxRows>> {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (chunks_of_buffer(to.chunks, slab * kSlab) == 0) break;
-      p.args.activation.plain == 2 ? activate<2>(p, acc[slab])
-      : p.args.activation.plain    ? activate<true>(p, acc[slab])
-                                   : activate<false>(p, acc[slab]);
+      p.args.activation.plain ? activate<true>(p, acc[slab]) : activate<false>(p, acc[slab]);
       post_amax(acc[slab], amax[to.consumer] + slab * kSlab);
     }
     cutlass::arch::NamedBarrier::sync(kConsumers * 128, 0);
@@ -113,7 +108,7 @@ struct GatedTokensAsA : GatedChannels<TokensAsA<kChannels, kMaxRows>> {
   }
 
  private:
-  template <int kPlain>
+  template <bool kPlain>
   __device__ __forceinline__ static void activate(const Params& p, float* values) {
 #pragma unroll
     for (int i = 0; i < kOwn; ++i)

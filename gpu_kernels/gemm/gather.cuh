@@ -27,22 +27,18 @@ template <class... Bytes>
 __device__ __forceinline__ void gather_block(const uint8_t* from, uint8_t* tokens,
                                              const unsigned* sources, int rows, Bytes... bytes) {
   const unsigned first = lane() / 8 * 4;
-  uint32_t to =
+  const uint32_t to =
       cute::cast_smem_ptr_to_uint(tokens) + first * kRowBytes + (lane() ^ first) % 8 * kPieceBytes;
-  const uint4* listed = reinterpret_cast<const uint4*>(sources + first);
-  uint4 next = *listed;
 #pragma unroll 1
-  do {
-    const unsigned starts[] = {next.x, next.y, next.z, next.w};
-    const uint4* pieces[4];
+  for (int row = 0; row < rows; row += kChunkRows) {
+    const uint4 listed = *reinterpret_cast<const uint4*>(sources + first + row);
+    const unsigned starts[] = {listed.x, listed.y, listed.z, listed.w};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) pieces[i] = reinterpret_cast<const uint4*>(from) + starts[i];
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      copy_async_16((to ^ i * kPieceBytes) + i * kRowBytes, pieces[i], bytes...);
-    rows -= kChunkRows, to += kChunkRows * kRowBytes, listed += kChunkRows / 4;
-    if (rows > 0) next = *listed;
-  } while (rows > 0);
+    for (int i = 0; i < 4; ++i) {
+      copy_async_16((to ^ i * kPieceBytes) + (row + i) * kRowBytes,
+                    reinterpret_cast<const uint4*>(from) + starts[i], bytes...);
+    }
+  }
 }
 
 template <class Tile>
@@ -50,6 +46,7 @@ __device__ __forceinline__ void gather_tokens(const Params& p, const Work& work,
                                               Tile& shared) {
   unsigned* const sources = shared.source_list(p.plan);
   list_sources<Tile>(p, work, sources);
+  post_height(work, ring, shared);
   const auto [begin, end] = own_blocks(p);
 #pragma unroll 1
   for (int block = begin; block < end; ++block, ring.advance()) {
@@ -66,10 +63,7 @@ __device__ __forceinline__ void gather_tokens(const Params& p, const Work& work,
     // This holds the stage open until the lane's copies land, and uses up no arrival.
     cutlass::arch::cpasync_barrier_arrive(ring.full());
     __syncwarp();
-    if (cute::elect_one_sync()) {
-      shared.rows[ring.index()] = work.rows;
-      Barrier::arrive(ring.full());
-    }
+    if (cute::elect_one_sync()) Barrier::arrive(ring.full());
   }
 }
 

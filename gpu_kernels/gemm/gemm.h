@@ -8,8 +8,6 @@
 
 namespace qgemm {
 
-extern "C" double qgemm_knobs[16];
-
 // Each has kernels of its own.
 enum class Fusion {
   kNone,
@@ -19,10 +17,11 @@ enum class Fusion {
   kBySlot,
 };
 
-// The longest row that a CTA can quantize for itself.
-constexpr int kMaxSlotK = 8192;
+constexpr int kMostSlots = 64;   // two ids for each lane of a warp
+constexpr int kMaxSlotK = 8192;  // the longest row that a CTA can quantize for itself
 
 struct Gemm : qgemm_matmul_args {
+  bool in_block;
   Fusion fusion;
   Activation activation;
 
@@ -36,8 +35,7 @@ struct Gemm : qgemm_matmul_args {
 
   float* out_scales;  // kGated block FP8: [n / 256, rows], for an `out` of FP8
 
-  // kBySlot. A slot reads row slot / top_k of `a`; or, if top_k is 0, the activation of its own
-  // row.
+  // kBySlot: a slot reads row slot / top_k of `a`, or with a top_k of 0 activates its own row.
   Ids ids;
   int top_k;
   qgemm_dtype a_dtype;

@@ -36,7 +36,6 @@ inline Params make_params(const Gemm& args, const Plan& plan) {
   p.a_scale_shift = args.a_scale_rows == 1 << 7 ? 7 : 0;
   p.a_scales_in_columns =
       (args.a_scale.row_stride == 1 || args.rows == 1) && p.a_scale_shift == 0 && !args.source_rows;
-  p.clusters_per_slot = plan.ctas / plan.splits / args.rows;
   p.channel_tiles = ceil_div(args.n, plan.variant->channels);
   p.by_row_spacing = cutlass::FastDivmod(plan.row_spacing);
   p.by_band_tiles = cutlass::FastDivmod(band_of(plan.variant->channels) * p.channel_tiles);

@@ -6,13 +6,14 @@
 //
 // A format plugs in as a struct with:
 //
-//   kBlockBytes         a weight block's size in a stage
-//   kWeightBytes, kCost its size in global memory and the cost of its products, for the cost model
-//   describe(params)    on the host: the weights' tensor maps
-//   fetch(...)          the copies that bring one weight block
-//   Loop                one of main_loops.cuh, with the wgmmas that it asks for
+//   kBlockBytes           a weight block's size in a stage
+//   kWeightBytes, kCost   its size in global memory and the cost of its products, for the cost
+//   model describe(params)      on the host: the weights' tensor maps fetch(...)            the
+//   copies that bring one weight block Loop                  one of main_loops.cuh, with the wgmmas
+//   that it asks for
 //
-// and whatever it overrides of FormatDefaults.
+// and whatever it overrides of FormatDefaults. Gated<Format> and BySlot<Format> override the same
+// defaults, to make a format's kernels for an MoE block.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -102,9 +103,15 @@ __device__ __forceinline__ void produce(const Params& p, Tile& shared, int role)
   const int consumer = role - kFirstWriter;
   Ring ring =
       role < kFirstWriter ? shared.operand_ring(p.plan) : shared.store_ring(p.plan, consumer);
-  // A dense problem finds its first tile without reading memory, so its warps wait later.
-  if (p.args.grouping != QGEMM_DENSE)
-    p.args.settled ? see_settled_data() : wait_for_previous_kernel();
+  constexpr bool kBySlot = Tile::kFusion == Fusion::kBySlot;
+  if (p.args.settled) {
+    see_settled_data(kBySlot ? p.args.ids.data : p.args.groups);
+    // So short a GEMM would end before the next kernel could start.
+    if (kBySlot && p.plan.starts_next) start_next_kernel();
+  } else if (p.args.grouping != QGEMM_DENSE) {
+    // A dense problem finds its first tile without reading memory, so its warps wait later.
+    wait_for_previous_kernel();
+  }
   using Scheduler = typename Tile::Tokens::template Scheduler<Tile>;
   Scheduler scheduler(p);
   for (bool first = true;; first = false) {
@@ -114,7 +121,6 @@ __device__ __forceinline__ void produce(const Params& p, Tile& shared, int role)
       if (first) prefetch_weights<Tile>(p, work);
       load_weights<Tile>(p, work, ring);
     } else if (role == kTokenLoader) {
-      prefetch_channel_scales<Tile>(p, work);
       Tile::Tokens::load(p, work, ring, shared);
     } else {
       write_tile(p, work, ring, shared, consumer);
@@ -138,7 +144,12 @@ template <class Tile>
 __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm)
     gemm_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  Tile& shared = *reinterpret_cast<Tile*>(shared_bytes);
+  void* start = shared_bytes;
+  if constexpr (Tile::kChannels == kSlab) {
+    // Without the shuffle, ptxas works this address out again in each turn of these short loops.
+    start = __cvta_shared_to_generic(uniform(cute::cast_smem_ptr_to_uint(start)));
+  }
+  Tile& shared = *static_cast<Tile*>(start);
   const int warp = uniform(threadIdx.x / 32);
   set_up(p, shared, warp);
   if (warp < kConsumerWarps) {

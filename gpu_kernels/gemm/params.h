@@ -26,8 +26,7 @@ struct Params {
   unsigned every_splits_bits;      // bits 0, splits, 2 splits...
   int capacity;                    // rows set aside for each expert; 0 unless masked
   int out_columns;
-  int clusters_per_slot;  // of Fusion::kBySlot
-  bool out_aligned;       // every row of the output starts on 16 bytes
+  bool out_aligned;  // every row of the output starts on 16 bytes
 
   bool a_scales_in_columns;  // those of one K block lie side by side
   int a_scale_shift;         // log2 of the rows that share a scale
@@ -44,7 +43,11 @@ struct Params {
   }
 
   __device__ int64_t a_scale_offset(int scale_row) const {
-    return int64_t{scale_row} * static_cast<int>(args.a_scale.row_stride);
+    int64_t offset;  // in a loop, the compiler would make this a product of 64 bits by 64
+    asm("mul.wide.s32 %0, %1, %2;"
+        : "=l"(offset)
+        : "r"(scale_row), "r"(int(args.a_scale.row_stride)));
+    return offset;
   }
 
   // The scale of a channel, or of a block of channels, for K block 0.

@@ -6,11 +6,10 @@
 namespace qgemm {
 namespace {
 
-constexpr int kMinStages = 3;            // one being multiplied, one arriving and one being freed
-constexpr int kMostClusterWaves = 8;     // most of these clusters find no tile, and leave at once
-constexpr int kShortK = 1024;            // such a tile takes about as long as a load from memory
-constexpr int kPrefetchBytes = 6 << 20;  // what memory delivers in the gap between two launches
-constexpr int kCachedBytes = 14 << 20;   // what stays in the L2 while weights stream through it
+constexpr int kMinStages = 3;           // one being multiplied, one arriving and one being freed
+constexpr int kMostClusterWaves = 8;    // most of these clusters find no tile, and leave at once
+constexpr int kMostStreamedRows = 96;   // a larger group may need its weights for a second tile
+constexpr int kCachedBytes = 14 << 20;  // what stays in the L2 while weights stream through it
 
 // No grouping of these rows has more row tiles.
 int64_t most_row_tiles(const Gemm& args, int spacing) {
@@ -31,21 +30,24 @@ int64_t most_row_tiles(const Gemm& args, int spacing) {
   }
 }
 
-// A CTA keeps to one slot. Few SMs get two, so that the next GEMM's CTAs fit in beside these.
-int ctas_by_slot(int slots, int channel_tiles, Sms sms) {
-  const int most =
-      sms.leaves_others ? sms.count : sms.count * (qgemm_knobs[6] ? qgemm_knobs[6] : 1.125);
-  if (slots > most) return 0;
-  return slots * ceil_div(channel_tiles, ceil_div(channel_tiles, most / slots));
+// As few CTAs as take each slot's tiles in the fewest rounds, to leave room for the next kernel's.
+int ctas_by_slot(int slots, int channel_tiles, int most_ctas) {
+  if (slots > most_ctas) return 0;
+  return slots * ceil_div(channel_tiles, ceil_div(channel_tiles, most_ctas / slots));
 }
 
 }  // namespace
 
-double qgemm_knobs[16];
-
 float expected_rows(const Gemm& args) {
   const float mean = float(args.rows) / args.experts;
   return args.expected_rows > 0 ? std::min<float>(args.expected_rows, mean) : mean;
+}
+
+double bytes_of_row(const Gemm& args) {
+  // A gathered row is shared by several experts, so it mostly comes from the L2.
+  const double in = args.source_rows ? args.k / 4.0 : args.k;
+  if (args.fusion != Fusion::kGated) return in + 2.0 * args.n;
+  return in + args.n / 2 * (args.out_scales ? 1 : 2);
 }
 
 Plan make_plan(const Gemm& args, const Variant& variant, int row_spacing, int splits, Sms sms) {
@@ -60,7 +62,7 @@ Plan make_plan(const Gemm& args, const Variant& variant, int row_spacing, int sp
   if (splits > variant.max_splits || (splits > 1 && tiles * splits > most_ctas)) return plan;
   plan.ctas = std::min<int64_t>(tiles * splits, most_ctas);
   const bool by_slot = args.fusion == Fusion::kBySlot;
-  if (by_slot && splits == 1) plan.ctas = ctas_by_slot(args.rows, tiles / args.rows, sms);
+  if (by_slot && splits == 1) plan.ctas = ctas_by_slot(args.rows, tiles / args.rows, most_ctas);
   if (plan.ctas == 0) return plan;
   plan.starts_next = !sms.leaves_others;
 
@@ -80,13 +82,14 @@ Plan make_plan(const Gemm& args, const Variant& variant, int row_spacing, int sp
   plan.store_buffers = std::min((room - ring_bytes) / buffer_pair, kMaxDepth);
   plan.shared_bytes = fixed_bytes + ring_bytes + plan.store_buffers * buffer_pair;
 
-  // Weights that pass once or twice should not push small activations and outputs out of the L2.
+  // Weights that pass once or twice should not push small activations and outputs out of the L2. A
+  // block's should not push out large ones either, as its next launch reads whatever has stayed.
   const float rows = expected_rows(args);
-  plan.stream_weights =
-      rows <= 2 * tile_rows && rows * args.experts * (args.k + 2 * args.n) < kCachedBytes;
-  if (qgemm_knobs[4])
-    plan.stream_weights = qgemm_knobs[4] > 0 && rows <= tile_rows * qgemm_knobs[4];
-  plan.prefetch_scales = args.k <= kShortK && qgemm_knobs[5] == 0;
+  const bool crowded = rows * args.experts * bytes_of_row(args) >= kCachedBytes;
+  plan.stream_weights = args.in_block ? rows <= std::min(tile_rows, kMostStreamedRows)
+                                      : rows <= 2 * tile_rows && !crowded;
+  // In a crowded L2, a streamed line that was fetched ahead would be gone before its turn.
+  plan.narrow_fetch = plan.stream_weights && crowded;
   if (args.grouping == QGEMM_DENSE || args.settled) {
     plan.prefetch_blocks =
         std::min(kPrefetchBytes / (plan.ctas * variant.stage_head_bytes), stages);

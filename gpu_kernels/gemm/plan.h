@@ -20,6 +20,8 @@ constexpr int kConsumers = 2;
 constexpr int kMaxDepth = 16;  // of a ring
 constexpr int kMaxSplits = 8;  // the largest portable cluster
 
+constexpr int kPrefetchBytes = 6 << 20;  // what memory delivers in the gap between two launches
+
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 // An SM has 228 KB, of which the system takes 1 KB for each CTA.
@@ -71,14 +73,17 @@ struct Plan {
   int store_bytes;
   int shared_bytes;
 
-  int prefetch_blocks;   // K blocks pulled into L2 while the previous kernel runs
-  bool stream_weights;   // each is read once, so it may leave L2 first
-  bool prefetch_scales;  // tiles are too short to hide the writers' loads of their scales
-  bool starts_next;      // the next kernel may start, on any SM, before this one ends
+  int prefetch_blocks;  // K blocks pulled into L2 while the previous kernel runs
+  bool stream_weights;  // each is read once, so it may leave L2 first
+  bool narrow_fetch;    // see tensor_map.h
+  bool starts_next;     // the next kernel may start, on any SM, before this one ends
 };
 
 // The rows that one expert is expected to have.
 float expected_rows(const Gemm& args);
+
+// What one row moves to and from memory.
+double bytes_of_row(const Gemm& args);
 
 // The shared memory, after the rings, in which a gathering loader lists its tile's rows.
 constexpr int kSourceListBytes = 1024;

@@ -14,6 +14,7 @@ struct Array {
   const void* data;
   CUtensorMapDataType type;
   int64_t planes, rows, columns, row_bytes;
+  bool narrow_fetch = false;  // a miss in the L2 fetches 128 bytes, and not the next 128 as well
 };
 
 inline CUtensorMap tensor_map(const Array& array, int box_rows, int box_columns,
@@ -33,10 +34,11 @@ inline CUtensorMap tensor_map(const Array& array, int box_rows, int box_columns,
                                 cuuint64_t(array.row_bytes * array.rows)};
   const cuuint32_t box[] = {cuuint32_t(box_columns), cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
   CUtensorMap map;
-  const CUresult result =
-      encode(&map, array.type, 3, const_cast<void*>(array.data), sizes, strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result = encode(
+      &map, array.type, 3, const_cast<void*>(array.data), sizes, strides, box, steps,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+      array.narrow_fetch ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
     throw std::runtime_error("describing an operand to TMA: CUDA driver error " +
                              std::to_string(result));

@@ -32,7 +32,7 @@ struct alignas(kSwizzleBytes) Tile : Format_::template Orientation<kChannels_, k
   static_assert(kMaxRows * sizeof(int) <= kSourceListBytes);
 
   RingBarriers stages;
-  int rows[kMaxDepth];  // of the tile that a stage belongs to; 0 when the work is done
+  int rows[kMaxDepth];  // of the tile that starts at a stage; 0 when the work is done
   uint64_t peers_idle, partials_full;
   Output<Orientation::kConsumerChannels, kMaxRows> outputs[kConsumers];
 

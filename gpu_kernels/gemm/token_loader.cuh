@@ -12,6 +12,13 @@ namespace qgemm {
 // A stage's block scales are its weight blocks', repeated for every lane, and then the tokens'.
 constexpr int kFirstTokenScale = 32;
 
+// A tile's first stage tells the consumers its rows. The loader's arrival there publishes them.
+template <class Tile>
+__device__ __forceinline__ void post_height(const Work& work, const Ring& ring, Tile& shared) {
+  ring.await_empty();
+  if (cute::elect_one_sync()) shared.rows[ring.index()] = work.rows;
+}
+
 // The usual source of tokens: FP8 rows, of which each stage brings its own K block. The other is in
 // by_slot.cuh.
 struct StagedTokens {
@@ -42,22 +49,31 @@ struct StagedTokens {
     const auto [begin, end] = own_blocks(p);
     const unsigned chunks = ceil_div(work.rows, kChunkRows);
     wait_for_previous_kernel();
+    post_height(work, ring, shared);
+    // With small tiles this loop paces the kernel, so a single chunk has one of its own.
+    const auto for_each_block = [&](auto copy_boxes) {
 #pragma unroll 1
-    for (int block = begin; block < end; ++block, ring.advance()) {
-      ring.await_empty();
-      if (!cute::elect_one_sync()) continue;
-      shared.rows[ring.index()] = work.rows;
-      StageCopy copy(ring, false);
+      for (int block = begin; block < end; ++block, ring.advance()) {
+        ring.await_empty();
+        if (!cute::elect_one_sync()) continue;
+        StageCopy copy(ring, false);
+        copy_boxes([&](int map, unsigned first) {
+          copy.box(Tile::kTokensOffset + first * kChunkBytes, kChunkBytes << map, p.tokens[map], 0,
+                   work.first_row + first * kChunkRows, block * kBlockK);
+        });
+        copy.commit();
+      }
+    };
+    if (chunks == 1) return for_each_block([](auto box) { box(0, 0); });
+    for_each_block([&](auto box) {
       unsigned left = chunks;
 #pragma unroll 1
       do {  // the largest box that fits, at the end of what is left
         const int map = 31 - __clz(left);
         left ^= 1 << map;
-        copy.box(Tile::kTokensOffset + left * kChunkBytes, kChunkBytes << map, p.tokens[map], 0,
-                 work.first_row + left * kChunkRows, block * kBlockK);
+        box(map, left);
       } while (left);
-      copy.commit();
-    }
+    });
   }
 };
 
@@ -68,9 +84,8 @@ constexpr int kStageArrivals = 2 + (Tile::kBlockScales ? 32 : 0);
 // Tells the consumers to stop, with a stage that holds no rows.
 template <class Tile>
 __device__ __forceinline__ void post_end_of_work(const Ring& ring, Tile& shared) {
-  ring.await_empty();
+  post_height({}, ring, shared);
   if (!cute::elect_one_sync()) return;
-  shared.rows[ring.index()] = 0;
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(
                    cute::cast_smem_ptr_to_uint(ring.full())),
                "n"(kStageArrivals<Tile>)

@@ -51,17 +51,6 @@ __device__ __forceinline__ void fetch_scales(const Params& p, const Work& work, 
   warp_arrive(&output.scales_ready);
 }
 
-// A writer asks for a tile's scales only once the last tile is stored. The token loader is a ring
-// ahead of that, so it can have them brought into the L2.
-template <class Tile>
-__device__ __forceinline__ void prefetch_channel_scales(const Params& p, const Work& work) {
-  if constexpr (Tile::Format::kChannelScales && Tile::kChannelsPerColumn == 1) {
-    if (!p.plan.prefetch_scales || lane() * kWordsPerSector >= Tile::kChannels) return;
-    const int channel = Tile::weight_channel(p, work.first_channel, lane() * kWordsPerSector);
-    prefetch_to_l2(Tile::Format::channel_scale(p, work.expert, channel));
-  }
-}
-
 // TMA cannot stop at a group's last row, nor write rows that are not aligned.
 template <class Value>
 __device__ __forceinline__ void store_by_lanes(const Params& p, const uint8_t* buffer, int row,

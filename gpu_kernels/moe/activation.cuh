@@ -11,7 +11,7 @@ namespace qgemm {
 // g * sigmoid(g * (linear + cubic * g^2)) * (u + up_offset), of the clamped gate and up.
 struct Activation {
   float limit, linear, cubic, up_offset;
-  int plain;  // SwiGLU with no limit, which needs none of the constants
+  bool plain;  // SwiGLU with no limit, which needs none of the constants
 
   static Activation of(qgemm_activation kind, float limit) {
     constexpr float kGelu = 1.5957691216f;  // 2 sqrt(2 / pi), as (1 + tanh z) / 2 is sigmoid(2 z)
@@ -22,13 +22,8 @@ struct Activation {
     return {bound, kGelu, 0.044715f * kGelu, -0.f, false};
   }
 
-  template <int kPlain = 0>
+  template <bool kPlain = false>
   __device__ float apply(float gate, float up) const {
-    if constexpr (kPlain == 2) {
-      float t;
-      asm("tanh.approx.f32 %0, %1;" : "=f"(t) : "f"(0.5f * gate));
-      return fmaf(0.5f * gate, t, 0.5f * gate) * up;
-    }
     if constexpr (kPlain) return times_sigmoid(gate, gate) * up;
     gate = at_most(gate, limit);
     up = -at_most(-at_most(up, limit), limit);
@@ -50,7 +45,7 @@ struct Activation {
     return value;
   }
 
-  // __expf and __fdividef would add five instructions for subnormal results, which FP8 cannot hold.
+  // __expf and __fdividef would add instructions for subnormal results, which FP8 cannot hold.
   __device__ static float times_sigmoid(float value, float z) {
     float power, sigmoid;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(z * -float(M_LOG2E)));

@@ -14,48 +14,9 @@
 namespace qgemm {
 namespace {
 
-constexpr int64_t kMostGatheredBytes = int64_t{1} << 36;  // gather.cuh counts 16 bytes in 32 bits
-
-bool is_dtype(qgemm_dtype dtype) { return dtype >= QGEMM_BF16 && dtype <= QGEMM_FP32; }
-
-void check_sizes(const Block& b) {
-  require(b.experts > 0 && b.experts <= QGEMM_MAX_EXPERTS, "experts must be 1 to 2^16");
-  require(b.hidden > 0 && b.hidden <= QGEMM_MAX_CHANNELS, "hidden must be 1 to 2^20");
-  require(b.inner > 0 && b.inner <= QGEMM_MAX_CHANNELS / 2, "inner must be 1 to 2^19");
-  require(!(b.ids && b.counts), "a block takes ids or counts, not both");
-  require(b.masked() || b.top_k > 0, "top_k must be positive");
-  check_slots(b.tokens, b.masked() ? 1 : b.top_k);
-  require(b.activation >= QGEMM_SWIGLU && b.activation <= QGEMM_GEGLU_TANH,
-          "activation is not a qgemm_activation");
-  require(b.limit >= 0, "limit must be positive, or 0 for none");
-  require(b.max_sms >= 0, "max_sms must not be negative");
-  const auto check_gemm = [&](qgemm_format format, int n, int k) {
-    qgemm::check_sizes(qgemm_matmul_args{format, b.masked() ? QGEMM_MASKED : QGEMM_OFFSETS,
-                                         b.experts, b.rows(), n, k});
-  };
-  check_gemm(b.gate_up.format, 2 * b.inner, b.hidden);
-  check_gemm(b.down.format, b.hidden, b.inner);
-}
-
-void check_tensors(const Block& b) {
-  require(b.x && b.out, "x and out are needed");
-  require(b.x_scale.data ? reinterpret_cast<uintptr_t>(b.x) % QGEMM_ALIGNMENT == 0 &&
-                               b.x_pitch % QGEMM_ALIGNMENT == 0 && b.x_pitch >= b.hidden &&
-                               b.x_pitch < kMostGatheredBytes / b.tokens
-                         : true,
-          "FP8 x and x_pitch must be aligned to 16 bytes, with x_pitch at least hidden, and x "
-          "below 64 GB");
-  require((b.x_scale.data || is_dtype(b.x_dtype)) && is_dtype(b.out_dtype) &&
-              (b.masked() || is_dtype(b.weights_dtype)),
-          "a dtype must be QGEMM_BF16, QGEMM_FP16 or QGEMM_FP32");
-  if (!b.masked()) {
-    require(b.ids && b.weights, "a block needs ids and weights, or counts");
-    check_ids(b.routed_ids());
-  }
-  require(b.workspace && reinterpret_cast<uintptr_t>(b.workspace) % QGEMM_ALIGNMENT == 0 &&
-              b.workspace_bytes >= Scratch(b, nullptr).bytes,
-          "workspace must be aligned to 16 bytes, and hold what qgemm_moe_workspace_bytes says");
-}
+// With more rows, the kernel before a GEMM keeps memory busy by itself.
+constexpr int kMostSlotsToLookAhead = 4096, kMostRowsToLookAhead = 512;
+constexpr int kLeastDiscardedBytes = 2 << 20;  // fewer cost less to write back than to discard
 
 // The quantizing of `x` into what `gemm` reads.
 Operand operand_of(const Gemm& gemm, const void* x, qgemm_dtype dtype) {
@@ -78,8 +39,8 @@ Operand operand_of(const Gemm& gemm, const void* x, qgemm_dtype dtype) {
 void launch_route(const Block& b, const Scratch& scratch, const BlockPlan& plan, void* stream) {
   Routing routing = {
       {b.rows(), b.first_expert, b.experts, b.ids, b.id_bytes, scratch.offsets, scratch.rows}};
-  if (plan.gather_in_loads) routing.source_rows = scratch.source_rows, routing.by_top_k = b.top_k;
-  if (b.rows() <= 4096) routing.lookahead = look_ahead_at(plan.gate_up, qgemm_knobs[0] * (1 << 20));
+  if (plan.gather_in_loads()) routing.source_rows = scratch.source_rows, routing.by_top_k = b.top_k;
+  if (b.rows() <= kMostSlotsToLookAhead) routing.lookahead = look_ahead_at(plan.gate_up);
   route(routing, stream);
 }
 
@@ -90,23 +51,25 @@ void quantize_tokens(const Block& b, const Scratch& scratch, const BlockPlan& pl
   operand.power_of_two = b.x_scale.data != nullptr;
   if (b.masked()) return make_operand(operand, stream);
   operand.capacity = b.tokens, operand.counts = nullptr, operand.ready = Ready::kNow;
-  plan.gather_in_loads ? make_operand(operand, stream)
-                       : gather({operand, scratch.rows, b.top_k}, stream);
+  plan.gather_in_loads() ? make_operand(operand, stream)
+                         : gather({operand, scratch.rows, b.top_k}, stream);
 }
 
 void quantize_activation(const BlockPlan& plan, void* stream) {
   Operand operand = operand_of(plan.down, plan.gate_up.out, QGEMM_BF16);
-  operand.ready = qgemm_knobs[3] ? Ready::kAfterPrevious : Ready::kCountsNow;
-  operand.gated = !plan.gated_epilogue, operand.activation = plan.down.activation;
+  operand.ready = Ready::kCountsNow;
+  operand.gated = !plan.gated_epilogue(), operand.activation = plan.down.activation;
   make_operand(operand, stream);
 }
 
 void launch_combine(const Block& b, const Scratch& scratch, const BlockPlan& plan, void* stream) {
-  combine({{b.tokens, b.top_k, b.hidden, scratch.y, plan.by_slot ? nullptr : scratch.rows,
-            b.weights, b.weights_dtype, b.out, b.out_dtype},
-           b.routed_ids(),
-           b.tokens <= 1024 && qgemm_knobs[3] == 0},
-          stream);
+  const int32_t* rows = plan.by_slot() ? nullptr : scratch.rows;
+  Combination combination = {{b.tokens, b.top_k, b.hidden, scratch.y, rows, b.weights,
+                              b.weights_dtype, b.out, b.out_dtype},
+                             b.routed_ids()};
+  combination.discards = b.hidden % 64 == 0 && 2.0 * b.rows() * b.hidden >= kLeastDiscardedBytes;
+  combination.settled = true;
+  combine(combination, stream);
 }
 
 void run(const Block& b, const qgemm_moe_plan& wish, void* stream) {
@@ -114,21 +77,17 @@ void run(const Block& b, const qgemm_moe_plan& wish, void* stream) {
   if (b.rows() == 0) return;
   check_tensors(b);
   const Scratch scratch(b, b.workspace);
-  check_weight(b.gate_up, 2 * b.inner, b.hidden);
-  check_weight(b.down, b.hidden, b.inner);
-  require(!b.masked() || b.out_dtype != QGEMM_FP32, "a masked out must be bfloat16 or float16");
-  require(b.x_scale.row_stride == static_cast<int32_t>(b.x_scale.row_stride),
-          "x_scale's row stride must fit in 32 bits");
   require_hopper();
   BlockPlan plan = plan_block(b, scratch, wish, multiprocessor_count());
-  plan.gate_up.lookahead = look_ahead_at(plan.down, qgemm_knobs[1] * (1 << 20));
+  if (expected_rows(plan.down) * b.experts <= kMostRowsToLookAhead)
+    plan.gate_up.lookahead = look_ahead_at(plan.down);
 
-  if (!plan.by_slot) {
+  if (!plan.by_slot()) {
     if (!b.masked()) launch_route(b, scratch, plan, stream);
     if (!b.x_is_operand()) quantize_tokens(b, scratch, plan, stream);
   }
   plan.gate_up_plan.variant->launch(plan.gate_up, plan.gate_up_plan, stream);
-  if (!plan.by_slot && !plan.gate_up.out_scales) quantize_activation(plan, stream);
+  if (!plan.by_slot() && !plan.gate_up.out_scales) quantize_activation(plan, stream);
   plan.down_plan.variant->launch(plan.down, plan.down_plan, stream);
   if (!b.masked()) launch_combine(b, scratch, plan, stream);
 }
@@ -171,7 +130,7 @@ const char* qgemm_moe_complete_plan(const qgemm_moe_args* args, int32_t multipro
     const auto named = [&](const Plan& each) {
       return qgemm_plan{each.variant->name, each.row_spacing, each.splits, block.max_sms};
     };
-    *wish = {choice(plan.by_slot), choice(plan.gather_in_loads), choice(plan.gated_epilogue),
+    *wish = {choice(plan.by_slot()), choice(plan.gather_in_loads()), choice(plan.gated_epilogue()),
              named(plan.gate_up_plan), named(plan.down_plan)};
   });
 }

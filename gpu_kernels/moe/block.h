@@ -1,17 +1,18 @@
 // An MoE block on the host: its scratch memory, its two GEMMs, and the choice of what to fuse.
 #pragma once
 
+#include <algorithm>
+
 #include "formats/table.h"
 #include "gemm/plan.h"
 
 namespace qgemm {
 
-constexpr int kMostSlots = 64;  // of a block that goes by slot
-
 // The C arguments, and what follows from them alone.
 struct Block : qgemm_moe_args {
   bool masked() const { return counts != nullptr; }
   int rows() const { return masked() ? tokens : tokens * top_k; }
+  int choices() const { return std::max(total_experts, experts); }  // that the router has
   bool gate_up_by_blocks() const { return traits_of(gate_up.format).block_scales(); }
   bool down_by_blocks() const { return traits_of(down.format).block_scales(); }
 
@@ -22,6 +23,12 @@ struct Block : qgemm_moe_args {
 
   Ids routed_ids() const { return {ids, id_bytes, first_expert, experts}; }
 };
+
+// All that the workspace and a plan depend on. It follows no pointer.
+void check_sizes(const Block& block);
+
+// The rest, for a block that has any rows.
+void check_tensors(const Block& block);
 
 // FP8 rows and their scales. Block scales are column-major unless the rows are gathered.
 struct Fp8Rows {
@@ -44,16 +51,19 @@ struct Scratch {
 };
 
 struct BlockPlan {
-  bool by_slot, gather_in_loads, gated_epilogue;
   Gemm gate_up, down;
   Plan gate_up_plan, down_plan;
+
+  bool by_slot() const { return gate_up.fusion == Fusion::kBySlot; }
+  bool gather_in_loads() const { return gate_up.source_rows != nullptr; }
+  bool gated_epilogue() const { return gate_up.fusion == Fusion::kGated; }
 };
 
 // Follows no pointer. Throws if `wish` cannot be met.
 BlockPlan plan_block(const Block& block, const Scratch& scratch, const qgemm_moe_plan& wish,
                      int multiprocessors);
 
-// Of the first `bytes` of a GEMM's weights.
-Lookahead look_ahead_at(const Gemm& gemm, int64_t bytes);
+// At as much of a GEMM's weights as memory delivers between two launches.
+Lookahead look_ahead_at(const Gemm& gemm);
 
 }  // namespace qgemm

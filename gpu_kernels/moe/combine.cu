@@ -10,13 +10,28 @@ constexpr int kThreads = 128;
 constexpr int kRowsInFlight = 8;
 
 __device__ inline int row_of(const Combination& args, int slot) {
-  if (args.rows) return args.rows[slot];
+  if (args.rows) return __ldcg(args.rows + slot);
   return args.ids.data && args.ids.expert(slot) < 0 ? -1 : slot;
+}
+
+// The eight lanes that have read a line of each row drop one row's each from the L2.
+__device__ inline void discard(const Combination& args, const int (&rows)[kRowsInFlight],
+                               int column) {
+  constexpr int kLine = 128 / sizeof(nv_bfloat16);
+  static_assert(kLine / kVectorWidth == kRowsInFlight);
+  int row = -1;
+#pragma unroll
+  for (int j = 0; j < kRowsInFlight; ++j) row = threadIdx.x % kRowsInFlight == j ? rows[j] : row;
+  __syncwarp();
+  if (row < 0 || column >= args.n) return;
+  const auto* line =
+      static_cast<const nv_bfloat16*>(args.y) + int64_t{row} * args.n + column / kLine * kLine;
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
 template <class Out, class Weight, bool kAligned>
 __global__ void __launch_bounds__(kThreads) combine_rows(const Combination args) {
-  args.settled ? see_settled_data() : wait_for_previous_kernel();
+  if (!args.settled) wait_for_previous_kernel();
   start_next_kernel();
   const int token = blockIdx.x, column = (blockIdx.y * kThreads + threadIdx.x) * kVectorWidth;
   const int end = (token + 1) * args.top_k, slots = args.tokens * args.top_k;
@@ -33,7 +48,7 @@ __global__ void __launch_bounds__(kThreads) combine_rows(const Combination args)
     for (int j = 0; j < kRowsInFlight; ++j) {
       const int slot = first + j;
       rows[j] = slot >= end ? -1 : row_of(args, slot);
-      weights[j] = slot < end && all_weights ? all_weights[slot] : Weight(1.0f);
+      weights[j] = slot < end && all_weights ? __ldcg(all_weights + slot) : Weight(1.0f);
     }
     wait_for_previous_kernel();
 #pragma unroll
@@ -47,6 +62,7 @@ __global__ void __launch_bounds__(kThreads) combine_rows(const Combination args)
 #pragma unroll
       for (int i = 0; i < kVectorWidth; ++i) sums[i] = fmaf(weight, vectors[j][i], sums[i]);
     }
+    if (args.discards) discard(args, rows, column);
   }
 
   Vector<Out> result;

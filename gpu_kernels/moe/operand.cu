@@ -4,7 +4,6 @@
 #include "quantize/rows.cuh"
 
 namespace qgemm {
-extern "C" double qgemm_knobs[16];
 namespace {
 
 template <class T, bool kAlignedRows>
@@ -76,9 +75,11 @@ struct DequantizedRow {
 template <qgemm_granularity kGranularity, class Row>
 __global__ void __launch_bounds__(kMaxTeam)
     quantize_counted_rows(const __grid_constant__ Operand args) {
-  args.ready == Ready::kAfterPrevious ? wait_for_previous_kernel() : see_settled_data();
+  if (args.ready == Ready::kAfterPrevious) wait_for_previous_kernel();
+  if (args.ready == Ready::kNow) see_settled_data(args.x);
   start_next_kernel();
-  const int count = args.counts ? min(args.counts[blockIdx.x], args.capacity) : args.capacity;
+  const int count =
+      args.counts ? min(__ldcg(args.counts + blockIdx.x), args.capacity) : args.capacity;
   if (args.ready == Ready::kCountsNow) wait_for_previous_kernel();
 #pragma unroll 1
   for (int first = blockIdx.y * blockDim.y; first < count; first += gridDim.y * blockDim.y) {
@@ -93,7 +94,7 @@ __global__ void __launch_bounds__(kMaxTeam)
 template <template <class, bool> class Rows, class T>
 void launch_rows(const Operand& args, void* stream) {
   // More blocks than this would only make an empty expert take longer.
-  const int kBlocksPerMultiprocessor = qgemm_knobs[7] ? qgemm_knobs[7] : 16;
+  constexpr int kBlocksPerMultiprocessor = 16;
   const int most_blocks =
       std::max(kBlocksPerMultiprocessor * multiprocessor_count() / args.experts, 1);
   with_alignment<Rows, T>(args, [&](auto tag) {

@@ -1,11 +1,20 @@
 // Describes a block's two GEMMs, and chooses what to fuse into them.
 #include <algorithm>
+#include <cmath>
+#include <limits>
 
 #include "gemm/choose.h"
 #include "moe/block.h"
 
 namespace qgemm {
 namespace {
+
+constexpr double kStreamingRate = 2800;  // bytes a nanosecond, of the kernels around the GEMMs
+constexpr double kShortKernel = 2000;    // nanoseconds that a launch adds, however little it does
+constexpr int kLeastGatedRows = 12;      // of an expert; with fewer, gating saves too few bytes
+
+// Repeated weights mostly hit the L2. This many cost as much as going by slot saves in launches.
+constexpr double kMostRepeatedWeights = 64e6;
 
 // What both GEMMs share, whatever is fused.
 Gemm projection(const Block& block, const Scratch& scratch, const qgemm_projection& weight, int n,
@@ -15,7 +24,8 @@ Gemm projection(const Block& block, const Scratch& scratch, const qgemm_projecti
   gemm.grouping = block.masked() ? QGEMM_MASKED : QGEMM_OFFSETS;
   gemm.groups = block.masked() ? block.counts : scratch.offsets;
   gemm.experts = block.experts, gemm.rows = block.rows(), gemm.n = n, gemm.k = k;
-  gemm.expected_rows = block.expected_rows;
+  gemm.expected_rows =
+      block.masked() ? block.expected_rows : ceil_div(block.rows(), block.choices());
   gemm.a_scale_rows = 1;
   gemm.w = weight.w, gemm.w_pitch = weight.w_pitch, gemm.w_meta = weight.w_meta;
   gemm.w_scale = weight.w_scale, gemm.w_scale_dtype = weight.w_scale_dtype;
@@ -24,7 +34,7 @@ Gemm projection(const Block& block, const Scratch& scratch, const qgemm_projecti
   gemm.out_dtype = QGEMM_BF16;
   gemm.promote = block.promote, gemm.batch_invariant = block.batch_invariant;
   gemm.activation = Activation::of(block.activation, block.limit);
-  if (qgemm_knobs[2]) gemm.activation.plain = 2;
+  gemm.in_block = true;
   return gemm;
 }
 
@@ -36,9 +46,23 @@ void read_from(Gemm& gemm, const Fp8Rows& rows) {
                           : qgemm_scales{rows.scales, gemm.rows / gemm.experts, 1, gemm.rows};
 }
 
-bool decide(qgemm_choice choice, bool possible, bool needed, bool pays, const char* refusal) {
-  require(choice == QGEMM_ALWAYS ? possible : choice != QGEMM_NEVER || !needed, refusal);
-  return choice == QGEMM_CHOOSE ? possible && (needed || pays) : choice == QGEMM_ALWAYS;
+// By slot, an expert is multiplied once for each token that chose it. This counts the weights of
+// those repeats, if tokens choose at random.
+double repeated_weights(const Block& b) {
+  const double chance = std::min(double(b.top_k) / b.choices(), 1.0);
+  const double repeats = b.experts * (b.tokens * chance - 1 + std::pow(1 - chance, b.tokens));
+  return repeats * 3 * b.hidden * b.inner;
+}
+
+// The ways to weigh for one step: 0 is without it, and 1 with it.
+struct Options {
+  int first, last;
+};
+
+Options options(qgemm_choice choice, bool can_take, bool can_leave, const char* refusal) {
+  const Options left = {choice == QGEMM_ALWAYS || !can_leave, choice != QGEMM_NEVER && can_take};
+  require(left.first <= left.last, refusal);
+  return left;
 }
 
 class Planner {
@@ -51,7 +75,7 @@ class Planner {
     plan_.down = projection(block, scratch, block.down, block.hidden, block.inner);
     plan_.down.out = block.masked() ? block.out : scratch.y;
     if (block.masked()) plan_.down.out_dtype = block.out_dtype;
-    plan_.down.settled = qgemm_knobs[3] == 0;
+    plan_.down.settled = true;
   }
 
   BlockPlan plan() {
@@ -78,7 +102,8 @@ class Planner {
         reinterpret_cast<uintptr_t>(b.x) % QGEMM_ALIGNMENT == 0 && fits(b.hidden) &&
         fits(b.inner) && wish_.gather_in_loads != QGEMM_ALWAYS &&
         wish_.gated_epilogue != QGEMM_ALWAYS;
-    if (!decide(wish_.by_slot, possible, false, b.tokens == 1, refusal)) return false;
+    const Options ways = options(wish_.by_slot, possible, true, refusal);
+    if (!ways.last || (!ways.first && repeated_weights(b) > kMostRepeatedWeights)) return false;
 
     Gemm first = plan_.gate_up, second = plan_.down;
     first.a = b.x, first.a_dtype = b.x_dtype, first.top_k = b.top_k;
@@ -87,42 +112,66 @@ class Planner {
     for (Gemm* gemm : {&first, &second}) gemm->fusion = Fusion::kBySlot, gemm->ids = b.routed_ids();
     const Plan first_plan = choose(first, wish_.gate_up).plan,
                second_plan = choose(second, wish_.down).plan;
-    if (!decide(wish_.by_slot, first_plan.variant && second_plan.variant, false, true, refusal))
+    if (!options(wish_.by_slot, first_plan.variant && second_plan.variant, true, refusal).last)
       return false;
-    plan_ = {true, false, false, first, second, first_plan, second_plan};
+    plan_ = {first, second, first_plan, second_plan};
     return true;
+  }
+
+  // Gate and up, with the choices applied.
+  Gemm first_gemm(bool gathers, bool gated) const {
+    const Block& b = block_;
+    Gemm gemm = plan_.gate_up;
+    if (gathers) gemm.source_rows = scratch_.source_rows;
+    read_from(gemm, scratch_.x);
+    if (b.x_is_operand()) gemm.a = b.x, gemm.a_pitch = b.x_pitch, gemm.a_scale = b.x_scale;
+    // Any other kernel that makes the operand waits for the groups before it lets this GEMM start.
+    gemm.settled = !gathers && !b.x_is_operand();
+    if (gated) gemm.fusion = Fusion::kGated;
+    if (gated && b.gate_up_by_blocks())
+      gemm.out = scratch_.h.codes, gemm.out_scales = scratch_.h.scales;
+    return gemm;
+  }
+
+  // The nanoseconds of the short kernels' work that depends on the choices.
+  double time_around(const Gemm& first) const {
+    const double rows = double(expected_rows(first)) * block_.experts;
+    const double sorting = first.source_rows ? 0 : rows * block_.hidden;
+    const double bytes_of_h = first.out_scales ? 0 : first.fusion == Fusion::kGated ? 3 : 5;
+    return (sorting + rows * block_.inner * bytes_of_h) / kStreamingRate +
+           (first.out_scales ? 0 : kShortKernel);
   }
 
   void plan_by_expert() {
     const Block& b = block_;
-    Gemm& first = plan_.gate_up;
-    const float rows = expected_rows(first);
-    plan_.gather_in_loads =
-        decide(wish_.gather_in_loads, !b.masked(), !b.masked() && b.x_scale.data, true,
-               "gather_in_loads is for routed rows, and routed FP8 rows need it");
-    if (plan_.gather_in_loads) first.source_rows = scratch_.source_rows;
-    read_from(first, scratch_.x);
-    if (b.x_is_operand()) first.a = b.x, first.a_pitch = b.x_pitch, first.a_scale = b.x_scale;
-    // A kernel that makes the operand waits for the groups before it lets this GEMM start.
-    first.settled = !plan_.gather_in_loads && !b.x_is_operand() && qgemm_knobs[3] == 0;
-    read_from(plan_.down, scratch_.h);
-
-    Gemm gated = first;
-    gated.fusion = Fusion::kGated;
-    if (b.gate_up_by_blocks()) gated.out = scratch_.h.codes, gated.out_scales = scratch_.h.scales;
+    const Options gathers =
+        options(wish_.gather_in_loads, !b.masked(), b.masked() || !b.x_scale.data,
+                "gather_in_loads is for routed rows, and routed FP8 rows need it");
     // Gating changes a rounding, and whether it pays depends on the batch.
-    const bool possible = b.inner % kBlockN == 0 && !b.batch_invariant &&
+    const bool can_gate = b.inner % kBlockN == 0 && !b.batch_invariant &&
                           (b.down_by_blocks() || !b.gate_up_by_blocks());
-    const TimedPlan plain_plan = choose(first, wish_.gate_up);
-    const TimedPlan gated_plan = possible ? choose(gated, wish_.gate_up) : TimedPlan{};
-    const double elements = double(rows) * b.experts * b.inner;
-    const double saved = b.gate_up_by_blocks() ? 1500 + elements * 5 / 2700 : elements * 2 / 2700;
-    plan_.gated_epilogue = decide(wish_.gated_epilogue, gated_plan.plan.variant, false,
-                                  gated_plan.estimate - saved < plain_plan.estimate,
-                                  "gated_epilogue needs inner a multiple of 128, no "
-                                  "batch_invariant, and formats with such a kernel");
-    if (plan_.gated_epilogue) first = gated;
-    plan_.gate_up_plan = (plan_.gated_epilogue ? gated_plan : plain_plan).plan;
+    const bool worth_weighing =
+        wish_.gated_epilogue == QGEMM_ALWAYS || expected_rows(plan_.gate_up) >= kLeastGatedRows;
+    const Options gates =
+        options(wish_.gated_epilogue, can_gate && worth_weighing, true,
+                "gated_epilogue needs inner a multiple of 128, no batch_invariant, and block FP8 "
+                "in both projections or not in the first");
+
+    BlockPlan best = plan_;
+    double best_time = std::numeric_limits<double>::infinity();
+    for (int gather = gathers.first; gather <= gathers.last; ++gather) {
+      for (int gate = gates.first; gate <= gates.last; ++gate) {
+        const Gemm first = first_gemm(gather, gate);
+        const TimedPlan timed = choose(first, wish_.gate_up);
+        const double time = timed.estimate + time_around(first);
+        if (time >= best_time) continue;
+        best_time = time, best.gate_up = first, best.gate_up_plan = timed.plan;
+      }
+    }
+    require(best.gate_up_plan.variant || !gates.first,
+            "gated_epilogue has no kernel that fits this block and plan");
+    plan_ = best;
+    read_from(plan_.down, scratch_.h);
     plan_.down_plan = choose(plan_.down, wish_.down).plan;
   }
 
@@ -140,12 +189,11 @@ BlockPlan plan_block(const Block& block, const Scratch& scratch, const qgemm_moe
   return Planner(block, scratch, wish, multiprocessors).plan();
 }
 
-Lookahead look_ahead_at(const Gemm& gemm, int64_t bytes) {
+Lookahead look_ahead_at(const Gemm& gemm) {
   const FormatTraits& traits = traits_of(gemm.format);
   const PackedSizes sizes = traits.sizes(gemm.n, traits.strided ? gemm.w_pitch : gemm.k);
   const int64_t values = sizes.bytes(), meta = sizes.meta_words * 4;
-  const double experts = double(bytes) / (values + meta);
-  if (bytes == 0) return {};
+  const double experts = double(kPrefetchBytes) / (values + meta);
   const int whole = std::max<int>(std::lround(experts), 1);
   const auto start_of = [&](const void* data, int64_t size) {
     return Lookahead::Array{static_cast<const uint8_t*>(data), size,

@@ -19,10 +19,11 @@ struct Ids {
   const void* data;
   int bytes, first_expert, experts;
 
-  // Counted from the first that is held here; -1 for any other id.
+  // Counted from the first that is held here; -1 for any other id. The load skips the L1, so it may
+  // come before a kernel's wait.
   __device__ int expert(int slot) const {
-    const int64_t id = bytes == 4 ? static_cast<const int32_t*>(data)[slot]
-                                  : static_cast<const int64_t*>(data)[slot];
+    const int64_t id = bytes == 4 ? __ldcg(static_cast<const int32_t*>(data) + slot)
+                                  : __ldcg(static_cast<const int64_t*>(data) + slot);
     return uint64_t(id) - first_expert < uint64_t(experts) ? id - first_expert : -1;
   }
 };

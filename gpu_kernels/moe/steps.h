@@ -42,7 +42,8 @@ void make_operand(const Operand& operand, void* stream);
 
 struct Combination : qgemm_combine_args {
   Ids ids;  // if it has data, a slot's row is its own index, or none if the id is not held here
-  bool settled;  // only y comes from the previous kernel
+  bool discards;  // y is scratch of whole lines, which need not be written back once they are read
+  bool settled;   // only y comes from the previous kernel
 };
 
 void combine(const Combination& combination, void* stream);

@@ -127,7 +127,7 @@ class Block:
         self._ids, self._weights, self._written = ids, weights, np.ones(case.tokens, bool)
         return {
             "first_expert": first,
-            "expected_rows": -(-ids.size // (case.experts + 6 * case.foreign)),
+            "total_experts": case.experts + 6 * case.foreign,
             "top_k": case.top_k,
             "ids": self.gpu.upload((ids + first).astype(case.id_dtype)),
             "id_bytes": np.dtype(case.id_dtype).itemsize,

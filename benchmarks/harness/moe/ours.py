@@ -31,7 +31,7 @@ def arguments(b: Routed | Masked, x_scale: Tensor | None = None) -> Any:
         return args
     _, ids, weights = b.calls[0]
     args.tokens, args.top_k, args.first_expert = b.tokens, experts.top_k, b.first_expert
-    args.expected_rows, args.x_dtype = math.ceil(b.slots / b.total_experts), dtype_code(x.dtype)
+    args.total_experts, args.x_dtype = b.total_experts, dtype_code(x.dtype)
     args.ids, args.id_bytes = ids.data_ptr(), ids.element_size()
     args.weights, args.weights_dtype = weights.data_ptr(), dtype_code(weights.dtype)
     return args
