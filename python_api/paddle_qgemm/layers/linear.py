@@ -37,7 +37,14 @@ class QuantLinear(PackedLayer):
         self._scale_axes = gemm.packed_scale_axes(traits, weight.shape)
 
     @untranslated
-    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+    def forward(
+        self, x: paddle.Tensor | None = None, *, input: paddle.Tensor | None = None
+    ) -> paddle.Tensor:
+        """`input` is what `nn.Linear` calls `x`, and a model may pass it by that name."""
+        if input is not None:
+            if x is not None:
+                raise TypeError("x and input are two names for one argument; give only one")
+            x = input
         shape, (n, k) = shape_of("x", x), self._shape
         if not shape or shape[-1] not in (k, DYNAMIC):
             raise ValueError(f"x must have shape [..., {k}]; got {list(shape)}")

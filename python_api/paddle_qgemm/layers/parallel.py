@@ -53,8 +53,10 @@ class ColumnParallelQuantLinear(QuantLinear):
         self.gather = _Gather(channels, full_n, group, self.data.place) if gather_output else None
 
     @untranslated
-    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        y = super().forward(x)
+    def forward(
+        self, x: paddle.Tensor | None = None, *, input: paddle.Tensor | None = None
+    ) -> paddle.Tensor:
+        y = super().forward(x, input=input)
         return y if self.gather is None else self.gather(y)
 
 
@@ -84,8 +86,10 @@ class RowParallelQuantLinear(QuantLinear):
         self._group, self._partial = group, is_partial(shard, group)
 
     @untranslated
-    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        y = super().forward(x)
+    def forward(
+        self, x: paddle.Tensor | None = None, *, input: paddle.Tensor | None = None
+    ) -> paddle.Tensor:
+        y = super().forward(x, input=input)
         return _sum(y, self._group) if self._partial else y
 
 

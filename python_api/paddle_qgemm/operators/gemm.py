@@ -1,5 +1,6 @@
 """The call of the GEMM, which `matmul` and the peers' adapters share."""
 
+import math
 from functools import lru_cache
 from operator import mul
 from typing import Any
@@ -85,6 +86,8 @@ def launch(
     """Run the GEMM. The weight and the groups must be contiguous, and the scales `readable`."""
     weight_and_groups = w, w_meta, w_scale, groups, span_sizes
     eager = paddle.in_dynamic_mode()
+    if eager and out is not None:
+        _check_apart(out, x=x, x_scale=x_scale, bias=bias)
     if eager:
         # The library checks every stride, so only a call that it refuses is looked at here too.
         try:
@@ -101,6 +104,25 @@ def launch(
     if out is None:
         return native.run("qgemm_matmul", *inputs, options)[0]
     return native.run("qgemm_matmul_out", *inputs, writable("out", out), options)[0]
+
+
+def _check_apart(out: Any, **inputs: Any) -> None:
+    """The kernel writes one tile while it reads for others, so it cannot work in place."""
+    written = _addresses(out)
+    for name, tensor in inputs.items():
+        read = _addresses(tensor)
+        if max(written.start, read.start) < min(written.stop, read.stop):
+            raise ValueError(f"out must not share memory with {name}")
+
+
+def _addresses(tensor: Any) -> range:
+    """Where a contiguous tensor lies. Other arguments are copied or refused, so they take none."""
+    if not isinstance(tensor, paddle.Tensor) or not tensor._is_initialized():
+        return range(0)
+    if not tensor.is_contiguous():
+        return range(0)
+    start = tensor.data_ptr()
+    return range(start, start + math.prod(tensor.shape) * tensor.element_size())
 
 
 def readable(name: str, scales: Any, axes: str) -> Any:

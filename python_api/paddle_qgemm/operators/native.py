@@ -23,7 +23,11 @@ _run_custom_op: Callable[..., list[Any]] | None = None
 
 def run(name: str, *arguments: Any) -> list[Any]:
     """Runs an operator on its inputs and then its attributes, eagerly or in a static graph."""
-    return (_run_custom_op or load())(name, *arguments)
+    results = (_run_custom_op or load())(name, *arguments)
+    for result in results:
+        if result is not None:  # or `to_static` of a model in training would ask for a gradient
+            result.stop_gradient = True
+    return results
 
 
 def register_operators() -> None:
