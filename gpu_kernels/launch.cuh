@@ -9,10 +9,15 @@
 
 namespace qgemm {
 
-inline int device_attribute(cudaDeviceAttr attribute) {
-  int device, value;
+inline int current_device() {
+  int device;
   check(cudaGetDevice(&device), "finding the current GPU");
-  check(cudaDeviceGetAttribute(&value, attribute, device), "querying the GPU");
+  return device;
+}
+
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, attribute, current_device()), "querying the GPU");
   return value;
 }
 

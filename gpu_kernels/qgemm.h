@@ -1,8 +1,9 @@
 // The GEMM's C interface: pointers, sizes and a stream. docs/layouts.md has the byte layouts.
 //
 // A call enqueues work on `stream` (a cudaStream_t of the current device) and returns. It never
-// synchronizes, allocates or keeps state, so it is safe in a CUDA graph and from any thread. It
-// returns NULL, or a message that lasts until the thread's next call.
+// synchronizes or allocates on the GPU, and no call depends on an earlier one, so it is safe in a
+// CUDA graph and from any thread. It returns NULL, or a message that lasts until the thread's next
+// call.
 #pragma once
 
 #include <stdint.h>

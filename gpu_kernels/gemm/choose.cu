@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <map>
 
 #include "gemm/choose.h"
 #include "gemm/cost_model.h"
@@ -94,14 +95,47 @@ void visit_plans(const Gemm& args, const qgemm_plan& wish, int multiprocessors, 
   }
 }
 
-}  // namespace
-
-TimedPlan choose_plan(const Gemm& args, const qgemm_plan& wish, int multiprocessors) {
+TimedPlan search(const Gemm& args, const qgemm_plan& wish, int multiprocessors, int max_cluster) {
   TimedPlan best = {{}, std::numeric_limits<double>::infinity()};
   visit_plans(args, wish, multiprocessors, [&](const TimedPlan& each) {
-    if (each.estimate < best.estimate) best = each;
+    if (each.plan.splits <= max_cluster && each.estimate < best.estimate) best = each;
   });
   return best;
+}
+
+// All that a search depends on.
+using Problem = std::array<int, 17>;
+
+}  // namespace
+
+// A model's layers ask the same few questions, and a block's searches take the host as long as two
+// of its launches.
+TimedPlan choose_plan(const Gemm& args, const qgemm_plan& wish, int multiprocessors,
+                      int max_cluster) {
+  if (wish.variant || wish.row_spacing || wish.splits)
+    return search(args, wish, multiprocessors, max_cluster);
+  constexpr size_t kMostAnswers = 4096;
+  thread_local std::map<Problem, TimedPlan> answers;
+  const Problem problem = {args.rows,
+                           args.n,
+                           args.k,
+                           args.experts,
+                           args.expected_rows,
+                           args.format,
+                           args.grouping,
+                           args.promote,
+                           args.batch_invariant,
+                           args.in_block,
+                           int(args.fusion),
+                           args.source_rows != nullptr,
+                           args.out_scales != nullptr,
+                           args.settled,
+                           wish.max_sms,
+                           multiprocessors,
+                           max_cluster};
+  if (const auto known = answers.find(problem); known != answers.end()) return known->second;
+  if (answers.size() == kMostAnswers) answers.clear();
+  return answers[problem] = search(args, wish, multiprocessors, max_cluster);
 }
 
 std::vector<TimedPlan> rank_plans(const Gemm& args, int multiprocessors) {

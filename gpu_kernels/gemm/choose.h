@@ -10,8 +10,9 @@ struct TimedPlan {
   double estimate;  // in nanoseconds
 };
 
-// The fastest plan that agrees with `wish`.
-TimedPlan choose_plan(const Gemm& args, const qgemm_plan& wish, int multiprocessors);
+// The fastest plan that agrees with `wish`, in clusters of at most `max_cluster` CTAs.
+TimedPlan choose_plan(const Gemm& args, const qgemm_plan& wish, int multiprocessors,
+                      int max_cluster = kMaxSplits);
 
 // All that choose_plan weighs when nothing is wished, fastest first.
 std::vector<TimedPlan> rank_plans(const Gemm& args, int multiprocessors);

@@ -60,8 +60,7 @@ __device__ __forceinline__ void gather_tokens(const Params& p, const Work& work,
     } else {
       gather_block(from, tokens, sources, work.rows, min(max(left, 0), kPieceBytes));
     }
-    // This holds the stage open until the lane's copies land, and uses up no arrival.
-    cutlass::arch::cpasync_barrier_arrive(ring.full());
+    cutlass::arch::cpasync_barrier_arrive_noinc(ring.full());
     __syncwarp();
     if (cute::elect_one_sync()) Barrier::arrive(ring.full());
   }
@@ -77,7 +76,7 @@ __device__ __forceinline__ void produce_by_gathering(const Params& p, Tile& shar
     gather_tokens(p, work, ring, shared);
     if (p.plan.splits > 1) break;
   }
-  post_end_of_work(ring, shared);
+  post_end_of_work(p, ring, shared);
 }
 
 }  // namespace qgemm

@@ -46,11 +46,15 @@ inline Params make_params(const Gemm& args, const Plan& plan) {
 
 template <class Tile>
 void launch_gemm(const Gemm& args, const Plan& plan, void* stream) {
-  // On every call, since it holds for one device. It also gives a new thread the context that
-  // making a tensor map needs.
-  check(cudaFuncSetAttribute(gemm_kernel<Tile>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             shared_bytes_per_cta(1)),
-        "reserving shared memory");
+  // This holds for one device. It also gives a new thread the context that making a tensor map
+  // needs.
+  thread_local int prepared_device = -1;
+  if (const int device = current_device(); device != prepared_device) {
+    check(cudaFuncSetAttribute(gemm_kernel<Tile>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               shared_bytes_per_cta(1)),
+          "reserving shared memory");
+    prepared_device = device;
+  }
   Params p = make_params(args, plan);
   Tile::Format::describe(p);
   launch(gemm_kernel<Tile>,

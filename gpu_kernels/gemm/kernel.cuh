@@ -78,7 +78,7 @@ __device__ __forceinline__ void set_up(const Params& p, Tile& shared, int warp) 
       shared.outputs[warp].stores.initialize(4 * kWarpArrivals, kWarpArrivals);
       Barrier::init(&shared.outputs[warp].scales_ready, kScaleArrivals);
     } else if (warp == kConsumers) {
-      shared.stages.initialize(kStageArrivals<Tile>, kConsumerWarps * kWarpArrivals);
+      shared.stages.initialize(stage_arrivals<Tile>(p), kConsumerWarps * kWarpArrivals);
       Barrier::init(&shared.peers_idle, p.plan.splits);
       Barrier::init(&shared.partials_full, 1);
     }
@@ -136,7 +136,7 @@ __device__ __forceinline__ void produce(const Params& p, Tile& shared, int role)
   } else if (role == kTokenLoader) {
     // Even a launch with no work must not end before the one that it follows.
     wait_for_previous_kernel();
-    post_end_of_work(ring, shared);
+    post_end_of_work(p, ring, shared);
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include "gemm/checks.h"
 #include "gemm/choose.h"
+#include "gemm/cluster_limit.h"
 #include "gemm/row_runs.h"
 #include "gemm/variants.h"
 #include "launch.cuh"
@@ -17,7 +18,7 @@ const char* qgemm_matmul_planned(const qgemm_matmul_args* args, const qgemm_plan
     if (args->rows == 0 || args->n == 0) return;
     check_operands(*args);
     require_hopper();
-    const Plan plan = choose_plan({*args}, *wish, multiprocessor_count()).plan;
+    const Plan plan = choose_plan({*args}, *wish, multiprocessor_count(), cluster_limit()).plan;
     require(plan.variant, "no kernel fits this problem and plan");
     if (args->grouping == QGEMM_ROW_INDEX) {
       find_row_runs(args->groups, args->rows, args->workspace, stream);

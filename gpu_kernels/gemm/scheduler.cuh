@@ -70,7 +70,10 @@ class GroupScheduler {
                          __shfl_sync(~0u, group_.rows, owner)};
     const unsigned index = index_ - __shfl_sync(~0u, tiles_before_, owner);
     index_ += cute::cluster_grid_dims().x;
-    return tile_of(group, index);
+    const Work work = tile_of(group, index, waves_++);
+    if constexpr (Tile::kRowStep == kChunkRows) return work;
+    // Without the shuffles, ptxas leaves the main loop too few uniform registers.
+    return {work.expert, uniform(work.first_row), uniform(work.rows), work.first_channel};
   }
 
  private:
@@ -94,7 +97,7 @@ class GroupScheduler {
 
   // Tiles that run together should share weights and tokens in L2, so a band of row tiles crosses
   // all the channels before the next band starts. Rows are spread evenly over the row tiles.
-  __device__ Work tile_of(const Group& group, unsigned index) const {
+  __device__ Work tile_of(const Group& group, unsigned index, unsigned wave) const {
     constexpr int kChannels = Tile::kChannels, kStep = Tile::kRowStep;
     if (group.rows <= p_.plan.row_spacing)
       return {group.expert, group.first_row, group.rows, int(index) * kChannels};
@@ -104,7 +107,14 @@ class GroupScheduler {
     const unsigned band_start = p_.by_band_tiles.div(index) * kBand;
     const unsigned band_size = min(kBand, count - band_start);
     index -= band_start * p_.channel_tiles;
-    const unsigned row_tile = band_start + index % band_size;
+    unsigned place = index % band_size;
+    if constexpr (kStep > kChunkRows) {
+      // These tiles may differ in height by half, and a CTA could get the short or the tall one of
+      // every band. So each channel tile turns its band by the wave in which that band starts.
+      static_assert(!Tile::kSplitsK, "a cluster must be one CTA");
+      place = (place + (wave - (place - blockIdx.x + gridDim.x - 1) / gridDim.x)) % band_size;
+    }
+    const unsigned row_tile = band_start + place;
 
     const unsigned steps = ceil_div(group.rows, kStep);
     const unsigned each = steps / count, longer = steps % count;
@@ -119,7 +129,8 @@ class GroupScheduler {
   int next_group_ = 0;  // the first one after the window
   Group group_ = {};    // this lane's
   unsigned tiles_before_ = 0, window_tiles_ = 0;
-  unsigned index_;  // the next tile, counted from the window's first
+  unsigned waves_ = 0;  // the tiles that this cluster has had
+  unsigned index_;      // the next tile, counted from the window's first
 };
 
 }  // namespace qgemm

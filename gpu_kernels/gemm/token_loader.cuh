@@ -77,18 +77,20 @@ struct StagedTokens {
   }
 };
 
-// A stage fills when both loaders, and every lane that copies block scales, have arrived.
+// A stage fills when both loaders have arrived, and every lane that copies block scales or gathers.
 template <class Tile>
-constexpr int kStageArrivals = 2 + (Tile::kBlockScales ? 32 : 0);
+__device__ inline int stage_arrivals(const Params& p) {
+  return 2 + (Tile::kBlockScales ? 32 : 0) + (p.args.source_rows ? 32 : 0);
+}
 
 // Tells the consumers to stop, with a stage that holds no rows.
 template <class Tile>
-__device__ __forceinline__ void post_end_of_work(const Ring& ring, Tile& shared) {
+__device__ __forceinline__ void post_end_of_work(const Params& p, const Ring& ring, Tile& shared) {
   post_height({}, ring, shared);
   if (!cute::elect_one_sync()) return;
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(
                    cute::cast_smem_ptr_to_uint(ring.full())),
-               "n"(kStageArrivals<Tile>)
+               "r"(stage_arrivals<Tile>(p))
                : "memory");
 }
 

@@ -7,6 +7,7 @@
 // FP8 tokens need no quantizing. A gated gate_up leaves only the quantizing of its result, or, in
 // block FP8, nothing.
 #include "gemm/checks.h"
+#include "gemm/cluster_limit.h"
 #include "launch.cuh"
 #include "moe/block.h"
 #include "moe/steps.h"
@@ -78,7 +79,7 @@ void run(const Block& b, const qgemm_moe_plan& wish, void* stream) {
   check_tensors(b);
   const Scratch scratch(b, b.workspace);
   require_hopper();
-  BlockPlan plan = plan_block(b, scratch, wish, multiprocessor_count());
+  BlockPlan plan = plan_block(b, scratch, wish, multiprocessor_count(), cluster_limit());
   if (expected_rows(plan.down) * b.experts <= kMostRowsToLookAhead)
     plan.gate_up.lookahead = look_ahead_at(plan.down);
 

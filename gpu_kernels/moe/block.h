@@ -61,7 +61,7 @@ struct BlockPlan {
 
 // Follows no pointer. Throws if `wish` cannot be met.
 BlockPlan plan_block(const Block& block, const Scratch& scratch, const qgemm_moe_plan& wish,
-                     int multiprocessors);
+                     int multiprocessors, int max_cluster = kMaxSplits);
 
 // At as much of a GEMM's weights as memory delivers between two launches.
 Lookahead look_ahead_at(const Gemm& gemm);

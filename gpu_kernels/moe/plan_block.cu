@@ -68,8 +68,12 @@ Options options(qgemm_choice choice, bool can_take, bool can_leave, const char* 
 class Planner {
  public:
   Planner(const Block& block, const Scratch& scratch, const qgemm_moe_plan& wish,
-          int multiprocessors)
-      : block_(block), scratch_(scratch), wish_(wish), multiprocessors_(multiprocessors) {
+          int multiprocessors, int max_cluster)
+      : block_(block),
+        scratch_(scratch),
+        wish_(wish),
+        multiprocessors_(multiprocessors),
+        max_cluster_(max_cluster) {
     plan_.gate_up = projection(block, scratch, block.gate_up, 2 * block.inner, block.hidden);
     plan_.gate_up.out = scratch.gate_up;
     plan_.down = projection(block, scratch, block.down, block.hidden, block.inner);
@@ -88,7 +92,7 @@ class Planner {
  private:
   TimedPlan choose(const Gemm& gemm, qgemm_plan wish) const {
     wish.max_sms = block_.max_sms;
-    return choose_plan(gemm, wish, multiprocessors_);
+    return choose_plan(gemm, wish, multiprocessors_, max_cluster_);
   }
 
   bool plan_by_slot() {
@@ -178,15 +182,15 @@ class Planner {
   const Block& block_;
   const Scratch& scratch_;
   const qgemm_moe_plan& wish_;
-  const int multiprocessors_;
+  const int multiprocessors_, max_cluster_;
   BlockPlan plan_ = {};
 };
 
 }  // namespace
 
 BlockPlan plan_block(const Block& block, const Scratch& scratch, const qgemm_moe_plan& wish,
-                     int multiprocessors) {
-  return Planner(block, scratch, wish, multiprocessors).plan();
+                     int multiprocessors, int max_cluster) {
+  return Planner(block, scratch, wish, multiprocessors, max_cluster).plan();
 }
 
 Lookahead look_ahead_at(const Gemm& gemm) {

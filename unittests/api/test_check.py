@@ -46,7 +46,7 @@ def test_a_faulty_layer_fails_in_every_kind_of_run(monkeypatch, device, layer):
 @pytest.mark.gpu
 def test_a_graph_that_replays_nothing_fails(monkeypatch):
     monkeypatch.setattr("paddle.device.cuda.graphs.CUDAGraph.replay", lambda graph: None)
-    with pytest.raises(ArithmeticError, match="QuantMoE is wrong"):
+    with pytest.raises(ArithmeticError, match="is wrong for 3 of 3 tokens"):
         selftest.check_cuda_graph()
 
 

@@ -26,9 +26,8 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void*, void**) 
 
 void kernel(int) {}
 int main() {
-  if (auto message = qgemm::report([] { qgemm::launch(kernel, {}, nullptr, 0); })) {
-    std::puts(message);
-  }
+  const auto call = [] { qgemm::require_hopper(), qgemm::launch(kernel, {}, nullptr, 0); };
+  if (auto message = qgemm::report(call)) std::puts(message);
 }
 """
 

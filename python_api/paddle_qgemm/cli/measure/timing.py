@@ -71,7 +71,9 @@ def _replay_us(replay: Call) -> float:
         return once
     # The difference leaves out the delays of the first launch and of the last wait.
     more = math.ceil(_BURST_US / once)
-    return (_elapsed_us(replay, 1 + more) - once) / more
+    burst = _elapsed_us(replay, 1 + more)
+    # On a GPU that others use too, one replay may have waited longer than the burst took.
+    return (burst - once) / more if burst > once else burst / (1 + more)
 
 
 def median_us(*contenders: Sequence[Call]) -> list[float]:

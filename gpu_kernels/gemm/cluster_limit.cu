@@ -1,0 +1,40 @@
+#include "gemm/cluster_limit.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "gemm/plan.h"
+#include "launch.cuh"
+
+namespace qgemm {
+namespace {
+
+// Stands for the GEMMs, whose shared memory is what fills an SM. It is never launched.
+__global__ void whole_sm() {}
+
+int ask_driver() {
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(kMaxSplits);
+  config.blockDim = dim3(128 * (kConsumers + 1));
+  config.dynamicSmemBytes = shared_bytes_per_cta(1);
+  check(cudaFuncSetAttribute(whole_sm, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             config.dynamicSmemBytes),
+        "reserving shared memory");
+  int size = 0;
+  check(cudaOccupancyMaxPotentialClusterSize(&size, whole_sm, &config),
+        "asking for the largest cluster");
+  return std::clamp(size, 1, kMaxSplits);
+}
+
+}  // namespace
+
+int cluster_limit() {
+  constexpr int kRememberedGpus = 64;
+  static std::atomic<int> limits[kRememberedGpus];
+  const int gpu = current_device();
+  if (gpu >= kRememberedGpus) return ask_driver();
+  if (limits[gpu] == 0) limits[gpu] = ask_driver();
+  return limits[gpu];
+}
+
+}  // namespace qgemm
