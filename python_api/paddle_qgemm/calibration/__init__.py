@@ -1,1 +1,1 @@
-"""Pruning and rounding that look at a layer's inputs, in NumPy and SciPy."""
+"""Pruning and rounding that look at a layer's inputs, on NumPy's arrays or CuPy's."""

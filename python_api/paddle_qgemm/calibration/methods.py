@@ -8,6 +8,7 @@ import numpy as np
 from .. import formats
 from ..formats import sparse_fp8, two_four, w4a8
 from ..formats.checks import finite_rows
+from .arrays import Array, library_of, to_host
 from .grids import Grid, Int4Grid, SparseFp8Grid
 from .solver import solve
 
@@ -27,11 +28,11 @@ class Inputs:
     """What calibration saw of a layer's inputs X: X'X, or for Wanda only its diagonal."""
 
     rows: int
-    moments: np.ndarray
+    moments: Array
 
     @property
     def energy(self) -> np.ndarray:
-        return self.moments if self.moments.ndim == 1 else self.moments.diagonal()
+        return to_host(self.moments if self.moments.ndim == 1 else self.moments.diagonal())
 
 
 class Outcome(NamedTuple):
@@ -39,6 +40,11 @@ class Outcome(NamedTuple):
     scales: np.ndarray
     method: str  # the one that was used
     note: str = ""  # what the calibration lacked
+
+    def dequantize(self) -> np.ndarray:
+        """For what `calibrate` returns, which is int4 or 2:4 FP8."""
+        format = w4a8 if self.values.dtype == np.int8 else sparse_fp8
+        return format.dequantize(self.values, self.scales)
 
 
 def choose(format: str, prune: str | None, calibrated: bool) -> str:
@@ -64,7 +70,7 @@ def quantize(weight: np.ndarray, format: str, method: str) -> Outcome:
 def calibrate(weight: np.ndarray, method: str, inputs: Inputs) -> Outcome:
     """Quantize an [N, K] weight by a method of `CALIBRATED`, or the best that `inputs` allow."""
     weight = finite_rows(weight, _ALL_ROWS)
-    if not np.isfinite(inputs.moments).all():
+    if not library_of(inputs.moments).isfinite(inputs.moments).all():
         raise ValueError("calibration must give finite inputs; got NaN, infinity or an overflow")
     k = weight.shape[1]
     if not inputs.energy.any():

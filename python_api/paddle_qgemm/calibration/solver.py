@@ -7,24 +7,25 @@ they make up for it. If inverse(H) = U'U with U upper triangular, an error e in 
 """
 
 import numpy as np
-import scipy.linalg
 
 from ..formats.tiling import TILE, pad, round_up
+from .arrays import Array, invert_lower, library_of, to_host
 from .grids import Grid
 
-_DAMPING = 0.01  # of H's mean diagonal, as in both papers
+DAMPING = 0.01  # of H's mean diagonal, as in both papers
 
 
 def solve(
-    weight: np.ndarray, hessian: np.ndarray, grid_type: type[Grid]
+    weight: np.ndarray, hessian: Array, grid_type: type[Grid]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Round an [N, K] weight to a grid, and return the format's values and scales."""
-    k, span = weight.shape[1], grid_type.span
+    """Round an [N, K] weight to a grid where the Hessian lies; return values and scales."""
+    xp, k, span = library_of(hessian), weight.shape[1], grid_type.span
     padded_k = round_up(k, span)
-    hessian = pad(hessian, padded_k, padded_k)
-    order = _strongest_first(hessian.diagonal(), span)
-    factor = _inverse_factor(hessian[np.ix_(order, order)])
-    channels = pad(weight, padded_k).T[order]  # a copy, in which a channel is a contiguous row
+    hessian = xp.pad(hessian, (0, padded_k - k))
+    order = _strongest_first(to_host(hessian.diagonal()), span)
+    places = xp.asarray(order)
+    factor = _inverse_factor(hessian[places[:, None], places])
+    channels = xp.ascontiguousarray(xp.asarray(pad(weight, padded_k)).T[places])
     grid = grid_type(channels)
 
     for start in range(0, padded_k, TILE):
@@ -32,7 +33,8 @@ def solve(
         errors = _round_batch(channels[batch], factor[batch, batch], order[batch], grid)
         channels[later] -= factor[batch, later].T @ errors
 
-    return np.ascontiguousarray(grid.values[:k].T), grid.scales
+    values, scales = grid.result()
+    return np.ascontiguousarray(values[:k].T), scales
 
 
 def _strongest_first(energy: np.ndarray, span: int) -> np.ndarray:
@@ -45,21 +47,20 @@ def _strongest_first(energy: np.ndarray, span: int) -> np.ndarray:
     return channels[np.argsort(-spans.max(axis=1), kind="stable")].ravel()
 
 
-def _inverse_factor(hessian: np.ndarray) -> np.ndarray:
+def _inverse_factor(hessian: Array) -> Array:
     """Return U. Factoring H with its channels reversed gives inverse(U), so H is never inverted."""
-    backwards = hessian[::-1, ::-1].astype(np.float64)
+    xp, backwards = library_of(hessian), hessian[::-1, ::-1].astype(np.float64)
     backwards /= backwards.diagonal().mean()
-    backwards[np.diag_indices_from(backwards)] += _DAMPING
-    lower = scipy.linalg.cholesky(backwards, lower=True, overwrite_a=True)
-    inverse, _ = scipy.linalg.lapack.dtrtri(lower, lower=True, overwrite_c=True)
-    return np.ascontiguousarray(inverse[::-1, ::-1], np.float32)
+    backwards[xp.diag_indices_from(backwards)] += DAMPING
+    lower = xp.linalg.cholesky(backwards)
+    if not xp.isfinite(lower).all():  # CuPy does not raise by itself
+        raise np.linalg.LinAlgError("the Hessian is not positive definite")
+    return xp.ascontiguousarray(invert_lower(lower)[::-1, ::-1], np.float32)
 
 
-def _round_batch(
-    channels: np.ndarray, factor: np.ndarray, indices: np.ndarray, grid: Grid
-) -> np.ndarray:
+def _round_batch(channels: Array, factor: Array, indices: np.ndarray, grid: Grid) -> Array:
     """Round a few channels; return their errors, for one product to pass on to all the others."""
-    errors = np.empty_like(channels)
+    errors = library_of(channels).empty_like(channels)
     pivots = factor.diagonal()
     for first in range(0, len(channels), grid.span):
         span = slice(first, first + grid.span)

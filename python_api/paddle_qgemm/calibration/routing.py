@@ -1,0 +1,45 @@
+"""Which tokens an expert is calibrated on, and how much each of them counts."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+MAX_ROWS = 1 << 15  # bounds the memory of an expert that most tokens choose
+_ROWS_PER_CHANNEL = 4  # an expert with fewer borrows
+_BORROWED_WEIGHT = 0.25  # of the root mean square routing weight
+
+
+class Rows(NamedTuple):
+    tokens: np.ndarray  # in rising order
+    weights: np.ndarray
+
+
+def effective_rows(weights: np.ndarray) -> float:
+    """How many rows of equal weight would say as much as these."""
+    squares = np.square(weights, dtype=np.float64)
+    return float(squares.sum() ** 2 / np.square(squares).sum())
+
+
+def routed_rows(ids: np.ndarray, weights: np.ndarray, expert: int) -> Rows:
+    """`ids` and `weights` are [tokens, top_k]. A token that chose the expert twice counts once."""
+    own = np.where(ids == expert, weights, 0).sum(axis=1, dtype=np.float32)
+    tokens = np.flatnonzero(own)
+    return Rows(tokens, np.abs(own[tokens]))
+
+
+def calibration_rows(ids: np.ndarray, weights: np.ndarray, expert: int, channels: int) -> Rows:
+    """Return the expert's own rows, filled up with others of the layer if they are few.
+
+    From few rows, the solver would move its error into the directions that they happen to miss.
+    """
+    own = routed_rows(ids, weights, expert)
+    counts = np.zeros(len(ids), np.float32)
+    counts[own.tokens] = own.weights
+    counts[own.tokens[np.argsort(-own.weights, kind="stable")[MAX_ROWS:]]] = 0
+    others = np.flatnonzero(counts == 0)
+    lacking = min(min(_ROWS_PER_CHANNEL * channels, MAX_ROWS) - len(own.tokens), len(others))
+    if lacking > 0:
+        usual = np.sqrt(np.square(own.weights).mean()) if len(own.tokens) else 1
+        counts[others[np.arange(lacking) * len(others) // lacking]] = _BORROWED_WEIGHT * usual
+    tokens = np.flatnonzero(counts)
+    return Rows(tokens, counts[tokens])
