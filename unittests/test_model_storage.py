@@ -152,6 +152,45 @@ def test_a_moe_layer_is_saved_under_the_converters_names(tmp_path, rng):
         np.testing.assert_array_equal(got.dequantize(), weight.dequantize())
 
 
+def quant_moe(rng, inner=128, biased=False, **options):
+    gate_up = pq.pack_weight(rng.normal(size=(2, 2 * inner, HIDDEN)), "w4a8")
+    down = pq.pack_weight(rng.normal(size=(2, HIDDEN, inner)), "fp8")
+    if biased:
+        for name, n in {"gate_up_bias": 2 * inner, "down_bias": HIDDEN}.items():
+            options[name] = paddle.to_tensor(rng.normal(size=(2, n)), "float32")
+    return nn.LayerDict({"experts": pq.QuantMoE(gate_up, down, **options)})
+
+
+@pytest.mark.parametrize("reconverted", [False, True])
+def test_a_moe_comes_back_with_its_biases_and_options(tmp_path, rng, reconverted):
+    options = {"activation": "swiglu_oai", "limit": 7, "first_expert": 1, "total_experts": 4}
+    model, fresh = quant_moe(rng, biased=True, **options), quant_moe(rng, max_sms=9)
+    pq.save_model(model, folder := tmp_path / "saved")
+    assert set(pq.load(folder).tensors) == {"experts.gate_up_proj.bias", "experts.down_proj.bias"}
+    if reconverted:
+        convert(folder, folder := tmp_path / "again", Options(Selection("w4a8")))
+    pq.load_model(fresh, folder)
+    inputs = paddle.randn([9, HIDDEN]), paddle.randint(0, 4, [9, 2]), paddle.rand([9, 2])
+    np.testing.assert_array_equal(fresh.experts(*inputs).numpy(), model.experts(*inputs).numpy())
+    assert fresh.experts.max_sms == 9
+
+
+@pytest.mark.parametrize(
+    ("saved", "fresh", "message"),
+    [
+        ({}, {"inner": 256}, r"down of experts is \[2, 48, 256\] in model"),
+        ({}, {"biased": True}, "lacks experts.gate_up_proj.bias"),
+        ({"biased": True}, None, "has stacked biases, which only a QuantMoE"),
+        ({"limit": 7}, None, "has limit=7.0, which only a QuantMoE"),
+        ({"activation": "geglu_tanh"}, None, "has activation='geglu_tanh', which only"),
+    ],
+)
+def test_a_moe_that_would_change_is_refused(tmp_path, rng, saved, fresh, message):
+    pq.save_model(quant_moe(rng, **saved), tmp_path / "saved")
+    with pytest.raises(ValueError, match=message):
+        pq.load_model(Toy() if fresh is None else quant_moe(rng, **fresh), tmp_path / "saved")
+
+
 @pytest.mark.parametrize(
     ("name", "shape", "message"),
     [

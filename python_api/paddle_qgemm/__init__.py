@@ -24,6 +24,7 @@ __all__ = [
     "pack_weight",
     "quantize",
     "quantize_model",
+    "record",
     "register_operators",
     "save",
     "save_model",
@@ -49,6 +50,7 @@ _LAZY = {
     "load": "models.checkpoint",
     "save": "models.checkpoint",
     "quantize_model": "models.quantize",
+    "record": "models.recording",
     "save_model": "models.storage",
     "load_model": "models.storage",
 }
@@ -60,6 +62,7 @@ if TYPE_CHECKING:
     from .layers.parallel import ColumnParallelQuantLinear, ParallelQuantMoE, RowParallelQuantLinear
     from .models.checkpoint import Checkpoint, load, save
     from .models.quantize import quantize_model
+    from .models.recording import record
     from .models.storage import load_model, save_model
     from .operators.joining import join_weights, stack_experts
     from .operators.matmul import matmul

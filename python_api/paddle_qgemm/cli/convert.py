@@ -11,7 +11,9 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from .. import formats
+from ..calibration.tuning import STEPS
 from ..convert import report, run
+from ..convert.calibrated.layers import Calibration
 from ..convert.plan import Options, Plan, make_plan
 from ..convert.sources.source import open_source
 from ..storage.destination import check_free
@@ -23,7 +25,7 @@ from .reports import AsJson, print_checkpoint, print_plan
 Format = Enum("Format", {name: name for name in formats.NAMES})  # type: ignore[misc]
 Layout = Enum("Layout", {name: name for name in LAYOUTS})  # type: ignore[misc]
 Order = Enum("Order", {name: name for name in ORDERS})  # type: ignore[misc]
-Pruning = Enum("Pruning", {"magnitude": "magnitude"})
+Pruning = Enum("Pruning", {"magnitude": "magnitude", "calibrated": "calibrated"})
 
 LOG_SECONDS = 3.0  # the least time between two lines of progress in a log
 
@@ -46,6 +48,22 @@ def convert(
     ] = None,
     prune: Annotated[
         Pruning | None, typer.Option(help="Prune dense weights to 2:4. Costs much quality.")
+    ] = None,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Inputs from pq.record, for w4a8 and for pruning."),
+    ] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            max=10_000,
+            help=f"The most gradient steps for a pruned expert. Default: {STEPS}.",
+        ),
+    ] = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(help="Keep in FP8 a calibrated layer whose output error is larger, as 0.1."),
     ] = None,
     requantize: Annotated[
         bool, typer.Option("--requantize", help="Round weights of another format a second time.")
@@ -105,6 +123,7 @@ def convert(
         tensor_parallel,
         expert_parallel,
         qkv_order.value if qkv_order else None,
+        _calibration(calibration, steps, max_error, prune is Pruning.calibrated),
     )
     if not dry_run:
         check_free(dest, force, "--force")  # before a download that may take hours
@@ -116,6 +135,18 @@ def convert(
     else:
         _execute_with_progress(plan, dest, force, jobs)
         print_checkpoint(report.describe_checkpoint(dest, verify=False), as_json)
+
+
+def _calibration(
+    folder: Path | None, steps: int | None, max_error: float | None, prunes: bool
+) -> Calibration | None:
+    if steps is not None and not prunes:
+        raise ValueError("--steps is for --prune calibrated")
+    if max_error is not None and folder is None:
+        raise ValueError("--max-error needs --calibration, whose rows it is measured on")
+    if max_error is not None and not 0 < max_error < 1:
+        raise ValueError(f"--max-error must be between 0 and 1, as 0.1 for 10%; got {max_error}")
+    return Calibration(folder, STEPS if steps is None else steps, max_error) if folder else None
 
 
 def _parse_rules(rules: list[str]) -> dict[str, str]:
@@ -135,7 +166,10 @@ def _execute_with_progress(plan: Plan, dest: Path, force: bool, jobs: int | None
         run.execute(plan, dest, force, jobs, _LoggedProgress(total))
         return
     columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
-    with progress.Progress(*columns, console=console, transient=True) as bar:
+    # A calibrated expert may take minutes, so the estimate needs a long memory.
+    with progress.Progress(
+        *columns, console=console, transient=True, speed_estimate_period=3600
+    ) as bar:
         task = bar.add_task("", total=total)
         run.execute(plan, dest, force, jobs, lambda done: bar.advance(task, done))
 

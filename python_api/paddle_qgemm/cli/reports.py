@@ -32,8 +32,10 @@ def print_plan(report: Report, as_json: bool) -> None:
 def print_checkpoint(report: Report, as_json: bool, every_layer: bool = False) -> None:
     """Show every tensor in order, or else the packed weights with the largest error."""
     weights = report["weights"]
+    is_calibrated = any("output_error" in weight for weight in weights)
     if not every_layer:
-        weights = sorted(weights, key=lambda weight: -(weight["error"] or 0))[:_WORST_SHOWN]
+        key = "output_error" if is_calibrated else "error"
+        weights = sorted(weights, key=lambda weight: -(weight.get(key) or 0))[:_WORST_SHOWN]
     rows = [
         (
             weight["name"],
@@ -41,13 +43,17 @@ def print_checkpoint(report: Report, as_json: bool, every_layer: bool = False) -
             _dimensions(weight["shape"]),
             weight["method"] or "unknown",
             "unknown" if weight["error"] is None else f"{weight['error']:.2%}",
+            f"{weight['output_error']:.2%}" if "output_error" in weight else "",
         )
         for weight in weights
     ]
     for tensor in report["copied"] if every_layer else ():
-        rows.append((tensor["name"], tensor["dtype"], _dimensions(tensor["shape"]), "copy", ""))
-    error = "Error" if every_layer else "Largest error"
-    _print(report, as_json, ("Format", "Shape", "Method", error), rows)
+        rows.append((tensor["name"], tensor["dtype"], _dimensions(tensor["shape"]), "copy", "", ""))
+    errors: tuple[str, ...] = ("Error" if every_layer else "Largest error",)
+    if is_calibrated:
+        errors = "Error", "Output error" if every_layer else "Largest output error"
+    headers = "Format", "Shape", "Method", *errors
+    _print(report, as_json, headers, [row[: 1 + len(headers)] for row in rows])
 
 
 def _print(
@@ -73,8 +79,12 @@ def _totals(report: Report) -> list[str]:
     before, after = report["bytes_before"], report["bytes_after"]
     size = f"{decimal(before)} before, {decimal(after)} after" if before else decimal(after)
     unchecked = ", with no checksums" if report.get("checksums") is False else ""
+    refused = [w["refused_error"] for w in report["weights"] if w.get("refused_error")]
+    spared = ""
+    if refused:
+        spared = f" Kept in FP8 by --max-error: {len(refused)}, with up to {max(refused):.2%}."
     return [
-        f"Packed weights: {packed}. Other tensors: {len(report['copied'])}.",
+        f"Packed weights: {packed}. Other tensors: {len(report['copied'])}.{spared}",
         f"Ranks: {report['tensor_parallel']} tensor-parallel x "
         f"{report['expert_parallel']} expert-parallel. "
         f"Format version {report['version']}{unchecked}.",

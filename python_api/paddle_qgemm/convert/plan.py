@@ -11,6 +11,7 @@ from ..storage.manifest import UNKNOWN, Manifest
 from ..storage.names import KEPT_ROLES, parent_of, role_of, some
 from ..storage.parts import MAX_ITEMS, part_name
 from ..storage.selection import Selection
+from .calibrated.layers import Calibration, Layer, match, method_for
 from .choice import choose, keep_formats
 from .model import claims, experts
 from .model.blocks import NEVER_CUT
@@ -19,7 +20,7 @@ from .model.identity import Identity, identify
 from .model.orientation import is_table
 from .model.parts import Parts
 from .sources.source import Source
-from .targets import Target, make_targets
+from .targets import CALIBRATED, Target, make_targets
 
 MAX_RANKS = 4096
 BATCH_BYTES = 64 << 20  # of source: small weights share a file, and a kill loses little
@@ -34,6 +35,7 @@ class Options:
     tensor_parallel: int = 1
     expert_parallel: int = 1
     qkv_order: str | None = None
+    calibration: Calibration | None = None
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
-        return sum(t.nbytes for t in self.targets) + sum(t.nbytes for t in self.copies)
+        return sum(t.packing_bytes for t in self.targets) + sum(t.nbytes for t in self.copies)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Plan:
     batches: list[Batch]
     reasons: dict[str, str]  # why each tensor of a linear weight is copied
     notes: list[str]
+    calibrated: list[Layer]
 
     @property
     def targets(self) -> list[Target]:
@@ -78,6 +81,8 @@ def make_plan(source: Source, options: Options) -> Plan:
             f"--tensor-parallel times --expert-parallel must be from 1 to {MAX_RANKS} ranks; "
             f"got {parallel[0]} x {parallel[1]}"
         )
+    if options.prune == CALIBRATED and not options.calibration:
+        raise ValueError("--prune calibrated needs --calibration, a folder that pq.record wrote")
     parts = Parts(source)
     identities = identify(source, parts, options.layout, options.qkv_order)
     groups = experts.group(
@@ -92,7 +97,8 @@ def make_plan(source: Source, options: Options) -> Plan:
     stacks = {name: experts.stack(name, groups[name]) for name in chosen}
     notes += claims.check(source, parts, groups, stacks)
     if not options.requantize:
-        chosen = keep_formats(stacks, chosen, options.selection)
+        unasked = {n: s for n, s in stacks.items() if not _calibrates_fp8(s, chosen[n], options)}
+        chosen = keep_formats(unasked, chosen, options.selection)
     targets = list(
         make_targets(groups, stacks, identities, chosen, options.prune, Ranks(*parallel))
     )
@@ -109,7 +115,17 @@ def make_plan(source: Source, options: Options) -> Plan:
     ]
     notes += _rank_notes(targets, left, options)
     batches = list(_batches([*targets, *copies], manifest))
-    return Plan(source, options, manifest, batches, reasons, source.notes + notes)
+    in_order = [target for batch in batches for target in batch.targets]
+    calibrated = match(in_order, options.calibration.folder) if options.calibration else []
+    return Plan(source, options, manifest, batches, reasons, source.notes + notes, calibrated)
+
+
+def _calibrates_fp8(stack: experts.Stack, format: str, options: Options) -> bool:
+    """To calibrate an FP8 source is to ask for its second rounding."""
+    source = stack.members[0].format
+    if not (options.calibration and source and formats.get(source).value_type == "e4m3"):
+        return False
+    return method_for(source, format, options.prune) is not None
 
 
 def _require_layouts(source: Source, identities: Mapping[str, Identity], names: list[str]) -> None:
@@ -176,12 +192,12 @@ def _count(found: list[Target], targets: list[Target]) -> str:
 
 
 def _format_notes(targets: list[Target], options: Options) -> Iterator[str]:
-    if pruned := [target for target in targets if target.prune]:
+    if pruned := [target for target in targets if target.prune == "magnitude"]:
         yield (
             "magnitude pruning drops half the weights and costs much quality "
-            f"({_count(pruned, targets)}); pq.quantize_model prunes with calibration and loses less"
+            f"({_count(pruned, targets)}); --prune calibrated loses far less"
         )
-    elif options.prune:
+    elif options.prune and not any(target.prune for target in targets):
         sparse = " or ".join(formats.SPARSE_NAMES)
         raise ValueError(f"--prune is for {sparse}, and no layer has that format")
     if kept := [t for t in targets if t.format != options.selection.format_of(t.name)]:

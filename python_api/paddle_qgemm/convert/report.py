@@ -18,6 +18,7 @@ Report = dict[str, Any]
 
 
 def describe_plan(plan: Plan) -> Report:
+    solvers = {n.targets[key].name: m for n in plan.calibrated for key, m in n.methods.items()}
     weights = [
         {
             "name": target.name,
@@ -26,8 +27,8 @@ def describe_plan(plan: Plan) -> Report:
             "shards": [cut.shape for cut in target.cuts],
             "bytes_before": target.source_bytes,
             "bytes_after": _packed_bytes(target),
-            "method": target.method,
-            "action": target.action,
+            "method": solvers.get(target.name, target.method),
+            "action": "calibrate" if target.name in solvers else target.action,
             "reason": _explain(target),
         }
         for target in plan.targets
@@ -73,6 +74,8 @@ def describe_checkpoint(folder: Path, verify: bool = True) -> Report:
                     "error": entry.error,
                 },
             )
+            calibrated = {"output_error": entry.output_error, "refused_error": entry.refused_error}
+            weight |= {key: error for key, error in calibrated.items() if error is not None}
             weight["shards"].append(entry.shape)
             weight["bytes_after"] += sum(array.nbytes for array in part.arrays[name].values())
     report = _report(manifest, list(weights.values()), copies)

@@ -15,6 +15,8 @@ from ..formats.tiling import row_chunks
 from ..storage.destination import Destination, open_destination
 from ..storage.files import FileTensor
 from ..storage.parts import Entry, write_part
+from .calibrated.stage import calibrate
+from .model.cuts import Cut
 from .plan import Batch, Options, Plan, make_plan
 from .slabs import Arrays, Result, convert_slab, slabs_of
 from .sources.source import Source, open_source
@@ -43,6 +45,15 @@ def execute(
 ) -> None:
     check_apart(plan.source, folder)
     with open_destination(folder, _fingerprint(plan), force, "--force") as destination:
+        # Slabs read only some rows of a tensor, which its checksum cannot vouch for.
+        for batch in plan.batches:
+            if not all(map(destination.has, batch.files.values())):
+                for member in (m for target in batch.targets for m in target.stack.members):
+                    for tensor in member.originals:
+                        tensor.verify()
+        if plan.calibrated:
+            # One worker's matrix products use every core, and each worker holds a whole expert.
+            plan = calibrate(plan, destination, jobs or 1, progress)
         batches = []
         for batch in plan.batches:
             if all(map(destination.has, batch.files.values())):
@@ -50,10 +61,6 @@ def execute(
             else:
                 batches.append(batch)
         targets = [target for batch in batches for target in batch.targets]
-        # Slabs read only some rows of a tensor, which its checksum cannot vouch for.
-        for member in (member for target in targets for member in target.stack.members):
-            for tensor in member.originals:
-                tensor.verify()
         slabs = (slab for target in targets for slab in slabs_of(target))
         with closing(ordered_map(convert_slab, slabs, jobs or _workers(targets))) as results:
             for batch in batches:
@@ -79,7 +86,11 @@ def _fingerprint(plan: Plan) -> str:
     stamps = sorted((path.resolve(), stamp) for path, stamp in plan.source.stamps().items())
     targets = [(t.name, t.format, t.prune, t.cuts) for t in plan.targets]
     facts = __version__, stamps, targets, plan.options.layout, plan.options.qkv_order, plan.manifest
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+    text = repr(facts)
+    if calibration := plan.options.calibration:
+        samples = {(c.path.name, c.stamp) for n in plan.calibrated for c in n.samples.chunks["x"]}
+        text += repr((sorted(samples), calibration.steps, calibration.max_error))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _workers(targets: list[Target]) -> int:
@@ -98,11 +109,8 @@ def _write_batch(
     packed: dict[tuple[int, ...], dict[str, tuple[Entry, Arrays]]] = {r: {} for r in batch.files}
     for target in batch.targets:
         arrays, error = _gather(target, results, progress)
-        order = target.identity.order.value if target.identity.order else None
-        facts = target.sources, target.source_bytes, _error(target, error), target.method, order
         for cut, own in zip(target.cuts, arrays, strict=True):
-            entry = Entry(target.format, cut.shape, cut.shard, *facts)
-            packed[cut.ranks][target.name] = entry, own
+            packed[cut.ranks][target.name] = _entry(target, cut, error), own
     for readers, name in batch.files.items():
         copies = {t.name: _read_copy(t) for t in batch.copies} if len(readers) == ranks else {}
         with destination.create(name) as scratch:
@@ -110,12 +118,30 @@ def _write_batch(
     progress(sum(tensor.nbytes for tensor in batch.copies))
 
 
-def _error(target: Target, measured: float) -> float | None:
-    """Repacking our own weight adds nothing to the error that it had, if that is known."""
+def _entry(target: Target, cut: Cut, measured: float) -> Entry:
     first, *others = target.stack.members
-    if first.entry and target.action == "repack":
-        return None if others else first.entry.error
-    return measured
+    error: float | None = measured
+    output_error, refused_error = None, target.refused_error
+    if target.solved:
+        error, output_error = target.solved.error, target.solved.output_error
+    elif first.entry and target.action == "repack":
+        # Repacking our own weight adds nothing to the errors that it had, if those are known.
+        error = None if others else first.entry.error
+        output_error = first.entry.output_error
+        refused_error = refused_error or first.entry.refused_error
+    return Entry(
+        target.format,
+        cut.shape,
+        cut.shard,
+        target.sources,
+        target.source_bytes,
+        error,
+        target.method,
+        target.identity.order.value if target.identity.order else None,
+        first.entry.options if first.entry else None,
+        output_error,
+        refused_error,
+    )
 
 
 def _gather(
@@ -123,7 +149,7 @@ def _gather(
 ) -> tuple[list[Arrays], float]:
     """Return each cut's arrays, and the relative error of the whole weight."""
     pieces: list[list[Arrays]] = [[] for _ in target.cuts]
-    count, size = sum(1 for _ in slabs_of(target)), target.nbytes
+    count, size = sum(1 for _ in slabs_of(target)), target.packing_bytes
     error = norm = 0.0
     for index in range(count):
         result = next(results)

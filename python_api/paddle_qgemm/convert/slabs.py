@@ -52,9 +52,10 @@ def slabs_of(target: Target) -> Iterator[Slab]:
         key = cut.shard.experts, cut.shard.rows, cut.shape[-2]
         sharing.setdefault(key, {})[index] = cut.shard.columns, cut.shape[-1]
     step = max(1, SLAB_WEIGHTS // target.stack.shape[-1] // TILE) * TILE
+    matrices = target.solved.experts if target.solved else target.stack.experts
     for (experts, sections, n), columns in sharing.items():
         for expert in experts:
-            runs = list(_runs(target.stack.experts[expert], sections, n))
+            runs = list(_runs(matrices[expert], sections, n))
             for start in range(0, n, step):
                 yield Slab(target.format, target.prune, _window(runs, start, step), columns)
 
@@ -141,7 +142,8 @@ def _choose_two_of_four(weight: np.ndarray, run: Run, prune: str | None) -> np.n
     _refuse(
         crowded,
         run,
-        "is not 2:4 sparse at {}; pruning costs quality, so ask for it with --prune magnitude",
+        "is not 2:4 sparse at {}; pruning costs quality, so ask for it with --prune magnitude "
+        "or --prune calibrated",
     )
     return keep
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .. import formats
 from ..storage.names import parent_of, role_of
@@ -11,6 +12,18 @@ from .model.blocks import Block, Uncut
 from .model.cuts import Cut, Ranks
 from .model.experts import Stack
 from .model.identity import Identity
+from .sources.weight import Weight
+
+CALIBRATED = "calibrated"  # the way to prune that needs samples
+
+
+class Solved(NamedTuple):
+    """What calibration made of a weight."""
+
+    experts: tuple[tuple[Weight, ...], ...]  # to be repacked in place of the source's
+    method: str
+    error: float
+    output_error: float | None
 
 
 @dataclass(frozen=True)
@@ -21,6 +34,8 @@ class Target:
     prune: str | None
     cuts: list[Cut]
     why_whole: str | None  # if tensor parallelism was asked for, and its block could not be cut
+    solved: Solved | None = None
+    refused_error: float | None = None  # the output error for which it stays in FP8
 
     @property
     def name(self) -> str:
@@ -29,6 +44,11 @@ class Target:
     @property
     def nbytes(self) -> int:
         return sum(member.nbytes for member in self.stack.members)
+
+    @property
+    def packing_bytes(self) -> int:
+        """What packing it adds to the progress. A calibrated weight counted when it was solved."""
+        return 0 if self.solved or self.refused_error is not None else self.nbytes
 
     @property
     def action(self) -> str:
@@ -42,6 +62,8 @@ class Target:
     @property
     def method(self) -> str | None:
         """How its values were chosen. Our own weights keep their method when they are repacked."""
+        if self.solved:
+            return self.solved.method
         entries = [member.entry for member in self.stack.members]
         if self.action == "repack" and all(entries):
             return "+".join(sorted({e.method for e in entries if e and e.method})) or None

@@ -87,6 +87,8 @@ class _Origin(NamedTuple):
 entries: WeakKeyDictionary[PackedWeight, Entry] = WeakKeyDictionary()
 _origins: WeakKeyDictionary[PackedWeight, _Origin] = WeakKeyDictionary()
 _LAYOUT = "_qgemm_layout"  # an attribute, since tensors do not compare as keys must
+# How the weight of each layer that we put into a model was quantized, for `save_model` to record.
+methods: WeakKeyDictionary[paddle.nn.Layer, str | None] = WeakKeyDictionary()
 
 
 def load(

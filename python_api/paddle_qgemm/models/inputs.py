@@ -1,7 +1,9 @@
-"""Recording the second moments of linear layers' inputs."""
+"""Gathering in memory what calibration needs of layers' inputs."""
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
+import numpy as np
 import paddle
 from paddle import nn
 
@@ -16,7 +18,7 @@ class Recorder:
     """Sums X'X over the calls of one linear layer, or only its diagonal, on the layer's device."""
 
     def __init__(self, linear: nn.Linear, diagonal: bool) -> None:
-        self.linear = linear
+        self.layer = linear
         self.k = linear.weight.shape[0]
         self.shape = [self.k] if diagonal else [self.k, self.k]
         self.bytes = 4 * self.k ** len(self.shape)
@@ -38,13 +40,43 @@ class Recorder:
         return Inputs(self.rows, to_numpy(paddle.zeros(self.k) if moments is None else moments))
 
 
+class RoutedInputs(NamedTuple):
+    x: np.ndarray
+    ids: np.ndarray
+    weights: np.ndarray
+
+
+class RoutedRecorder:
+    """Keeps the rows and the routing that a layer of stacked experts is called with."""
+
+    bytes = 0  # a block's rows are as large as its activations, which are held anyway
+
+    def __init__(self, layer: nn.Layer, hidden: int) -> None:
+        self.layer, self.hidden = layer, hidden
+        self.calls: list[list[np.ndarray]] = []
+
+    def __call__(self, _layer: nn.Layer, args: tuple, kwargs: dict) -> None:
+        if kwargs or len(args) != 3:
+            raise ValueError(
+                f"{type(self.layer).__name__} must be called with x, expert ids and weights, by "
+                "position, for a QuantMoE to take its place; exclude it"
+            )
+        if 0 not in args[0].shape:
+            self.calls.append([to_numpy(arg).reshape(-1, arg.shape[-1]) for arg in args])
+
+    def take(self) -> RoutedInputs:
+        calls, self.calls = self.calls or [[np.zeros((0, k)) for k in (self.hidden, 1, 1)]], []
+        x, ids, weights = map(np.concatenate, zip(*calls, strict=True))
+        return RoutedInputs(x, ids, weights.astype(np.float32))
+
+
 def record(
-    recorders: Mapping[str, Recorder], run: Callable[[], object]
-) -> Iterator[tuple[str, Inputs]]:
+    recorders: Mapping[str, Recorder | RoutedRecorder], run: Callable[[], object]
+) -> Iterator[tuple[str, Inputs | RoutedInputs]]:
     """Yield each layer's inputs, calling `run` once for as many layers as memory allows."""
     for batch in _batches(recorders):
         hooks = [
-            recorder.linear.register_forward_pre_hook(recorder, with_kwargs=True)
+            recorder.layer.register_forward_pre_hook(recorder, with_kwargs=True)
             for recorder in batch.values()
         ]
         try:
@@ -56,8 +88,10 @@ def record(
             yield name, recorder.take()
 
 
-def _batches(recorders: Mapping[str, Recorder]) -> Iterator[dict[str, Recorder]]:
-    batch: dict[str, Recorder] = {}
+def _batches(
+    recorders: Mapping[str, Recorder | RoutedRecorder],
+) -> Iterator[dict[str, Recorder | RoutedRecorder]]:
+    batch: dict[str, Recorder | RoutedRecorder] = {}
     for name, recorder in recorders.items():
         if batch and recorder.bytes + sum(each.bytes for each in batch.values()) > _MOMENT_BYTES:
             yield batch

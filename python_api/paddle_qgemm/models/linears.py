@@ -4,15 +4,15 @@ import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NoReturn
-from weakref import WeakKeyDictionary
 
 import paddle
 from paddle import nn
 
+from ..layers.moe import QuantMoE
+from ..layers.parallel import ColumnParallelQuantLinear, ParallelQuantMoE, RowParallelQuantLinear
 from ..storage.names import paddleformers_order
-
-# How the weight of each layer that we put into a model was quantized, for `save_model` to record.
-methods: WeakKeyDictionary[nn.Layer, str | None] = WeakKeyDictionary()
+from .checkpoint import methods
+from .moe import is_stacked
 
 
 def check_model(model: nn.Layer) -> None:
@@ -20,34 +20,46 @@ def check_model(model: nn.Layer) -> None:
         raise TypeError(f"model must be a paddle.nn.Layer; got {type(model).__name__}")
 
 
+def check_eager(model: nn.Layer) -> None:
+    check_model(model)
+    for layer in model.sublayers(include_self=True):
+        if isinstance(layer.forward, paddle.jit.dy2static.program_translator.StaticFunction):
+            raise ValueError("model must be eager; call paddle.jit.to_static afterwards")
+
+
+def check_whole(model: nn.Layer) -> None:
+    check_model(model)
+    for name, layer in model.named_sublayers():
+        if isinstance(layer, ColumnParallelQuantLinear | RowParallelQuantLinear | ParallelQuantMoE):
+            raise ValueError(f"model must be whole, but {name} holds one rank's shard")
+
+
 class Linears:
-    """A model's `nn.Linear`s by name.
+    """A model's `nn.Linear`s by name, and its `mixtures`: `QuantMoE`s and stacked experts.
 
     A layer is replaced under all its names, and in the plain lists, tuples and dicts of any layer.
     """
 
     def __init__(self, model: nn.Layer) -> None:
-        check_model(model)
+        check_eager(model)
         if isinstance(model, nn.Linear):
             raise ValueError("model must contain its linear layers; wrap this one in nn.Sequential")
-        for layer in model.sublayers(include_self=True):
-            if isinstance(layer.forward, paddle.jit.dy2static.program_translator.StaticFunction):
-                raise ValueError("model must be eager; call paddle.jit.to_static afterwards")
         self.layers: dict[str, nn.Linear] = {}
+        self.mixtures: dict[str, nn.Layer] = {}
         self._slots: dict[int, list[tuple[nn.Layer, str]]] = {}
         for name, parent, key in _walk(model, ""):
             layer = parent._sub_layers[key]
-            if isinstance(layer, nn.Linear):
-                self.layers[name] = layer
+            if isinstance(layer, nn.Linear | QuantMoE) or is_stacked(layer):
+                (self.layers if isinstance(layer, nn.Linear) else self.mixtures)[name] = layer
                 self._slots.setdefault(id(layer), []).append((parent, key))
         self._holders: dict[int, list[tuple[nn.Layer, str]]] = {}
         for holder in model.sublayers(include_self=True):
             for key, value in vars(holder).items():
-                for layer in () if key == "_sub_layers" else _linears_in(value, set()):
+                for layer in () if key == "_sub_layers" else _layers_in(value, set()):
                     self._holders.setdefault(id(layer), []).append((holder, key))
 
     def replace(self, name: str, layer: nn.Layer, method: str | None = None) -> None:
-        original = self.layers[name]
+        original = self.layers[name] if name in self.layers else self.mixtures[name]
         for parent, key in self._slots[id(original)]:
             current, parent._sub_layers[key] = parent._sub_layers[key], layer
             for holder, attribute in self._holders.get(id(original), ()):
@@ -55,7 +67,7 @@ class Linears:
         methods[layer] = method
 
     def restore(self) -> None:
-        for name, layer in self.layers.items():
+        for name, layer in (self.layers | self.mixtures).items():
             self.replace(name, layer)
 
     def discard(self, names: Iterable[str], keep: Iterable[paddle.Tensor]) -> None:
@@ -93,13 +105,13 @@ def _refuse_call(name: str, *_args: Any, **_kwargs: Any) -> NoReturn:
     )
 
 
-def _linears_in(value: Any, seen: set[int]) -> Iterator[nn.Linear]:
-    if isinstance(value, nn.Linear):
+def _layers_in(value: Any, seen: set[int]) -> Iterator[nn.Layer]:
+    if isinstance(value, nn.Layer):
         yield value
     elif isinstance(value, list | tuple | dict) and id(value) not in seen:
         seen.add(id(value))
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _linears_in(item, seen)
+            yield from _layers_in(item, seen)
 
 
 def _swapped(value: Any, old: nn.Layer, new: nn.Layer, seen: set[int]) -> Any:

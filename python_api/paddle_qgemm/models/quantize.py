@@ -1,4 +1,4 @@
-"""Quantizing a model's linear layers in place."""
+"""Quantizing a model's linear layers and stacked experts in place."""
 
 import logging
 import re
@@ -12,21 +12,25 @@ import paddle
 from paddle import nn
 
 from ..calibration import methods
+from ..calibration.tuning import STEPS
 from ..formats import SPARSE_NAMES
 from ..layers.linear import QuantLinear
+from ..operators.arguments import integer
 from ..operators.packing import pack_arrays
 from ..operators.tensors import to_numpy
 from ..storage.selection import Selection
+from . import stacked
 from .blocks import in_blocks
-from .inputs import Recorder, record
+from .inputs import Recorder, RoutedInputs, RoutedRecorder, record
 from .linears import Linears, obstacle
+from .moe import is_stacked, stacks_of
 
 _log = logging.getLogger("paddle_qgemm")
 
 
 @dataclass(frozen=True)
 class LayerReport:
-    """What became of one linear layer.
+    """What became of one linear layer, or of one stack of experts.
 
     Attributes:
         format: its format.
@@ -48,8 +52,9 @@ def quantize_model(
     layer_formats: Mapping[str, str] | None = None,
     prune: str | None = None,
     calibration: Iterable[Any] | None = None,
+    steps: int = STEPS,
 ) -> dict[str, LayerReport]:
-    """Replace a model's `nn.Linear`s by `QuantLinear`s, and report on each by name.
+    """Replace `nn.Linear`s by `QuantLinear`s and stacked experts by `QuantMoE`s; report on each.
 
     After an error or an interrupt, the model is as it was.
 
@@ -62,23 +67,33 @@ def quantize_model(
             `calibration`, or "magnitude". With None they must be 2:4 already.
         calibration: sample inputs, each a tensor, a tuple of arguments or a dict of keyword
             arguments for `model`. With them, w4a8 layers are quantized by GPTQ.
+        steps: the most gradient steps for each stacked expert that SparseGPT has pruned.
     """
-    linears = Linears(model)
-    formats = _choose_layers(model, linears, Selection(format, include, exclude, layer_formats))
+    if integer("steps", steps) < 0:
+        raise ValueError(f"steps must be 0 or more; got {steps}")
+    linears, selection = Linears(model), Selection(format, include, exclude, layer_formats)
+    with _inference(model):
+        mixtures, formats = _choose_mixtures(model, linears, selection)
+    formats = _choose_layers(linears, selection, bool(mixtures)) | formats
     samples = _as_samples(calibration)
     plan = _choose_methods(formats, prune, bool(samples))
 
     report = {}
     try:
         with _inference(model):
-            for name, inputs in _with_inputs(model, linears, plan, samples):
-                linear, layer_format = linears.layers[name], formats[name]
-                outcome = _quantize(name, linear, layer_format, plan[name], inputs)
-                place = linear.weight.place
-                weight = pack_arrays(outcome.values, outcome.scales, layer_format, place)
-                linears.replace(name, QuantLinear(weight, linear.bias), outcome.method)
-                report[name] = LayerReport(layer_format, outcome.method, outcome.note)
-                _log.info("%d of %d: %s by %s", len(report), len(plan), name, outcome.method)
+            for name, inputs in _with_inputs(model, linears, mixtures, plan, samples):
+                try:
+                    if name in mixtures:
+                        done = _replace_mixture(
+                            linears, name, mixtures[name], formats, plan, inputs, steps
+                        )
+                    else:
+                        done = _replace_linear(linears, name, formats[name], plan[name], inputs)
+                except ValueError as error:
+                    raise ValueError(f"{name}: {error}") from None
+                for weight, layer in done.items():
+                    report[weight] = layer
+                    _log.info("%d of %d: %s by %s", len(report), len(plan), weight, layer.method)
         if noted := [f"{name}: {layer.note}" for name, layer in report.items() if layer.note]:
             _warn(f"the calibration fell short in {len(noted)} of {len(report)} layers", noted, 3)
     except BaseException:
@@ -87,15 +102,46 @@ def quantize_model(
     return {name: report[name] for name in plan}
 
 
-def _choose_layers(model: nn.Layer, linears: Linears, selection: Selection) -> dict[str, str]:
-    stacks = [
+def _stack_names(name: str, layer: nn.Layer) -> dict[str, str]:
+    return {
+        role: f"{name}.{own}" for role, own in zip(stacked.ROLES, stacks_of(layer), strict=True)
+    }
+
+
+def _choose_mixtures(
+    model: nn.Layer, linears: Linears, selection: Selection
+) -> tuple[dict[str, stacked.Stacked], dict[str, str]]:
+    """Return the layers that become a `QuantMoE`, and the format of each of their stacks."""
+    firsts = {id(layer): name for name, layer in reversed(linears.mixtures.items())}
+    layers = {n: m for n, m in linears.mixtures.items() if firsts[id(m)] == n and is_stacked(m)}
+    known = [stack for name, m in layers.items() for stack in _stack_names(name, m).values()]
+    others = [
         name
         for name, parameter in model.named_parameters()
         if parameter.ndim == 3 and re.search("expert|moe", name) and "bias" not in name
+        if name not in known
     ]
-    selection.check([*(f"{name}.weight" for name in linears.layers), *stacks])
-    if chosen := [name for name in stacks if selection.format_of(name)]:
-        _warn("stacked experts are no nn.Linear, and are left as they are", chosen, 4)
+    selection.check([*(f"{name}.weight" for name in linears.layers), *known, *others])
+    left = [f"{name} is of no known form" for name in others if selection.format_of(name)]
+    mixtures = {}
+    formats: dict[str, str] = {}
+    for name, layer in layers.items():
+        stacks = _stack_names(name, layer).values()
+        own = {stack: format for stack in stacks if (format := selection.format_of(stack))}
+        if not own:
+            continue
+        found = stacked.recognise(layer) if len(own) == 2 else "has only one stack chosen"
+        if isinstance(found, str):
+            left.append(f"{name} {found}")
+        else:
+            mixtures[name] = found
+            formats |= own
+    if left:
+        _warn("some stacked experts are left as they are", left, 4)
+    return mixtures, formats
+
+
+def _choose_layers(linears: Linears, selection: Selection, may_be_none: bool) -> dict[str, str]:
     names_of: dict[int, list[str]] = {}
     for name, linear in linears.layers.items():
         names_of.setdefault(id(linear), []).append(name)
@@ -110,7 +156,7 @@ def _choose_layers(model: nn.Layer, linears: Linears, selection: Selection) -> d
             formats[name] = format
     if skipped:
         _warn("some linear layers are left as they are", skipped, 4)
-    if not formats:
+    if not formats and not may_be_none:
         raise ValueError(
             f"model has no layer to quantize: of its {len(names_of)} nn.Linear layers none is "
             "chosen. A router or an output head is chosen only if include= names it"
@@ -158,29 +204,55 @@ def _choose_methods(formats: dict[str, str], prune: str | None, calibrated: bool
 
 
 def _with_inputs(
-    model: nn.Layer, linears: Linears, plan: dict[str, str], samples: list[Any]
-) -> Iterator[tuple[str, methods.Inputs | None]]:
+    model: nn.Layer,
+    linears: Linears,
+    mixtures: dict[str, stacked.Stacked],
+    plan: dict[str, str],
+    samples: list[Any],
+) -> Iterator[tuple[str, Any]]:
     """The layers that need no inputs go first, so that calibration sees their error too."""
-    recorders = {
-        name: Recorder(linears.layers[name], diagonal=method not in methods.GRIDS)
-        for name, method in plan.items()
-        if method in methods.CALIBRATED
+    chosen = [name for name in plan if name in linears.layers]
+    recorders: dict[str, Recorder | RoutedRecorder] = {
+        name: Recorder(linears.layers[name], diagonal=plan[name] not in methods.GRIDS)
+        for name in chosen
+        if plan[name] in methods.CALIBRATED
     }
-    yield from ((name, None) for name in plan if name not in recorders)
+    for name, mixture in mixtures.items():
+        if any(plan[s] in methods.CALIBRATED for s in _stack_names(name, mixture.layer).values()):
+            recorders[name] = RoutedRecorder(mixture.layer, len(mixture.expert(0).down))
+    yield from ((name, None) for name in (*chosen, *mixtures) if name not in recorders)
     for block in in_blocks(model, list(recorders), samples):
         yield from record({name: recorders[name] for name in block.linears}, block.run)
 
 
-def _quantize(
-    name: str, linear: nn.Linear, format: str, method: str, inputs: methods.Inputs | None
-) -> methods.Outcome:
+def _replace_linear(
+    linears: Linears, name: str, format: str, method: str, inputs: methods.Inputs | None
+) -> dict[str, LayerReport]:
+    linear = linears.layers[name]
     weight = to_numpy(linear.weight).T
-    try:
-        if inputs is None:
-            return methods.quantize(weight, format, method)
-        return methods.calibrate(weight, method, inputs)
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
+    if inputs is None:
+        outcome = methods.quantize(weight, format, method)
+    else:
+        outcome = methods.calibrate(weight, method, inputs)
+    packed = pack_arrays(outcome.values, outcome.scales, format, linear.weight.place)
+    linears.replace(name, QuantLinear(packed, linear.bias), outcome.method)
+    return {name: LayerReport(format, outcome.method, outcome.note)}
+
+
+def _replace_mixture(
+    linears: Linears,
+    name: str,
+    mixture: stacked.Stacked,
+    formats: dict[str, str],
+    plan: dict[str, str],
+    inputs: RoutedInputs | None,
+    steps: int,
+) -> dict[str, LayerReport]:
+    names = _stack_names(name, mixture.layer)
+    own_formats, own_plan = ({r: each[n] for r, n in names.items()} for each in (formats, plan))
+    block, facts = stacked.quantize(mixture, own_formats, own_plan, inputs, steps)
+    linears.replace(name, block)
+    return {names[role]: LayerReport(own_formats[role], *facts[role]) for role in names}
 
 
 @contextmanager

@@ -13,15 +13,16 @@ from paddle import nn
 from ..layers.linear import QuantLinear
 from ..layers.moe import QuantMoE
 from ..layers.packed import PackedLayer
-from ..layers.parallel import ColumnParallelQuantLinear, ParallelQuantMoE, RowParallelQuantLinear
+from ..layers.parallel import ParallelQuantMoE
 from ..operators.tensors import dtype_name, to_numpy, to_paddle
 from ..operators.weight import PackedWeight
 from ..storage.manifest import read_manifest
 from ..storage.names import KV_GROUPS, role_of, some
 from ..storage.parts import Entry
 from ..storage.shards import Shard
-from .checkpoint import Checkpoint, entries, load, write
-from .linears import Linears, check_model, kv_groups, methods, obstacle
+from .checkpoint import Checkpoint, entries, load, methods, write
+from .linears import Linears, check_whole, kv_groups, obstacle
+from .moe import options_of, take_blocks
 from .state import check_shape, plain_values, tie_error
 from .unfusing import Finder, fit_packed
 
@@ -31,19 +32,21 @@ def save_model(model: nn.Layer, path: str | os.PathLike[str], *, force: bool = F
 
     A tied weight is written once. `force` replaces the weights of an existing folder.
     """
-    check_model(model)
+    check_whole(model)
     weights: dict[str, PackedWeight | paddle.Tensor] = {}
     written = set()
     experts: dict[PackedLayer, str] = {}
     layers = dict(model.named_sublayers(include_self=True))
+    options = {m.gate_up: options_of(m) for m in layers.values() if isinstance(m, QuantMoE)}
     for name, layer in model.named_sublayers():
-        if isinstance(layer, ColumnParallelQuantLinear | RowParallelQuantLinear | ParallelQuantMoE):
-            raise ValueError(f"model must be whole, but {name} holds one rank's shard")
         if isinstance(layer, QuantMoE):
             experts |= {layer.gate_up: f"{name}.gate_up_proj", layer.down: f"{name}.down_proj"}
         if isinstance(layer, PackedLayer):
             weights[f"{experts.get(layer, name)}.weight"] = weight = layer.weight
             written |= {id(layer.data), id(layer.scale), id(layer.meta)}
+            if layer in experts and layer.bias is not None:
+                weights[f"{experts[layer]}.bias"] = layer.bias
+                written.add(id(layer.bias))
             is_grouped = role_of(name) == "qkv" and kv_groups(layers[name.rpartition(".")[0]])
             entries[weight] = Entry(
                 weight.format,
@@ -51,6 +54,7 @@ def save_model(model: nn.Layer, path: str | os.PathLike[str], *, force: bool = F
                 Shard.whole(weight.shape),
                 method=methods.get(layer),
                 order=KV_GROUPS if is_grouped else None,
+                options=options.get(layer),
             )
     if not weights:
         raise ValueError("model has no quantized layer; call quantize_model first")
@@ -79,19 +83,22 @@ def _config_files(model: nn.Layer) -> dict[str, bytes]:
 def load_model(model: nn.Layer, path: str | os.PathLike[str]) -> None:
     """Load what `save_model` or `paddle-qgemm convert` wrote into an unquantized model, in place.
 
-    Each `nn.Linear` whose weight is packed becomes a `QuantLinear` on the current device, and the
-    rest of the model's state is set. If the two do not fit, the model is left as it was. Build the
-    model under `paddle.LazyGuard()`, and those layers' float weights are never allocated.
+    Each `nn.Linear` whose weight is packed becomes a `QuantLinear` on the current device, each
+    `QuantMoE` or layer of stacked experts the checkpoint's `QuantMoE`, and the rest of the model's
+    state is set. If the two do not fit, the model is left as it was. Build the model under
+    `paddle.LazyGuard()`, and those layers' float weights are never allocated.
     """
     linears = Linears(model)
-    if any(isinstance(layer, PackedLayer) for layer in model.sublayers()):
+    if any(isinstance(layer, QuantLinear | ParallelQuantMoE) for layer in model.sublayers()):
         raise ValueError("model is quantized already; load into one that is built afresh")
     if (ranks := read_manifest(Path(path)).ranks) > 1:
         raise ValueError(f"{path} is cut for {ranks} ranks; load each rank's part with load()")
     checkpoint, finder = load(path), Finder(linears)
+    blocks = take_blocks(checkpoint, linears.mixtures)
     packed = _packed_weights(checkpoint, finder)
     replaced = {id(linears.layers[name]): name for name in packed}
-    state = dict(model.state_dict())
+    gone = {id(t) for name in blocks for t in linears.mixtures[name].state_dict().values()}
+    state = {name: tensor for name, tensor in model.state_dict().items() if id(tensor) not in gone}
     for name, layer in linears.layers.items():
         if id(layer) in replaced:
             state.pop(f"{name}.weight", None)
@@ -105,6 +112,8 @@ def load_model(model: nn.Layer, path: str | os.PathLike[str]) -> None:
         _set(state[name], array)
     for name, (weight, method) in packed.items():
         linears.replace(name, QuantLinear(weight, linears.layers[name].bias), method)
+    for name, block in blocks.items():
+        linears.replace(name, block)
     linears.discard(packed, keep=state.values())
 
 

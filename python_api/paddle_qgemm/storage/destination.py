@@ -23,19 +23,20 @@ class Destination:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.staged, self.aside = folder / STAGED, folder / ASIDE
+        self.solved = folder / UNFINISHED / "solved"  # calibrated weights, until they are cut
 
     def has(self, name: str) -> bool:
         return (self.staged / name).exists()
 
     @contextmanager
-    def create(self, name: str) -> Iterator[Path]:
-        """Yield a path to write to; the file gets its name once it is on the disk."""
+    def create(self, name: str, home: Path | None = None) -> Iterator[Path]:
+        """Yield a path to write to; once it is on the disk, it is staged or put in `home`."""
         scratch = self.folder / UNFINISHED / "scratch"
         try:
             with _writing(self.folder / name):
                 yield scratch
                 _sync(scratch)
-                scratch.replace(self.staged / name)
+                scratch.replace((home or self.staged) / name)
         finally:
             scratch.unlink(missing_ok=True)
 
@@ -93,16 +94,19 @@ def open_destination(
         lock.seek(0)
         earlier = lock.read().decode()
         if earlier != fingerprint:
-            if earlier and _parts_in(destination.staged) and not force:
+            has_work = _parts_in(destination.staged) or any(destination.solved.glob("*"))
+            if earlier and has_work and not force:
                 raise FileExistsError(
                     f"{folder} holds an unfinished conversion of another source or with other "
                     f"options; repeat that command, or pass {option} to start again"
                 )
             shutil.rmtree(destination.staged, ignore_errors=True)
+            shutil.rmtree(destination.solved, ignore_errors=True)
             lock.truncate(0)
             with _writing(folder):
                 lock.write((fingerprint or "").encode())
         destination.staged.mkdir(exist_ok=True)
+        destination.solved.mkdir(exist_ok=True)
         try:
             yield destination
         except (ValueError, TypeError):

@@ -95,6 +95,10 @@ class FileTensor:
             return self._read_runs(range(rows.start, height * width, height), len(rows)).T
         return self._read_runs([rows.start * width], len(rows) * width).reshape(-1, *self.shape[1:])
 
+    def take_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Read scattered rows of a row-major matrix."""
+        return self._read_runs((rows * self.shape[1]).tolist(), self.shape[1])
+
     def _read_runs(self, starts: range | list[int], length: int) -> np.ndarray:
         runs = np.empty((len(starts), length * self.dtype.itemsize), np.uint8)
         with io.BufferedReader(io.FileIO(self.path), buffer_size=1) as file:  # no reading ahead

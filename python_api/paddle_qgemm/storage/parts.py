@@ -32,6 +32,9 @@ class Entry:
     error: float | None = None
     method: str | None = None  # how its values were chosen
     order: str | None = None  # of a fused q, k and v, if it is known
+    options: dict[str, Any] | None = None  # of the QuantMoE whose gate_up this was
+    output_error: float | None = None  # of its calibrated layer, on rows that were held out
+    refused_error: float | None = None  # the same, if it was too large and the layer stayed FP8
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Entry":
@@ -50,6 +53,9 @@ class Entry:
             fields.get("error"),
             fields.get("method"),
             fields.get("order"),
+            fields.get("options"),
+            fields.get("output_error"),
+            fields.get("refused_error"),
         )
 
 

@@ -81,6 +81,14 @@ class Weight:
         spread = np.broadcast_to(scales, (shape[0], math.prod(shape[1:]))).reshape(shape)
         return self.read_values(self, rows), spread
 
+    def floats(self, bands: range) -> np.ndarray:
+        """Return the numbers that these bands stand for, in float32."""
+        values, scales = self.read(bands)
+        with np.errstate(all="ignore"):
+            if self.format is None or scales is None:
+                return values.astype(np.float32, order="C")
+            return formats.get(self.format).dequantize(values, scales)
+
     def _read_packed(self, bands: range, count: int) -> tuple[np.ndarray, np.ndarray]:
         assert self.entry
         format, (n, k) = formats.get(self.entry.format), self.entry.shape[-2:]

@@ -1,0 +1,1 @@
+"""Calibrated conversion: matching samples to layers, solving them, and using the results."""

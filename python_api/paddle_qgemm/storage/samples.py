@@ -1,0 +1,121 @@
+"""A folder of recorded inputs: what `record` writes and `convert --calibration` reads."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from .files import FileTensor, open_safetensors, read_json, write_safetensors
+from .manifest import VERSION, check_version, reading
+
+INDEX = "recording.json"
+_FILE_BYTES = 256 << 20  # what the writer holds before it writes
+_CHUNK_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The layer that samples came from."""
+
+    shape: tuple[int, ...]  # [N, K], or [E, 2 I, H] for a mixture
+    probe: np.ndarray  # the first rows of its weight, which tell one model from another
+    activation: str | None = None  # of a mixture
+    limit: float | None = None
+
+
+@dataclass(frozen=True)
+class Samples:
+    """One layer's rows: "x" and, for a mixture, "ids" and "weights", each in several files."""
+
+    name: str
+    origin: Origin
+    chunks: dict[str, list[FileTensor]]
+
+    def __len__(self) -> int:
+        return sum(chunk.shape[0] for chunk in self.chunks["x"])
+
+    def read(self, key: str) -> np.ndarray:
+        return np.concatenate([chunk.read() for chunk in self.chunks[key]])
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """Return these rows of x, which are in rising order, in float32."""
+        taken, start = np.empty((len(rows), self.origin.shape[-1]), np.float32), 0
+        for chunk in self.chunks["x"]:
+            own = slice(*np.searchsorted(rows, [start, start + chunk.shape[0]]))
+            taken[own] = chunk.take_rows(rows[own] - start)
+            start += chunk.shape[0]
+        return taken
+
+    def stream(self, rows: range) -> Iterator[np.ndarray]:
+        for start in rows[::_CHUNK_ROWS]:
+            yield self.take(np.arange(start, min(start + _CHUNK_ROWS, rows.stop)))
+
+
+class Writer:
+    """Gathers all layers' rows into files of a few hundred megabytes."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise FileExistsError(f"{folder} is not empty; record into a new folder")
+        self._folder = folder
+        self._files: list[str] = []
+        self._layers: dict[str, dict] = {}
+        self._waiting: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._bytes = 0
+
+    def introduce(self, name: str, origin: Origin) -> None:
+        self._layers[name] = asdict(origin)
+        self._waiting[f"{name}:probe"].append(self._layers[name].pop("probe"))
+
+    def add(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
+        for key, array in arrays.items():
+            self._waiting[f"{name}:{key}"].append(array)
+            self._bytes += array.nbytes
+        if self._bytes >= _FILE_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        """The index follows each file, so a recording that is killed keeps all its whole files."""
+        if not self._waiting:
+            return
+        file = f"samples-{len(self._files):05}.safetensors"
+        arrays = {name: np.concatenate(pieces) for name, pieces in self._waiting.items()}
+        write_safetensors(self._folder / file, arrays, {"format": "np"})
+        self._files.append(file)
+        self._waiting.clear()
+        self._bytes = 0
+        scratch = self._folder / f"{INDEX}.new"
+        index = {"version": VERSION, "files": self._files, "layers": self._layers}
+        scratch.write_text(json.dumps(index, indent=2))
+        scratch.replace(self._folder / INDEX)
+
+
+def read_samples(folder: Path) -> dict[str, Samples]:
+    path = folder / INDEX
+    if not path.is_file():
+        raise FileNotFoundError(f"{folder} is not a recording from pq.record: it has no {INDEX}")
+    index = read_json(path)
+    check_version(path, index)
+    chunks: dict[str, dict[str, list[FileTensor]]] = defaultdict(lambda: defaultdict(list))
+    with reading(path):
+        files = [folder / Path(file).name for file in index["files"]]
+    for file in files:
+        for name, tensor in open_safetensors(file)[0].items():
+            layer, _, key = name.rpartition(":")
+            chunks[layer][key].append(tensor)
+    with reading(path):
+        return {name: _samples(name, f, dict(chunks[name])) for name, f in index["layers"].items()}
+
+
+def _samples(name: str, fields: dict, chunks: dict[str, list[FileTensor]]) -> Samples:
+    shape = tuple(map(int, fields["shape"]))
+    origin = Origin(shape, chunks.pop("probe")[0].read(), fields["activation"], fields["limit"])
+    keys = ("x", "ids", "weights") if len(shape) == 3 else ("x",)
+    heights = {tuple(chunk.shape[:1] for chunk in chunks[key]) for key in keys}
+    if len(heights) > 1 or any(chunk.shape[1:] != shape[-1:] for chunk in chunks["x"]):
+        raise ValueError(f"the samples of {name} do not fit one another")
+    return Samples(name, origin, chunks)

@@ -1,0 +1,266 @@
+"""`pq.record` and `convert --calibration`, from an FP8 model to a calibrated one."""
+
+import json
+import shutil
+
+import numpy as np
+import paddle
+import pytest
+from checkpoints import (
+    EXPERTS,
+    LAYER,
+    assert_same_weights,
+    contents,
+    convert,
+    moe_model,
+    read,
+    reassemble,
+    refusal,
+    run,
+    stacked,
+    write_source,
+)
+from paddle import nn
+
+import paddle_qgemm as pq
+from paddle_qgemm.calibration.expert import Expert
+from paddle_qgemm.convert.calibrated import stage
+from paddle_qgemm.storage import samples as sample_files
+from paddle_qgemm.storage.samples import read_samples
+
+pytestmark = pytest.mark.host
+
+HIDDEN, TOKENS = 160, 2048
+GATE_UP, DOWN = f"{EXPERTS}.gate_up_proj.weight", f"{EXPERTS}.down_proj.weight"
+Q = f"{LAYER}.self_attn.q_proj.weight"
+CHOSEN = "--include", "experts", "--include", "q_proj"
+W4A8 = "--format", "w4a8", *CHOSEN
+SPARSE = "--format", "sparse_fp8", "--prune", "calibrated", "--steps", 20, *CHOSEN
+
+
+def traffic(seed, tokens=TOKENS):
+    """Correlated inputs, routed to the first two experts. The third stays idle."""
+    mixing = np.random.default_rng(0).normal(size=(12, HIDDEN))
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(tokens, 12)) @ mixing + 0.5 * rng.normal(size=(tokens, HIDDEN))
+    weights = rng.uniform(0.1, 1, (tokens, 1))
+    return x.astype(np.float32), rng.integers(0, 2, (tokens, 1)), weights.astype(np.float32)
+
+
+def nested(layers):
+    model = nn.Layer()
+    for name, layer in layers.items():
+        *parents, last = name.split(".")
+        home = model
+        for part in parents:
+            home = home._sub_layers.get(part) or home.add_sublayer(part, nn.Layer())
+        home.add_sublayer(last, layer)
+    return model
+
+
+def record(served, folder, batch, linear="q_proj", **options):
+    weights = pq.load(served)
+    moe, q = pq.QuantMoE(weights[GATE_UP], weights[DOWN], **options), pq.QuantLinear(weights[Q])
+    with pq.record(nested({EXPERTS: moe, f"{LAYER}.self_attn.{linear}": q}), folder):
+        for piece in zip(*(np.array_split(array, 4) for array in batch), strict=True):
+            x, ids, routing = map(paddle.to_tensor, piece)
+            moe(x, ids, routing), q(x)
+    return folder
+
+
+class Case:
+    def __init__(self, folder, seed=1, **sizes):
+        self.tensors, config = moe_model(np.random.default_rng(seed), **sizes)
+        self.source = write_source(folder / "source", self.tensors, config)
+        convert(self.source, folder / "fp8", "--format", "block_fp8")
+        self.fp8 = folder / "fp8"
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sample_files, "_FILE_BYTES", 300_000)
+            self.samples = record(self.fp8, folder / "samples", traffic(1))
+        self.options = "--calibration", self.samples
+
+    def errors(self, folder, batch, experts=(0, 1), **options):
+        """Those of the linear layer's output, and of the experts' weighted outputs."""
+        (x, ids, routing), weights = batch, reassemble(folder, 1)
+        exact = {
+            Q: self.tensors[Q].astype(np.float32),
+            GATE_UP: stacked(self.tensors, "gate_proj", "up_proj").astype(np.float32),
+            DOWN: stacked(self.tensors, "down_proj").astype(np.float32),
+        }
+
+        def outputs(w):
+            own = (Expert(w[GATE_UP][e], w[DOWN][e], **options) for e in experts)
+            return x @ w[Q].T, sum(f(x) * routing * (ids == i) for i, f in enumerate(own))
+
+        pairs = zip(outputs(weights), outputs(exact), strict=True)
+        return np.array([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
+
+
+@pytest.fixture(scope="module")
+def case(tmp_path_factory):
+    return Case(tmp_path_factory.mktemp("case"))
+
+
+def by_name(report):
+    return {weight["name"]: weight for weight in report["weights"]}
+
+
+@pytest.mark.parametrize("source", ["source", "fp8"])
+@pytest.mark.parametrize(("options", "method"), [(W4A8, "gptq"), (SPARSE, "sparsegpt")])
+def test_calibration_beats_rounding_on_new_inputs(case, tmp_path, source, options, method):
+    plain = ["--prune", "magnitude"] if method == "sparsegpt" else []
+    convert(case.source, tmp_path / "plain", *options[:2], *plain, *CHOSEN)
+    if source == "fp8":  # what is packed already cannot be left out
+        others = "--layer-format", "[kvo]_proj=block_fp8"
+        options = *options[: -len(CHOSEN)], *others
+    report = by_name(convert(getattr(case, source), tmp_path / "out", *options, *case.options))
+    assert {report[name]["method"] for name in (Q, GATE_UP, DOWN)} == {method}
+    for experts in (0, 1), (2, 2):  # the idle expert borrows
+        before, after = (case.errors(tmp_path / f, traffic(2), experts) for f in ("plain", "out"))
+        assert (after < 0.6 * before).all()
+
+
+def test_the_reported_errors_are_those_of_the_last_sixteenth(case, tmp_path):
+    samples = record(case.fp8, tmp_path / "samples", traffic(1), activation="swiglu_oai", limit=1)
+    report = by_name(convert(case.source, tmp_path / "out", *SPARSE, "--calibration", samples))
+    held_out = [array[-TOKENS // 16 :] for array in traffic(1)]
+    wanted = case.errors(tmp_path / "out", held_out, activation="swiglu_oai", limit=1)
+    got = [report[name]["output_error"] for name in (Q, DOWN)]
+    np.testing.assert_allclose(got, wanted, rtol=2e-3)  # the recording is in bfloat16
+    exact = case.tensors[Q].astype(np.float32)
+    error = np.linalg.norm(read(tmp_path / "out")[0][Q] - exact) / np.linalg.norm(exact)
+    assert report[Q]["error"] == pytest.approx(error, rel=1e-4)
+    assert f"{got[1]:.2%}" in run("inspect", tmp_path / "out").stdout
+
+
+def test_held_out_rows_do_not_shape_the_weights(case, tmp_path):
+    batch = traffic(1)
+    batch[0][-TOKENS // 16 :] *= -3
+    other = record(case.fp8, tmp_path / "samples", batch)
+    convert(case.source, tmp_path / "a", *W4A8, *case.options)
+    convert(case.source, tmp_path / "b", *W4A8, "--calibration", other)
+    assert_same_weights(read(tmp_path / "a")[0], read(tmp_path / "b")[0])
+
+
+def test_the_biases_of_gate_and_up_count(case, tmp_path):
+    bias = np.linspace(-2, 2, 384, dtype=np.float32)
+    biases = {
+        f"{EXPERTS}.{expert}.{name}_proj.bias": half
+        for expert in range(3)
+        for name, half in zip(("gate", "up"), np.split(bias, 2), strict=True)
+    }
+    source = write_source(tmp_path / "source", case.tensors | biases)
+    report = by_name(convert(source, tmp_path / "out", *W4A8, *case.options))
+    wanted = case.errors(tmp_path / "out", [a[-TOKENS // 16 :] for a in traffic(1)], bias=bias)
+    assert report[DOWN]["output_error"] == pytest.approx(wanted[1], rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    "options", [W4A8, SPARSE, (*W4A8, "--layer-format", "down_proj=block_fp8")]
+)
+def test_shards_and_workers_change_no_weight(case, tmp_path, options):
+    convert(case.source, tmp_path / "whole", *options, *case.options)
+    ranks = "--tensor-parallel", 2, "--expert-parallel", 2, "--jobs", 2 if options is W4A8 else 1
+    convert(case.source, tmp_path / "cut", *options, *case.options, *ranks)
+    assert_same_weights(reassemble(tmp_path / "cut", 4), reassemble(tmp_path / "whole", 1))
+
+
+def test_max_error_keeps_only_the_worse_layer_in_fp8(case, tmp_path):
+    first = by_name(convert(case.source, tmp_path / "all", *W4A8, *case.options))
+    linear, mixture = first[Q]["output_error"], first[DOWN]["output_error"]
+    assert linear < mixture
+    limit = "--max-error", (linear + mixture) / 2
+    report = by_name(convert(case.source, tmp_path / "out", *W4A8, *case.options, *limit))
+    assert [report[name]["format"] for name in (Q, GATE_UP, DOWN)] == ["w4a8", "fp8", "fp8"]
+    assert report[DOWN]["refused_error"] == mixture and "output_error" not in report[DOWN]
+    convert(case.source, tmp_path / "fp8", "--format", "fp8")
+    np.testing.assert_array_equal(*(read(tmp_path / f)[0][DOWN] for f in ("out", "fp8")))
+    assert "Kept in FP8 by --max-error: 2" in run("inspect", tmp_path / "out").stdout
+
+
+@pytest.mark.parametrize(("inner", "format"), [(256, "block_fp8"), (192, "fp8")])
+def test_a_refused_layer_keeps_its_blocks_if_it_can(tmp_path, inner, format):
+    case = Case(tmp_path, inner=inner)
+    options = "--format", "block_fp8", "--layer-format", "experts=w4a8", "--max-error", 1e-4
+    cut = "--tensor-parallel", 2
+    report = by_name(convert(case.fp8, tmp_path / "out", *options, *case.options, *cut))
+    assert report[GATE_UP]["format"] == format
+    if format == "block_fp8":
+        assert_same_weights(reassemble(tmp_path / "out", 2), reassemble(case.fp8, 1))
+
+
+def test_an_interrupted_run_solves_only_what_is_left(case, tmp_path, monkeypatch):
+    convert(case.source, tmp_path / "whole", *W4A8, *case.options)
+    solve, calls = stage.solve, []
+
+    def failing_once(task):
+        calls.append((task.layer, task.expert))
+        if len(calls) == 3:
+            raise OSError("the disk is full")
+        return solve(task)
+
+    monkeypatch.setattr(stage, "solve", failing_once)
+    command = "convert", case.source, tmp_path / "out", *W4A8, *case.options
+    assert "disk is full" in refusal(*command)
+    assert "other options" in refusal(*command, "--max-error", 0.5)
+    assert run(*command).exit_code == 0
+    assert (len(calls), len(set(calls))) == (5, 4)
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_a_fused_layer_lends_its_samples(case, tmp_path):
+    samples = record(case.fp8, tmp_path / "samples", traffic(1), linear="qkv_proj")
+    options = "--format", "w4a8", "--include", "[qkv]_proj", "--calibration", samples
+    plan = convert(case.source, tmp_path / "out", *options, "--dry-run")
+    assert [weight["action"] for weight in plan["weights"]] == ["calibrate"] * 3
+    report = convert(case.source, tmp_path / "out", *options)
+    assert [weight["method"] for weight in report["weights"]] == ["gptq"] * 3
+
+
+def test_bad_samples_are_refused_by_layer(case, tmp_path):
+    def complaint(samples, source=case.source, options=W4A8):
+        line = refusal("convert", source, tmp_path / "out", *options, "--calibration", samples)
+        assert not (tmp_path / "out").exists()
+        return line
+
+    assert "is not a recording" in complaint(case.source)
+    assert f"no samples of {LAYER}.self_attn.k_proj" in complaint(case.samples, options=W4A8[:2])
+    assert "would go unused" in complaint(case.samples, options=("--format", "fp8"))
+    assert "pack its gate, up and down" in complaint(
+        case.samples, options=(*W4A8, "--exclude", "down_proj")
+    )
+    few = record(case.fp8, tmp_path / "few", traffic(1, 100))
+    assert "q_proj has 100 rows of samples" in complaint(few)
+    for position, fault in (0, np.nan), (2, np.inf):
+        batch = traffic(1)
+        batch[position][-1, 0] = fault
+        line = complaint(record(case.fp8, tmp_path / str(fault), batch))
+        assert f"{'experts' if position else 'q_proj'} hold NaN or Inf" in line
+    for name, sizes in {"weights": {}, "sizes": {"hidden": 128}}.items():
+        other = write_source(tmp_path / name, *moe_model(np.random.default_rng(9), **sizes))
+        assert "q_proj are from another model" in complaint(case.samples, other)
+    damaged = shutil.copytree(case.samples, tmp_path / "damaged")
+    index = json.loads((damaged / "recording.json").read_text())
+    (damaged / index["files"][1]).write_bytes(b"short")
+    assert "truncated" in complaint(damaged)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--format", "sparse_fp8", "--prune", "calibrated"], "needs --calibration"),
+        (["--format", "w4a8", "--max-error", 0.1], "needs --calibration"),
+        (["--format", "w4a8", "--calibration", "x", "--max-error", 10], "between 0 and 1"),
+        (["--format", "w4a8", "--calibration", "x", "--steps", 5], "is for --prune calibrated"),
+    ],
+)
+def test_options_that_cannot_apply_are_refused(case, tmp_path, options, message):
+    assert message in refusal("convert", case.source, tmp_path / "out", *options)
+
+
+def test_rows_are_found_across_files(case):
+    samples, (x, ids, _) = read_samples(case.samples)[EXPERTS], traffic(1)
+    rows = np.arange(3, TOKENS, 7)
+    assert len(samples.chunks["x"]) > 1
+    np.testing.assert_allclose(samples.take(rows), x[rows], rtol=2**-8)
+    np.testing.assert_array_equal(samples.read("ids"), ids)
