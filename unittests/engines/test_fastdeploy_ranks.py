@@ -4,7 +4,8 @@ import json
 
 import pytest
 import two_ranks
-from launcher import run_two_ranks
+
+from support.ranks import run_two_ranks
 
 pytestmark = [pytest.mark.fastdeploy, pytest.mark.host, pytest.mark.cpu]
 

@@ -1,10 +1,5 @@
 """The parallel layers in two real processes, over gloo on the loopback address."""
 
-import contextlib
-import os
-import socket
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +15,7 @@ from support.layer_cases import relative_error, routing
 from support.moe_problems import Block
 from support.numbers import FP32
 from support.problems import FORMATS
+from support.ranks import run_two_ranks
 
 pytestmark = [pytest.mark.host, pytest.mark.cpu]
 
@@ -49,28 +45,6 @@ def write_source(rng, path):
     save_file(tensors, path, {"format": "pt"})
 
 
-def run_two_ranks(folder):
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        endpoints = [f"127.0.0.1:{free.getsockname()[1]}" for free in (a, b)]
-    shared = {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "PADDLE_DISTRI_BACKEND": "gloo",
-        "PADDLE_MASTER": endpoints[0],
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": endpoints[0].split(":")[1],
-        "PADDLE_TRAINERS_NUM": "2",
-        "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
-    }
-    with contextlib.ExitStack() as cleanup:
-        ranks = []
-        for rank, endpoint in enumerate(endpoints):
-            own = {"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": endpoint}
-            command = [sys.executable, parallel_rank.__file__, folder]
-            ranks.append(subprocess.Popen(command, env=os.environ | shared | own))
-            cleanup.callback(ranks[-1].kill)
-        assert [process.wait(timeout=180) for process in ranks] == [0, 0]
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("ranks"), np.random.default_rng(0)
@@ -83,7 +57,7 @@ def folder(tmp_path_factory):
         convert(source, folder / format, Options(*options))
         for split in SPLITS:
             convert(source, folder / f"{format}_{split}", Options(*options, **{split: 2}))
-    run_two_ranks(folder)
+    run_two_ranks(parallel_rank.__file__, folder)
     return folder
 
 
