@@ -21,12 +21,17 @@ every_format = pytest.mark.parametrize("format", ORIGINALS)
 
 @pytest.fixture(autouse=True)
 def operators_know_the_twins(monkeypatch):
-    options = gemm.options
+    options, build = gemm.options, pq.QuantMoE.__init__
 
     def as_original(format, *arguments, **keywords):
         return options(format.removeprefix("twin_"), *arguments, **keywords)
 
+    def build_as_original(layer, *arguments, **keywords):
+        build(layer, *arguments, **keywords)
+        layer.__dict__["_options"] = layer._options.replace("=twin_", "=")
+
     monkeypatch.setattr(gemm, "options", as_original)
+    monkeypatch.setattr(pq.QuantMoE, "__init__", build_as_original)
 
 
 def command(*arguments):

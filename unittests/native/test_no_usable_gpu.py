@@ -36,6 +36,6 @@ def test_the_demo_moves_to_the_cpu_and_says_why(monkeypatch, capsys, device):
 
 @pytest.mark.parametrize("arguments, hidden", [("", True), ("-k gpu", True), ("-x --gpu", False)])
 def test_make_test_hides_the_gpus_unless_asked(arguments, hidden):
-    command = ["make", "--dry-run", "test", f"ARGS={arguments}"]
+    command = ["make", "--dry-run", "--no-print-directory", "test", f"ARGS={arguments}"]
     recipe = subprocess.check_output(command, cwd=libraries.ROOT, text=True)
     assert ("CUDA_VISIBLE_DEVICES= " in recipe.splitlines()[-1]) == hidden

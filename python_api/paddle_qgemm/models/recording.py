@@ -49,7 +49,8 @@ def record(
     """
     if integer("tokens", tokens) < 1:
         raise ValueError(f"tokens must be at least 1; got {tokens}")
-    layers = _choose_layers(model, Selection("fp8", include, exclude))
+    # A selection wants a format, but only its choice of layers is used.
+    layers = _choose_layers(model, Selection(formats.NAMES[0], include, exclude))
     writer = Writer(Path(folder))
     counts: Counter[str] = Counter()
 

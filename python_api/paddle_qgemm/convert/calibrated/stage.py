@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from ... import formats
 from ...formats.tiling import TILE
+from ...formats.traits import PER_BLOCK
 from ...storage.destination import Destination
 from ...storage.files import open_safetensors, write_safetensors
 from ...storage.parts import Entry
@@ -95,5 +96,7 @@ def _fp8_for(target: Target) -> str:
     """A source in blocks keeps its own bytes, unless the cuts would split a block."""
     edges = [rows.start for cut in target.cuts for rows in cut.shard.rows if rows]
     edges += [matrix.shape[0] for matrix in target.stack.experts[0][:-1]]
-    is_blocked = target.stack.members[0].format == "block_fp8"
-    return "block_fp8" if is_blocked and not any(edge % TILE for edge in edges) else "fp8"
+    source = target.stack.members[0].format
+    if source and formats.get(source).scale_block == PER_BLOCK and not any(e % TILE for e in edges):
+        return source
+    return formats.fp8.FORMAT.name
