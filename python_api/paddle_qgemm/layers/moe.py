@@ -70,12 +70,24 @@ class QuantMoE(nn.Layer):
         down_bias = checked_bias("down_bias", down_bias, experts, hidden)
         self.gate_up = PackedLayer(gate_up, gate_up_bias, promote)
         self.down = PackedLayer(down, down_bias, promote)
-        self._fixed_options = (
-            f"gate_up_format={gate_up.format} down_format={down.format} hidden={hidden} "
-            f"inner={inner} first_expert={first} total_experts={min(total, gemm.INT32_MAX)} "
-            f"{moe.activation_options(activation, limit)} promote={bool(promote):d} "
-            f"batch_invariant={bool(batch_invariant):d}"
-        )
+        # The keywords that decide what is computed, and those that decide only how.
+        self._computation = {
+            **moe.activation_options(activation, limit),
+            "first_expert": first,
+            "total_experts": min(total, gemm.INT32_MAX),
+        }
+        self._tuning = {
+            "promote": int(bool(promote)),
+            "batch_invariant": int(bool(batch_invariant)),
+        }
+        sizes = {
+            "gate_up_format": gate_up.format,
+            "down_format": down.format,
+            "hidden": hidden,
+            "inner": inner,
+        }
+        words = sizes | self._computation | self._tuning
+        self._fixed_options = " ".join(f"{key}={value}" for key, value in words.items())
         self.max_sms = max_sms
 
     @property

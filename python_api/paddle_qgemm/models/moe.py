@@ -9,13 +9,10 @@ from ..layers.moe import QuantMoE
 from ..storage.names import child_of, layer_of, parent_of, role_of
 from .checkpoint import Checkpoint, entries, methods
 
-_OPTIONS = {"activation": str, "limit": float, "first_expert": int, "total_experts": int}
-
 
 def options_of(layer: QuantMoE) -> dict[str, Any]:
     """Return the keywords that decide what the block computes."""
-    words = dict(word.split("=") for word in layer._fixed_options.split())
-    return {key: kind(words[key]) for key, kind in _OPTIONS.items() if key in words}
+    return dict(layer._computation)
 
 
 def is_stacked(layer: nn.Layer) -> bool:
@@ -74,8 +71,7 @@ def _tuning(layer: nn.Layer) -> dict[str, Any]:
     """How the kernels run is the model's choice, and no checkpoint's."""
     if not isinstance(layer, QuantMoE):
         return {}
-    flags = {key: f"{key}=1" in layer._fixed_options for key in ("promote", "batch_invariant")}
-    return flags | {"max_sms": layer.max_sms}
+    return layer._tuning | {"max_sms": layer.max_sms}
 
 
 def _check_fit(

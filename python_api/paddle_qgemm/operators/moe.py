@@ -15,18 +15,18 @@ ACTIVATIONS = ("swiglu", "swiglu_oai", "geglu_tanh")
 _eager_moe = native.eager("moe")
 
 
-def activation_options(activation: Any, limit: Any) -> str:
-    """Check the layer's activation, and return its words of the operator's attribute."""
+def activation_options(activation: Any, limit: Any) -> dict[str, Any]:
+    """Check the layer's activation, and return it as the operator's options."""
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be {' or '.join(ACTIVATIONS)}; got {activation!r}")
     if limit is None:
-        return f"activation={activation}"
+        return {"activation": activation}
     if not isinstance(limit, Real):
         raise TypeError(f"limit must be a Python number; got {type(limit).__name__}")
     float32 = np.finfo(np.float32)
     if not float(float32.tiny) <= float(limit) <= float(float32.max):
         raise ValueError(f"limit must be positive and within float32's range, or None; got {limit}")
-    return f"activation={activation} limit={float(limit)}"
+    return {"activation": activation, "limit": float(limit)}
 
 
 def output_dtype(out_dtype: Any, *allowed: str) -> str:
