@@ -70,7 +70,6 @@ __device__ __forceinline__ void gather_tokens(const Params& p, const Work& work,
 template <class Tile>
 __device__ __forceinline__ void produce_by_gathering(const Params& p, Tile& shared) {
   Ring ring = shared.operand_ring(p.plan);
-  await_set_up();
   wait_for_previous_kernel();
   GroupScheduler<Tile> scheduler(p);
   for (Work work; (work = scheduler.next()).rows > 0;) {

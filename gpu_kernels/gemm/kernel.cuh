@@ -78,7 +78,6 @@ __device__ __forceinline__ void prefetch_tensor_maps(const Params& p) {
   cute::prefetch_tma_descriptor(&p.tokens[31 - __clz(p.plan.tile_rows / kChunkRows)]);
 }
 
-// The consumers' warps do this, each a part, while the producers look for their first tile.
 template <class Tile>
 __device__ __forceinline__ void set_up(const Params& p, Tile& shared, int warp) {
   if (cute::elect_one_sync()) {
@@ -95,8 +94,7 @@ __device__ __forceinline__ void set_up(const Params& p, Tile& shared, int warp) 
     }
   }
   if (warp == kConsumers + 1) shared.fill_table();
-  NamedBarrier::arrive(kThreads, kSetUpBarrier);
-  meet_consumers();
+  __syncthreads();
   if (p.plan.splits > 1) {
     cutlass::arch::fence_barrier_init();
     cute::cluster_arrive_relaxed();
@@ -123,7 +121,6 @@ __device__ __forceinline__ void produce(const Params& p, Tile& shared, int role)
   Scheduler scheduler(p);
   for (int tile = 0;; ++tile) {
     const Work work = scheduler.next();
-    if (tile == 0) await_set_up();
     if (work.rows == 0) break;
     if (role == kWeightLoader) {
       if (tile == 0) prefetch_weights<Tile>(p, work);
@@ -159,14 +156,13 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm)
   }
   Tile& shared = *static_cast<Tile*>(start);
   const int warp = uniform(threadIdx.x / 32);
+  set_up(p, shared, warp);
   if (warp < kConsumerWarps) {
-    set_up(p, shared, warp);
     cutlass::arch::warpgroup_reg_alloc<Registers<Tile::kCtasPerSm>::kOfConsumer>();
     consume(p, shared, warp / 4);
   } else {
     cutlass::arch::warpgroup_reg_dealloc<Registers<Tile::kCtasPerSm>::kOfProducer>();
     const int role = warp - kConsumerWarps;
-    if (p.plan.splits > 1) cute::cluster_arrive_relaxed();  // a cluster's barrier counts every warp
     if constexpr (Tile::kFusion != Fusion::kBySlot) {
       if (role == kTokenLoader && p.args.source_rows) return produce_by_gathering(p, shared);
     }

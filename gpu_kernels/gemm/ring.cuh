@@ -13,12 +13,9 @@ constexpr int kConsumerWarps = kConsumers * 4;
 constexpr int kThreads = (kConsumers + 1) * 128;
 
 using cutlass::arch::NamedBarrier;
-enum NamedBarrierId { kConsumersBarrier, kSetUpBarrier, kFirstTurnBarrier };
+enum NamedBarrierId { kConsumersBarrier, kFirstTurnBarrier };
 
 __device__ inline void meet_consumers() { NamedBarrier::sync(kConsumers * 128, kConsumersBarrier); }
-
-// Each producer calls this once, before it touches an mbarrier.
-__device__ inline void await_set_up() { NamedBarrier::sync(kThreads, kSetUpBarrier); }
 
 // With a time limit, the warp sleeps until the barrier wakes it instead of polling.
 __device__ inline void await_phase(uint64_t* barrier, int parity) {
