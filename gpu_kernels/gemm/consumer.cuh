@@ -23,7 +23,7 @@ __device__ __forceinline__ void consume(const Params& p, Tile& shared, int consu
 
   // If they take turns, consumer 0 has the first.
   if (consumer == 1) pass_turn(shared, stages.position(), consumer);
-  for (int parity = 0; await_turn(shared, stages, consumer);) {
+  for (int parity = 0; await_turn(shared, stages, consumer, parity);) {
     stages.await_full();
     const int rows = uniform(shared.rows[stages.index()]);
     if (rows == 0) return pass_turn(shared, kNoMoreTurns, consumer);
@@ -39,7 +39,7 @@ __device__ __forceinline__ void consume(const Params& p, Tile& shared, int consu
     }
     Tile::Tokens::scale(shared, acc);
     const unsigned chunks = Tile::own_chunks(p, rows, consumer);
-    if (chunks == 0) continue;
+    if (chunks == 0) continue;  // never in turns, where the parity must follow every tile
     await_phase(&shared.outputs[consumer].scales_ready, parity);
     parity ^= 1;
     Store<Tile> store = {shared, stores, consumer, chunks, parity};

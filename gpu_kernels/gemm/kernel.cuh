@@ -84,6 +84,7 @@ __device__ __forceinline__ void set_up(const Params& p, Tile& shared, int warp) 
     if (warp < kConsumers) {
       shared.outputs[warp].stores.initialize(4 * kWarpArrivals, kWarpArrivals);
       Barrier::init(&shared.outputs[warp].scales_ready, kScaleArrivals);
+      if (Tile::kTakesTurns) Barrier::init(&shared.turn[warp], 4 * kWarpArrivals);
     } else if (warp == kConsumers) {
       shared.stages.initialize(stage_arrivals<Tile>(p),
                                (Tile::kTakesTurns ? 4 : kConsumerWarps) * kWarpArrivals);

@@ -12,10 +12,7 @@ using Barrier = cutlass::arch::ClusterTransactionBarrier;
 constexpr int kConsumerWarps = kConsumers * 4;
 constexpr int kThreads = (kConsumers + 1) * 128;
 
-using cutlass::arch::NamedBarrier;
-enum NamedBarrierId { kConsumersBarrier, kFirstTurnBarrier };
-
-__device__ inline void meet_consumers() { NamedBarrier::sync(kConsumers * 128, kConsumersBarrier); }
+__device__ inline void meet_consumers() { cutlass::arch::NamedBarrier::sync(kConsumers * 128, 0); }
 
 // With a time limit, the warp sleeps until the barrier wakes it instead of polling.
 __device__ inline void await_phase(uint64_t* barrier, int parity) {

@@ -35,7 +35,7 @@ struct alignas(kSwizzleBytes) Tile : Format_::template Orientation<kChannels_, k
   RingBarriers stages;
   int rows[kMaxDepth];         // of the tile that starts at a stage; 0 when the work is done
   int next_stage[kConsumers];  // where each goes on, if they take turns
-  uint64_t peers_idle, partials_full;
+  uint64_t turn[kConsumers], peers_idle, partials_full;
   Output<Orientation::kConsumerChannels, kMaxRows> outputs[kConsumers];
 
   // A consumer's share of a tile's output is kColumns wide.

@@ -13,16 +13,16 @@ constexpr int kNoMoreTurns = -1;  // in place of a position
 template <class Tile>
 __device__ inline void pass_turn(Tile& shared, int position, int consumer) {
   if constexpr (Tile::kTakesTurns) {
-    shared.next_stage[1 - consumer] = position;
-    NamedBarrier::arrive(kConsumers * 128, kFirstTurnBarrier + 1 - consumer);
+    if (warpgroup_thread() == 0) shared.next_stage[1 - consumer] = position;
+    warp_arrive(&shared.turn[1 - consumer]);
   }
 }
 
 // False if the other consumer has met the end of the work.
 template <class Tile>
-__device__ inline bool await_turn(const Tile& shared, Ring& stages, int consumer) {
+__device__ inline bool await_turn(Tile& shared, Ring& stages, int consumer, int parity) {
   if constexpr (Tile::kTakesTurns) {
-    NamedBarrier::sync(kConsumers * 128, kFirstTurnBarrier + consumer);
+    await_phase(&shared.turn[consumer], parity);
     const int position = uniform(shared.next_stage[consumer]);
     if (position == kNoMoreTurns) return false;
     stages.move_to(position);
