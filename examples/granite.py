@@ -111,8 +111,7 @@ def main(
         list[Variant] | None, typer.Option(help="Repeatable. By default, all that can run.")
     ] = None,
     tokens: Annotated[int, typer.Option(min=2, help="How many to measure on.")] = 16384,
-    calibration_tokens: Annotated[int, typer.Option(min=2048)] = 65536,
-    steps: Annotated[int, typer.Option(min=0, help="Gradient steps for a pruned expert.")] = 0,
+    calibration_tokens: Annotated[int, typer.Option(min=2048)] = 262144,
     device: Annotated[str, typer.Option(help="Where to calibrate: cpu or gpu.")] = "cpu",
     prompt: str = "What is the capital of France?",
     source: Annotated[str, typer.Option(help="Granite's folder, or its name on the hub.")] = MODEL,
@@ -138,7 +137,6 @@ def main(
                 samples = spread(read_windows(tokenizer, calibration), calibration_tokens)
                 record(Granite(baseline), samples, work / "samples")
             options += ["--calibration", str(work / "samples"), "--device", device]
-            options += ["--steps", str(steps)] if "--prune" in options else []
         folder = convert(source, work / name, options)
         scores[name], said = score(folder, tokenizer, windows, prompt)
         ratio = scores[name] / scores[BASELINE]

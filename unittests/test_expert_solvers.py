@@ -25,11 +25,14 @@ def expert_of(rng, hidden=32, inner=24, dtype=np.float32, **options):
 def test_the_gradient_is_that_of_finite_differences(rng, activation, limit):
     options = {"activation": activation, "limit": limit, "bias": rng.normal(size=48)}
     expert = expert_of(rng, dtype=np.float64, **options)
-    x, wanted, step = (rng.normal(size=shape) for shape in ((9, 32), (9, 24), (48, 32)))
-    moved = (replace(expert, gate_up=expert.gate_up + size * step) for size in (1e-7, -1e-7))
-    ahead, behind = (np.square(each(x) - wanted @ expert.down.T).sum() / 2 for each in moved)
-    slope = np.vdot(expert.gradient(x, wanted), step)
-    assert (ahead - behind) / 2e-7 == pytest.approx(slope, rel=1e-5)
+    x, wanted = rng.normal(size=(2, 9, 32))
+    gradients = expert.gradients(x, wanted)
+    for name in "gate_up", "down":
+        weight = getattr(expert, name)
+        step = rng.normal(size=weight.shape)
+        moved = (replace(expert, **{name: weight + size * step}) for size in (1e-7, -1e-7))
+        ahead, behind = (np.square(each(x) - wanted).sum() / 2 for each in moved)
+        assert (ahead - behind) / 2e-7 == pytest.approx(np.vdot(gradients[name], step), rel=1e-5)
 
 
 def test_the_grids_round_as_the_formats_do(rng):
@@ -137,6 +140,27 @@ def test_a_pruned_expert_keeps_the_norm_of_its_outputs(rng):
     norm = np.linalg.norm(expert(unseen))
     assert np.linalg.norm(got - expert(unseen)) > 0.4 * norm  # least squares would lose 8% or more
     assert np.linalg.norm(got) == pytest.approx(norm, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [{"gate_up": "admm", "down": "admm"}, {"gate_up": "admm", "down": "gptq"}, {"down": "admm"}],
+    ids=lambda chosen: "-".join(chosen.values()),
+)
+def test_the_steps_move_only_the_weights_that_pruning_kept(rng, chosen):
+    expert, x = expert_of(rng), correlated(rng, 8192, 32)
+    group = [(expert, routing.Rows(np.arange(4096), np.ones(4096, np.float32)))]
+    before, after = (
+        mixtures._solved(expert, mixtures.compress(group, chosen, lambda rows: x[rows], steps)[0])
+        for steps in (0, 100)
+    )
+    for name, method in chosen.items():
+        old, new = getattr(before, name), getattr(after, name)
+        assert not new[old == 0].any()
+        assert np.array_equal(old, new) == (method != "admm")
+    if "gate_up" in chosen:  # down alone is a linear problem, which ADMM has nearly solved
+        old, new = (np.linalg.norm(e(x[4096:]) - expert(x[4096:])) for e in (before, after))
+        assert new < 0.97 * old
 
 
 def test_the_refit_undoes_a_linear_change_of_the_activations(rng):

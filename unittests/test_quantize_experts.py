@@ -101,11 +101,9 @@ def test_each_step_of_the_method_lowers_the_error():
     samples = {"calibration": [inputs(seed) for seed in range(4)]}
     assert error("w4a8", **samples) < 0.6 * error("w4a8")
     magnitude = error("sparse_fp8", prune="magnitude")
-    assert error("sparse_fp8", prune="sparsegpt", steps=0, **samples) < 0.5 * magnitude
-    # The steps move gate_up, whose error that of a pruned down would hide.
-    options = {"prune": "sparsegpt", "layer_formats": {"down_proj": "fp8"}, **samples}
-    solved, tuned = (error("sparse_fp8", steps=steps, **options) for steps in (0, 50))
-    assert tuned < 0.95 * solved
+    solved = error("sparse_fp8", prune="sparsegpt", steps=0, **samples)
+    assert solved < 0.5 * magnitude
+    assert error("sparse_fp8", prune="sparsegpt", steps=50, **samples) < 0.95 * solved
 
 
 def test_a_failure_puts_the_stacks_back():

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 from .arrays import Array, library_of
 
@@ -28,22 +27,21 @@ class Expert:
         gate, up = self._gate_and_up(x)
         return gate * self._sigmoid(gate) * self._shifted(up)
 
-    def gradient(self, x: Array, wanted: Array) -> Array:
-        """Return gate_up's, of half the squared error of the output. `wanted` is down's input."""
+    def gradients(self, x: Array, wanted: Array) -> dict[str, Array]:
+        """Return each matrix's, of half the squared error of the output."""
         gate, up = self._gate_and_up(x)
         sigmoid, shifted = self._sigmoid(gate), self._shifted(up)
         gated = gate * sigmoid
-        back = (gated * shifted - wanted) @ self._through_down
+        inner = gated * shifted
+        error = inner @ self.down.T - wanted
+        back = error @ self.down
         to_gate = back * shifted * (sigmoid + gated * (1 - sigmoid) * self._slope(gate))
         to_up = back * gated
         if self.limit is not None:
             to_gate *= gate < self.limit
             to_up *= abs(up) < self.limit
-        return library_of(x).concatenate([to_gate, to_up], axis=1).T @ x
-
-    @cached_property
-    def _through_down(self) -> Array:
-        return self.down.T @ self.down
+        to_both = library_of(x).concatenate([to_gate, to_up], axis=1)
+        return {"gate_up": to_both.T @ x, "down": error.T @ inner}
 
     def _gate_and_up(self, x: Array) -> tuple[Array, Array]:
         both = x @ self.gate_up.T

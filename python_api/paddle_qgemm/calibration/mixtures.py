@@ -16,6 +16,7 @@ from .tuning import tune
 _SHRINKAGE = 2  # times the channels for each row; on Granite, 1 to 3 do about equally well
 _NORM_ROWS = 1024
 
+Solved = Mapping[str, Outcome]  # of an expert's "gate_up" and "down"
 Take = Callable[[np.ndarray], Array]  # returns these tokens' inputs, in a new float32 array
 
 
@@ -31,52 +32,51 @@ def compress(
 
     The work is done where the experts lie, and only one expert's rows are held at a time.
     """
-    firsts: Sequence[Outcome | None] = [None] * len(group)
-    if "gate_up" in methods:
-        members = ((e.gate_up, _inputs(_weigh(take(r.tokens), r), r)) for e, r in group)
-        firsts = calibrate_group(members, methods["gate_up"])
     outcomes: list[dict[str, Outcome]] = [{} for _ in group]
 
-    def finish_gate_up(index: int) -> tuple[Array, Inputs]:
-        """Tune it if it was pruned, and return down with its inputs as they are then."""
-        (original, rows), first = group[index], firsts[index]
+    def gate_up_problem(original: Expert, rows: Rows, _own: object) -> tuple[Array, Inputs]:
+        return original.gate_up, _inputs(_weigh(take(rows.tokens), rows), rows)
+
+    def down_problem(original: Expert, rows: Rows, own: Solved) -> tuple[Array, Inputs]:
         x = take(rows.tokens)
-        inner = wanted = original.inner(x)
-        if first:
-            if first.method == ADMM and steps:
-                tuned = tune(_solved(original, first), x, rows.weights, wanted, steps)
-                first = Outcome(*to_fp8(tuned), first.method, first.note)
-            outcomes[index]["gate_up"] = first
-            inner = _solved(original, first).inner(x)
+        wanted = original.inner(x)
+        inner = _solved(original, own).inner(x) if own else wanted
         missing, inner = _weigh(wanted - inner, rows), _weigh(inner, rows)
         inputs = _inputs(inner, rows)
         return _refit(original.down, inner, inputs.moments, missing), inputs
 
-    downs = [finish_gate_up(index) for index in range(len(group))]
-    if "down" in methods:
-        for own, outcome in zip(outcomes, calibrate_group(downs, methods["down"]), strict=True):
-            own["down"] = outcome
-        for (original, rows), own in zip(group, outcomes, strict=True):
-            if own["down"].method == ADMM:
-                own["down"] = _restore_norm(original, own, rows, take)
+    for name, problem in ("gate_up", gate_up_problem), ("down", down_problem):
+        if name in methods:
+            members = (problem(*member, own) for member, own in zip(group, outcomes, strict=True))
+            for own, outcome in zip(outcomes, calibrate_group(members, methods[name]), strict=True):
+                own[name] = outcome
+    for (original, rows), own in zip(group, outcomes, strict=True):
+        pruned = [name for name, outcome in own.items() if outcome.method == ADMM]
+        if pruned and steps:
+            x = take(rows.tokens)
+            tuned = tune(_solved(original, own), original, pruned, x, rows.weights, steps)
+            own |= {name: Outcome(*to_fp8(tuned[name]), ADMM, own[name].note) for name in pruned}
+        if "down" in pruned:
+            own["down"] = _restore_norm(original, own, rows, take)
     return outcomes
 
 
-def _restore_norm(original: Expert, own: Mapping[str, Outcome], rows: Rows, take: Take) -> Outcome:
+def _restore_norm(original: Expert, own: Solved, rows: Rows, take: Take) -> Outcome:
     """Return down, scaled so that the expert's outputs are as large as they were.
 
     Least squares shrinks what it cannot fit. That loss has one sign in every expert and layer, so
     it costs the model more than the larger noise does, which averages out.
     """
     xp, x = library_of(original.down), take(rows.tokens[draw(rows.weights, _NORM_ROWS)])
-    solved = replace(original, **{name: each.dequantize(xp) for name, each in own.items()})
-    before, after = (float(xp.square(e(x).astype(np.float64)).sum()) for e in (original, solved))
+    experts = original, _solved(original, own)
+    before, after = (float(xp.square(each(x).astype(np.float64)).sum()) for each in experts)
     gain = np.float32((before / after) ** 0.5 if after else 1)
     return own["down"]._replace(scales=own["down"].scales * gain)
 
 
-def _solved(original: Expert, gate_up: Outcome) -> Expert:
-    return replace(original, gate_up=gate_up.dequantize(library_of(original.gate_up)))
+def _solved(original: Expert, own: Solved) -> Expert:
+    xp = library_of(original.down)
+    return replace(original, **{name: outcome.dequantize(xp) for name, outcome in own.items()})
 
 
 def _weigh(x: Array, rows: Rows) -> Array:

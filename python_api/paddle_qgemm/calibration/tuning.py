@@ -1,58 +1,70 @@
-"""Gradient steps on the weights of gate_up that pruning kept, against the expert's outputs.
+"""Gradient steps on the weights that pruning kept, against the expert's original outputs.
 
-A Hessian treats all tokens alike. These steps let each channel favour those that it fires on.
+A Hessian treats all tokens alike, and sees one matrix. These steps let each channel favour the
+tokens that it fires on, and each matrix make up for the other.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
-from .arrays import Array, library_of, to_host
+from .arrays import Array, library_of
 from .expert import Expert
 from .routing import draw, effective_rows
 
-STEPS = 300
+STEPS = 100  # on Granite, four times the work gains nothing more
 _ROWS = 512  # in a step
 _MAX_PASSES = 16  # over an expert's rows; more would only learn them by heart
-_RATE = 0.01  # of the root mean square weight, in an input channel of the usual size
-_WARM_UP = 3
-_BETAS = 0.8, 0.95
+_RATE = 0.02  # of the root mean square weight
+_WARM_UP = 5
+_BETAS = 0.9, 0.95
 
 
-def tune(expert: Expert, x: Array, weights: np.ndarray, wanted: Array, steps: int) -> Array:
-    """Return a gate_up with the same zeros, with which `expert.inner(x)` is nearer to `wanted`."""
+class _Adam:
+    """Moves a weight but not its zeros. All is done in place, as memory bounds a step's speed."""
+
+    def __init__(self, weight: Array) -> None:
+        xp = library_of(weight)
+        self.weight = weight
+        self.rates = (weight != 0) * (_RATE * xp.sqrt(xp.square(weight).mean()))
+        self.mean, self.square = xp.zeros_like(weight), xp.zeros_like(weight)  # both unscaled
+
+    def move(self, gradient: Array, step: int, share: float) -> None:
+        """Take step number `step`, at this share of the rate. The gradient is overwritten."""
+        xp, (first, second) = library_of(gradient), _BETAS
+        self.mean *= first
+        self.mean += gradient
+        gradient *= gradient
+        self.square *= second
+        self.square += gradient
+        unbiased = (1 - first) / (1 - first**step) * ((1 - second**step) / (1 - second)) ** 0.5
+        move = xp.sqrt(self.square, out=gradient)
+        move += 1e-20
+        xp.divide(self.mean, move, out=move)
+        move *= self.rates
+        move *= share * unbiased
+        self.weight -= move
+
+
+def tune(
+    expert: Expert,
+    original: Expert,
+    names: Collection[str],
+    x: Array,
+    weights: np.ndarray,
+    steps: int,
+) -> dict[str, Array]:
+    """Return the named matrices, with the same zeros and with outputs nearer to the original's."""
     xp, size = library_of(x), min(_ROWS, len(x))
     steps = min(steps, round(_MAX_PASSES * effective_rows(weights) / size))
-    if not steps:
-        return expert.gate_up
+    tuned = {name: getattr(expert, name).copy() for name in names}
+    expert, wanted = replace(expert, **tuned), original(x)
+    optimizers = {name: _Adam(weight) for name, weight in tuned.items()}
     draws = xp.asarray(draw(weights, steps * size).reshape(steps, size))
-    weight = expert.gate_up.copy()
-    expert = replace(expert, gate_up=weight)
-    rates = (weight != 0) * (_RATE * xp.sqrt(xp.square(weight).mean()) * _caution(x[draws[0]]))
-    mean, square = xp.zeros_like(weight), xp.zeros_like(weight)
-    first, second = _BETAS
-    for step in range(1, steps + 1):
-        # Adam, with both moments left unscaled and all in place: memory bounds a step's speed.
-        gradient = expert.gradient(x[draws[step - 1]], wanted[draws[step - 1]])
-        mean *= first
-        mean += gradient
-        gradient *= gradient
-        square *= second
-        square += gradient
+    for step, rows in enumerate(draws, 1):
+        gradients = expert.gradients(x[rows], wanted[rows])
         share = min(1, step / _WARM_UP) * (1 - (step - 1) / steps)
-        share *= (1 - first) / (1 - first**step) * ((1 - second**step) / (1 - second)) ** 0.5
-        move = xp.sqrt(square)
-        move += 1e-20
-        xp.divide(mean, move, out=move)
-        move *= rates
-        move *= share
-        weight -= move
-    return weight
-
-
-def _caution(x: Array) -> Array:
-    """Slow the weights of large inputs, whose every move shows more in the output."""
-    xp = library_of(x)
-    energy = to_host(xp.square(x).sum(axis=0))
-    usual = np.median(energy[energy > 0]) if energy.any() else np.float32(1)
-    return xp.asarray(np.sqrt(usual / np.maximum(energy, usual)))
+        for name, optimizer in optimizers.items():
+            optimizer.move(gradients[name], step, share)
+    return tuned
