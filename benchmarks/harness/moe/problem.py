@@ -46,9 +46,10 @@ class Weight:
     def channel_scale(self) -> Tensor:
         return self.scale[..., :1].repeat_interleave(128, 1)
 
-    def real(self, e: int) -> Tensor:
-        """One expert in float32."""
-        return scaled(self.values[e], self.scale[e])
+    @functools.cached_property
+    def real(self) -> list[Tensor]:
+        """Each expert in float32."""
+        return list(map(scaled, self.values, self.scale))
 
     @functools.cached_property
     def packed(self) -> Weights:
@@ -68,8 +69,8 @@ class Experts:
         self.down = Weight.draw(family, self.e, self.h, self.i, blank)
 
     def apply(self, e: int, x: Tensor) -> Tensor:
-        gate, up = (x.float() @ self.gate_up.real(e).T).chunk(2, 1)
-        return gate * gate.sigmoid() * up @ self.down.real(e).T
+        gate, up = (x.float() @ self.gate_up.real[e].T).chunk(2, 1)
+        return gate * gate.sigmoid() * up @ self.down.real[e].T
 
     def limit_us(self, counts: Tensor, token_bytes: float) -> float:
         """The used experts' bytes and the tokens', or the arithmetic. counts is [calls, E]."""
@@ -116,11 +117,12 @@ class Routed:
     @functools.cached_property
     def reference(self) -> Tensor:
         x, ids, weights = self.calls[0]
-        out = torch.zeros(x.shape)
-        for e in self.counts[0].nonzero().ravel().tolist():
-            token, slot = (ids == self.first_expert + e).nonzero().T
-            out[token] += weights[token, slot, None] * self.experts.apply(e, x[token])
-        return out
+        counts, first = self.counts[0].tolist(), int((ids < self.first_expert).sum())
+        slots = ids.ravel().argsort()[first : first + sum(counts)]
+        tokens = slots // self.experts.top_k
+        groups = enumerate(x[tokens].split(counts))
+        rows = torch.cat([self.experts.apply(e, group) for e, group in groups if len(group)])
+        return torch.zeros(x.shape).index_add_(0, tokens, rows * weights.ravel()[slots, None])
 
     def checked_rows(self, out: Tensor) -> Tensor:
         return out
