@@ -66,7 +66,12 @@ def stop_at(monkeypatch):
 
 
 def staged(dest):
-    return {path.name: path.stat().st_ino for path in (dest / STAGED).glob("qgemm-*")}
+    """A second link to each file keeps a rewritten one from getting the same inode."""
+    found = {path.name: path.stat().st_ino for path in (dest / STAGED).glob("qgemm-*")}
+    for name, inode in found.items():
+        if not (link := dest.with_name(f"inode-{inode}")).exists():
+            link.hardlink_to(dest / STAGED / name)
+    return found
 
 
 def inodes(dest):

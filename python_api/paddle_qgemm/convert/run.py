@@ -112,6 +112,8 @@ def _write_batch(
         for cut, own in zip(target.cuts, arrays, strict=True):
             packed[cut.ranks][target.name] = _entry(target, cut, error, rounded), own
     for readers, name in batch.files.items():
+        if destination.has(name):  # an earlier run stopped within this batch
+            continue
         copies = {t.name: _read_copy(t) for t in batch.copies} if len(readers) == ranks else {}
         with destination.create(name) as scratch:
             write_part(scratch, packed[readers], copies)
