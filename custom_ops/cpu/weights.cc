@@ -53,6 +53,8 @@ float decode_sparse_fp8(const Block& block, float* values) {
 float decode_fp8(const Block& block, float* values) {
   const int64_t first = block.index * kBlockK, count = std::min(kBlockK, block.args.k - first);
   const uint8_t* codes = block.row() + first;
+  // Many other rows are read before this one's next block, so the processor sees no stream.
+  for (int line = 0; line < kBlockK; line += 64) __builtin_prefetch(codes + kBlockK + line, 0, 2);
   for (int i = 0; i < count; ++i) values[i] = kE4m3Values[codes[i]];
   return 1;
 }
