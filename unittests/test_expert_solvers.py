@@ -115,6 +115,18 @@ def test_only_an_expert_with_few_rows_borrows():
     assert rare.weights[10:].max() < rare.weights[:10].min() == 0.5
 
 
+def test_a_busy_expert_keeps_each_kind_of_token_at_its_share(rng):
+    kinds = rng.integers(3, size=8 * routing.MAX_ROWS)
+    weights = np.float32([0.05, 0.1, 0.4])[kinds, None]
+    rows = routing.calibration_rows(np.zeros(weights.shape, int), weights, 0, 16)
+    assert len(rows.tokens) == routing.MAX_ROWS
+    np.testing.assert_allclose(
+        np.bincount(kinds[rows.tokens], np.square(rows.weights), minlength=3),
+        np.bincount(kinds, np.square(weights[:, 0])),
+        rtol=0.15,  # three standard deviations of the lightest kind's 450 rows
+    )
+
+
 @pytest.mark.parametrize("method", ["gptq", "admm"])
 def test_rows_count_by_their_routing_weight(rng, method):
     expert, chosen = expert_of(rng), {"gate_up": method, "down": method}

@@ -39,10 +39,9 @@ def calibration_rows(ids: np.ndarray, weights: np.ndarray, expert: int, channels
 
     From few rows, the solver would move its error into the directions that they happen to miss.
     """
-    own = routed_rows(ids, weights, expert)
+    own = _thin(routed_rows(ids, weights, expert))
     counts = np.zeros(len(ids), np.float32)
     counts[own.tokens] = own.weights
-    counts[own.tokens[np.argsort(-own.weights, kind="stable")[MAX_ROWS:]]] = 0
     others = np.flatnonzero(counts == 0)
     lacking = min(min(_ROWS_PER_CHANNEL * channels, MAX_ROWS) - len(own.tokens), len(others))
     if lacking > 0:
@@ -50,3 +49,17 @@ def calibration_rows(ids: np.ndarray, weights: np.ndarray, expert: int, channels
         counts[others[np.arange(lacking) * len(others) // lacking]] = _BORROWED_WEIGHT * usual
     tokens = np.flatnonzero(counts)
     return Rows(tokens, counts[tokens])
+
+
+def _thin(rows: Rows) -> Rows:
+    """Keep MAX_ROWS by priority sampling (Duffield et al., 2007), which leaves X'X unbiased.
+
+    The heaviest rows alone would not do: a busy expert would never meet the kinds of token that
+    choose it weakly. A light row that is kept stands in for those that are dropped.
+    """
+    if len(rows.tokens) <= MAX_ROWS:
+        return rows
+    priorities = rows.weights / np.sqrt(1 - np.random.default_rng(0).random(len(rows.tokens)))
+    order = np.argsort(-priorities)
+    kept, threshold = np.sort(order[:MAX_ROWS]), priorities[order[MAX_ROWS]]
+    return Rows(rows.tokens[kept], np.maximum(rows.weights[kept], np.float32(threshold)))
