@@ -6,6 +6,7 @@ python examples/granite.py TEXT WORK [--calibration OTHER_TEXT] [--variant NAME]
 import hashlib
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -137,6 +138,8 @@ def main(
                 samples = spread(read_windows(tokenizer, calibration), calibration_tokens)
                 record(Granite(baseline), samples, work / "samples")
             options += ["--calibration", str(work / "samples"), "--device", device]
+            # Paddle sets OMP_NUM_THREADS=1, which the converter inherits, so each core needs a job.
+            options += ["--jobs", str(len(os.sched_getaffinity(0)))]
         folder = convert(source, work / name, options)
         scores[name], said = score(folder, tokenizer, windows, prompt)
         ratio = scores[name] / scores[BASELINE]
