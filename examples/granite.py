@@ -6,7 +6,6 @@ python examples/granite.py TEXT WORK [--calibration OTHER_TEXT] [--variant NAME]
 import hashlib
 import json
 import math
-import os
 import shutil
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from granite_model import Granite
 from tokenizers import Tokenizer
 
 import paddle_qgemm as pq
+from paddle_qgemm.convert.workers import usable_cores
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WINDOW = 512  # tokens that the model sees at once
@@ -139,7 +139,7 @@ def main(
                 record(Granite(baseline), samples, work / "samples")
             options += ["--calibration", str(work / "samples"), "--device", device]
             # Paddle sets OMP_NUM_THREADS=1, which the converter inherits, so each core needs a job.
-            options += ["--jobs", str(len(os.sched_getaffinity(0)))]
+            options += ["--jobs", str(usable_cores())]
         folder = convert(source, work / name, options)
         scores[name], said = score(folder, tokenizer, windows, prompt)
         ratio = scores[name] / scores[BASELINE]
