@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from paddle_qgemm import formats
-from paddle_qgemm.cli import app
+from paddle_qgemm.cli.main import app
 from paddle_qgemm.cli.measure import method, operands, timing
 from paddle_qgemm.operators.tensors import to_numpy, to_paddle
 

@@ -8,7 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from paddle_qgemm import __version__
-from paddle_qgemm.cli import app, selftest
+from paddle_qgemm.cli import selftest
+from paddle_qgemm.cli.main import app
 from paddle_qgemm.operators import native
 from support.tensors import download, overwrite, upload
 

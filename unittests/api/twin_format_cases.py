@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import paddle_qgemm as pq
 from paddle_qgemm import formats
-from paddle_qgemm.cli import app
+from paddle_qgemm.cli.main import app
 from paddle_qgemm.operators import gemm
 from support.numbers import FP32
 from support.tensors import download, upload

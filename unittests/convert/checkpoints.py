@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 from paddle_qgemm import formats
-from paddle_qgemm.cli import app
+from paddle_qgemm.cli.main import app
 from paddle_qgemm.storage.manifest import read_manifest
 from paddle_qgemm.storage.parts import read_parts
 

@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
-from paddle_qgemm.cli import app
+from paddle_qgemm.cli.main import app
 from paddle_qgemm.formats import block_fp8
 from support.numbers import BF16, FP32
 

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 import paddle_qgemm as pq
-from paddle_qgemm.cli import app
+from paddle_qgemm.cli.main import app
 from paddle_qgemm.compat import deep_gemm, fastdeploy, flashinfer, sglang
 from support.layer_cases import integer_input, mixture, relative_error, routing
 from support.numbers import BF16, FP8, FP16, FP32
