@@ -33,8 +33,8 @@ from paddle_qgemm.convert.calibrated import solving, stage
 from paddle_qgemm.convert.calibrated.devices import find_gpus
 from paddle_qgemm.convert.calibrated.layers import Calibration
 from paddle_qgemm.convert.plan import Options, make_plan
-from paddle_qgemm.convert.sources.source import open_source
 from paddle_qgemm.formats.tiling import TILE, tiles
+from paddle_qgemm.sources.source import open_source
 from paddle_qgemm.storage.files import write_safetensors
 from paddle_qgemm.storage.samples import Origin, Writer
 from paddle_qgemm.storage.selection import Selection

@@ -22,7 +22,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from paddle_qgemm.convert.sources.listing import locate, weight_files
+from paddle_qgemm.sources.listing import locate, weight_files
 from paddle_qgemm.storage.files import open_safetensors, write_safetensors
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -29,7 +29,7 @@ def test_no_code_compares_with_a_formats_name():
         if any(isinstance(node, ast.Constant) and node.value in formats.NAMES for node in nodes):
             naming.add(file.relative_to(PACKAGE).as_posix())
     own = {f"formats/{name}.py" for name in formats.NAMES}
-    adapters = "compat/", "convert/sources/", "engines/fastdeploy/settings.py"
+    adapters = "compat/", "sources/", "engines/fastdeploy/settings.py"
     assert {file for file in naming if not file.startswith(adapters)} == own
 
 

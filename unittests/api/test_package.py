@@ -14,7 +14,7 @@ import paddle_qgemm as pq
 pytestmark = pytest.mark.host
 
 PACKAGE = Path(pq.__file__).parent
-OFFLINE = ["formats", "storage", "calibration", "convert"]
+OFFLINE = ["formats", "storage", "sources", "calibration", "convert"]
 RUN_TIME = ["operators", "layers", "models", "compat", "engines"]
 FOLDERS = [*OFFLINE, *RUN_TIME, "cli"]
 

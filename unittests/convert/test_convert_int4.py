@@ -26,7 +26,7 @@ from hypothesis import strategies as st
 
 import paddle_qgemm as pq
 from paddle_qgemm.convert import slabs
-from paddle_qgemm.convert.sources.source import open_source
+from paddle_qgemm.sources.source import open_source
 
 pytestmark = pytest.mark.host
 

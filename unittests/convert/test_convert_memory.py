@@ -12,7 +12,7 @@ import pytest
 from checkpoints import COMMAND, convert, normal, read, refusal, write_source
 
 from paddle_qgemm.convert import plan, slabs, workers
-from paddle_qgemm.convert.sources import source as sources
+from paddle_qgemm.sources import source as sources
 
 pytestmark = pytest.mark.host
 

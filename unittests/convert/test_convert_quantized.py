@@ -30,7 +30,7 @@ from checkpoints import (
 
 from paddle_qgemm import formats
 from paddle_qgemm.convert import slabs
-from paddle_qgemm.convert.sources.source import open_source
+from paddle_qgemm.sources.source import open_source
 
 pytestmark = pytest.mark.host
 

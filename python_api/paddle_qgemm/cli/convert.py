@@ -16,7 +16,7 @@ from ..convert import report, run
 from ..convert.calibrated.devices import find_gpus
 from ..convert.calibrated.layers import Calibration
 from ..convert.plan import Options, Plan, make_plan
-from ..convert.sources.source import open_source
+from ..sources.source import open_source
 from ..storage.destination import check_free
 from ..storage.manifest import LAYOUTS
 from ..storage.names import ORDERS

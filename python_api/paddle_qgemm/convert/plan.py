@@ -6,6 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from .. import formats
+from ..sources.orientation import is_table
+from ..sources.parts import Parts
+from ..sources.source import Source
 from ..storage.files import FileTensor
 from ..storage.manifest import UNKNOWN, Manifest
 from ..storage.names import KEPT_ROLES, parent_of, role_of, some
@@ -17,9 +20,6 @@ from .model import claims, experts, gpt_oss
 from .model.blocks import NEVER_CUT
 from .model.cuts import Ranks
 from .model.identity import Identity, identify
-from .model.orientation import is_table
-from .model.parts import Parts
-from .sources.source import Source
 from .targets import CALIBRATED, Target, make_targets
 
 MAX_RANKS = 4096

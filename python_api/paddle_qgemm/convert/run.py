@@ -12,6 +12,7 @@ import numpy as np
 
 from .. import __version__, formats
 from ..formats.tiling import row_chunks
+from ..sources.source import Source, open_source
 from ..storage.destination import Destination, open_destination
 from ..storage.files import FileTensor
 from ..storage.parts import Entry, write_part
@@ -19,7 +20,6 @@ from .calibrated.stage import calibrate
 from .model.cuts import Cut
 from .plan import Batch, Options, Plan, make_plan
 from .slabs import Arrays, Result, convert_slab, slabs_of
-from .sources.source import Source, open_source
 from .targets import Target
 from .workers import ordered_map, usable_cores
 

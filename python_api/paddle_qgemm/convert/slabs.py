@@ -13,8 +13,8 @@ import numpy as np
 from .. import formats
 from ..formats import two_four
 from ..formats.tiling import TILE, pad, tiles
+from ..sources.weight import Weight
 from .choice import same_numbers
-from .sources.weight import Weight
 from .targets import Target
 
 SLAB_WEIGHTS = 1 << 20

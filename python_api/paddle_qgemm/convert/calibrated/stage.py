@@ -13,12 +13,12 @@ from dataclasses import replace
 from ... import formats
 from ...formats.tiling import TILE
 from ...formats.traits import PER_BLOCK
+from ...sources.weight import Weight
 from ...storage.destination import Destination
 from ...storage.files import open_safetensors, write_safetensors
 from ...storage.parts import Entry
 from ...storage.shards import Shard
 from ..plan import Plan
-from ..sources.weight import Weight
 from ..targets import Solved, Target
 from ..workers import ordered_map
 from .layers import Layer, verify

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...formats import e2m1, mxfp4
-from ...storage.files import FileTensor
+from ..formats import e2m1, mxfp4
+from ..storage.files import FileTensor
 from .scales import E8M0, find_scale
 from .weight import Tensors, Weight
 

@@ -4,8 +4,8 @@ import json
 import re
 from fnmatch import translate
 
-from ...formats import mxfp4
-from ...formats.tiling import TILE
+from ..formats import mxfp4
+from ..formats.tiling import TILE
 from .config import Config
 
 _WAY_OUT = "convert the unquantized model"

@@ -4,9 +4,9 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from ...storage.names import layer_of
-from ..sources.config import Config
-from ..sources.source import Source
+from ..storage.names import layer_of
+from .config import Config
+from .source import Source
 
 TEXT = "text"
 # By the words in a name before its first number. A tower may hold a projector, so those go first.

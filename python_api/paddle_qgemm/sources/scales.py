@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 
-from ...formats.checks import FLOAT_NAMES
-from ...storage.files import FileTensor
-from ...storage.names import child_of, layer_of
+from ..formats.checks import FLOAT_NAMES
+from ..storage.files import FileTensor
+from ..storage.names import child_of, layer_of
 from .weight import Tensors
 
 E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)

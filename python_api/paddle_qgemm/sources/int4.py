@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from ...formats.tiling import TILE, Shape
-from ...storage.files import FileTensor
-from ...storage.names import child_of
+from ..formats.tiling import TILE, Shape
+from ..storage.files import FileTensor
+from ..storage.names import child_of
 from .quantization import ACTIVATION_ORDER, ASYMMETRIC, OTHER_WIDTH, Quantization
 from .scales import checked_floats, float_scale
 from .weight import Reader, Tensors, Weight, read_nibbles

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ...storage.files import DTYPES, FileTensor, Stamp, refuse_lfs_pointer
+from ..storage.files import DTYPES, FileTensor, Stamp, refuse_lfs_pointer
 
 _NAME_TABLE = "StructuredToParameterName@@"
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ... import formats
-from ...formats.tiling import TILE, Shape
-from ...storage.files import FileTensor
-from ...storage.parts import Entry
+from .. import formats
+from ..formats.tiling import TILE, Shape
+from ..storage.files import FileTensor
+from ..storage.parts import Entry
 
 Tensors = dict[str, FileTensor]
 Reader = Callable[["Weight", range], np.ndarray]  # gives the values of some rows

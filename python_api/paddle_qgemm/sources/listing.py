@@ -4,7 +4,7 @@ import re
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
-from ...storage.files import read_json
+from ..storage.files import read_json
 
 WEIGHT_SUFFIXES = (".safetensors", ".pdparams")
 INDEX_SUFFIX = ".index.json"

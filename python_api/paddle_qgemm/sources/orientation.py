@@ -15,11 +15,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ...storage.manifest import LAYOUTS
-from ...storage.names import KEPT_ROLES, READS_HIDDEN, WRITES_HIDDEN, layer_of, parent_of
-from ..sources.source import Source
-from ..sources.weight import Weight
-from .parts import Part, layer_place
+from ..storage.manifest import LAYOUTS
+from ..storage.names import KEPT_ROLES, READS_HIDDEN, WRITES_HIDDEN, layer_of, parent_of, role_of
+from .parts import Part, Parts, layer_place
+from .source import Source
+from .weight import Weight
 
 _TABLE = re.compile(r"(.*\.)?(embed_tokens|wte|tok_emb|tok_embeddings|word_embeddings)\.weight")
 _STATED = {"pt": "nk", "pd": "kn", "paddle": "kn"}
@@ -35,6 +35,19 @@ class Finding(NamedTuple):
 def is_table(name: str) -> bool:
     """Whether this is the embedding of the tokens, which is [V, H] in every library."""
     return _TABLE.fullmatch(name) is not None
+
+
+def oriented(source: Source, given: str | None = None) -> dict[str, Weight]:
+    """Return every linear weight as [N, K]. `given` settles what the source does not show."""
+    parts = Parts(source)
+    layouts = orient(source, {n: (parts.of(n), role_of(n)) for n in source.weights}, given)
+    for name, (layout, reason) in layouts.items():
+        if layout is None:
+            raise ValueError(f"cannot tell whether {name} is [N, K] or [K, N]: {reason}")
+    return {
+        name: weight.transposed() if layouts[name].value == "kn" else weight
+        for name, weight in source.weights.items()
+    }
 
 
 def orient(source: Source, places: Places, given: str | None) -> dict[str, Finding]:

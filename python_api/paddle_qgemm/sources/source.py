@@ -6,10 +6,10 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from ...storage.files import Stamp, open_safetensors
-from ...storage.manifest import MANIFEST, Manifest, is_converted, read_manifest
-from ...storage.names import some
-from ...storage.parts import is_part_name, read_parts
+from ..storage.files import Stamp, open_safetensors
+from ..storage.manifest import MANIFEST, Manifest, is_converted, read_manifest
+from ..storage.names import some
+from ..storage.parts import is_part_name, read_parts
 from . import listing, schemes
 from .config import Config
 from .pdparams import open_pdparams

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...formats import e4m3
-from ...formats.checks import FLOAT_NAMES, check_shape
-from ...formats.tiling import TILE, Shape, tiles
-from ...storage.names import is_linear, layer_of, scaled_weights
+from ..formats import e4m3
+from ..formats.checks import FLOAT_NAMES, check_shape
+from ..formats.tiling import TILE, Shape, tiles
+from ..storage.names import is_linear, layer_of, scaled_weights
 from . import int4, mxfp4
 from .quantization import ACTIVATION_ORDER, ASYMMETRIC, Quantization
 from .scales import float_scale

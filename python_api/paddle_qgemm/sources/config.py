@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...storage.files import read_json
+from ..storage.files import read_json
 
 
 @dataclass(frozen=True)
