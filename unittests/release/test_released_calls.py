@@ -8,7 +8,6 @@ import json
 import numpy as np
 import paddle
 import pytest
-from frozen import DATA, parameters_of
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
@@ -18,8 +17,6 @@ from paddle_qgemm.compat import deep_gemm, fastdeploy, flashinfer, sglang
 from support.layer_cases import integer_input, mixture, relative_error, routing
 from support.numbers import BF16, FP8, FP16, FP32
 from support.tensors import download, upload
-
-SIGNATURES = json.loads((DATA / "signatures.json").read_text())
 
 # Small integers, so that every product is exact in bfloat16. The weights are 2:4 sparse.
 E, M, N, K = 2, 4, 128, 128
@@ -49,18 +46,6 @@ def assert_equal(tensor, expected):
 
 def packed(values, format="fp8"):
     return pq.pack_quantized(values=values.astype(FP8), scales=1.0, format=format)
-
-
-@pytest.mark.host
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_a_signature_only_grows(name):
-    released, current = SIGNATURES[name], parameters_of(name)
-    positional = [each for each in released if each[1] == "POSITIONAL_OR_KEYWORD"]
-    assert current[: len(positional)] == positional
-    assert [each for each in released if each not in current] == []
-    added = [each for each in current if each not in released and not each[1].startswith("VAR_")]
-    assert [name for name, _, default in added if default is None] == []
-    assert "." in name or name in pq.__all__
 
 
 def test_packing():

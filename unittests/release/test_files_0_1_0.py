@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import paddle
 import pytest
-from frozen import DATA, FIRST_EXPERT, INPUTS, SHAPES, Model
+from frozen_0_1_0 import DATA, FIRST_EXPERT, FORMATS, INPUTS, SHAPES, Model
 
 import paddle_qgemm as pq
 from support.accuracy import assert_same_bits
@@ -13,7 +13,7 @@ from support.layer_cases import mixture, relative_error
 from support.predictor import predictor_of
 from support.tensors import download, upload
 
-every_format = pytest.mark.parametrize("format", ["sparse_fp8", "fp8", "block_fp8", "w4a8"])
+every_format = pytest.mark.parametrize("format", FORMATS)
 
 # A saved model runs the released operators. Its first GEMM is exact, so what may differ between
 # devices is the second's 0.004 and the result's own rounding.

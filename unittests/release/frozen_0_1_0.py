@@ -1,15 +1,12 @@
 """What release 0.1.0 stored, and the model that it came from.
 
-The files in data/ are never written again. To freeze a later release, put its package and
-unittests/ on PYTHONPATH, and run this file with a new folder as its argument.
+The files in data/0.1.0 are never written again. This file wrote them, with that release's package
+and unittests/ on PYTHONPATH.
 """
 
-import inspect
-import json
 import pickle
 import sys
 import tempfile
-from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +16,10 @@ from paddle.static import InputSpec
 import paddle_qgemm as pq
 from support.layer_cases import integer_input, integer_weight, routing
 from support.numbers import FP16, FP32
-from support.problems import FORMATS
 from support.tensors import download, upload
 
 DATA = Path(__file__).parent / "data" / "0.1.0"
+FORMATS = "sparse_fp8", "fp8", "block_fp8", "w4a8"
 SHAPES = {"linear": (24, 136), "gate_up": (2, 160, 72), "down": (2, 72, 80)}
 FIRST_EXPERT, TOTAL_EXPERTS = 1, 3
 INPUTS = ("x", "tokens", "ids", "weights")
@@ -49,14 +46,6 @@ class Model(paddle.nn.Layer):
         return {name: layer.weight.dequantize() for name, layer in zip(SHAPES, layers, strict=True)}
 
 
-def parameters_of(name):
-    """Each parameter of a public name, as [name, kind, default]."""
-    parameters = inspect.signature(attrgetter(name)(pq)).parameters.values()
-    return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in parameters
-    ]
-
-
 def freeze(folder):
     rng = np.random.default_rng(0)
     for format in FORMATS:
@@ -76,11 +65,6 @@ def freeze(folder):
             with tempfile.TemporaryDirectory() as saved:
                 pq.save({"linear": model.linear.weight}, saved)
                 (folder / "checkpoint.pickle").write_bytes(pickle.dumps(pq.load(saved)))
-
-    peers = {name: getattr(pq.compat, name).__all__ for name in pq.compat.__all__}
-    names = [*pq.__all__, *(f"compat.{peer}.{call}" for peer in peers for call in peers[peer])]
-    lines = (f"  {json.dumps(name)}: {json.dumps(parameters_of(name))}" for name in names)
-    (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
