@@ -250,3 +250,10 @@ def test_a_header_that_does_not_describe_its_file(tmp_path, spec):
     header, path = json.dumps({"a": spec}).encode(), tmp_path / "model.safetensors"
     path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
     assert "not a safetensors file" in refusal("convert", path, tmp_path / "out", *TO_FP8)
+
+
+def test_the_scales_of_the_kv_cache_are_kept(tmp_path, rng):
+    source = write_source(tmp_path / "source", *moe_model(rng))
+    (source / "kv_cache_scale.json").write_text('{"k": [0.02]}')
+    assert not warnings_of(source, tmp_path / "out", *TO_FP8)
+    assert (tmp_path / "out/kv_cache_scale.json").read_text() == '{"k": [0.02]}'

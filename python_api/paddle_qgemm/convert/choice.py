@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from .. import formats
+from ..sources.experts import Group, Stack
 from ..sources.source import Source
 from ..storage.names import kept_parts, layer_of, some
 from ..storage.selection import Selection, matches
-from .model.experts import Group, Stack
 
 
 def same_numbers(source: str, target: str) -> bool:

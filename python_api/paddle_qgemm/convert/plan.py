@@ -6,8 +6,10 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from .. import formats
+from ..sources import experts, gpt_oss
+from ..sources.arrangement import Arrangement
+from ..sources.identity import Identity
 from ..sources.orientation import is_table
-from ..sources.parts import Parts
 from ..sources.source import Source
 from ..storage.files import FileTensor
 from ..storage.manifest import UNKNOWN, Manifest
@@ -16,10 +18,9 @@ from ..storage.parts import MAX_ITEMS, part_name
 from ..storage.selection import Selection
 from .calibrated.layers import Calibration, Layer, match, method_for
 from .choice import choose, keep_formats
-from .model import claims, experts, gpt_oss
+from .model import claims
 from .model.blocks import NEVER_CUT
 from .model.cuts import Ranks
-from .model.identity import Identity, identify
 from .targets import CALIBRATED, Target, make_targets
 
 MAX_RANKS = 4096
@@ -83,20 +84,11 @@ def make_plan(source: Source, options: Options) -> Plan:
         )
     if options.prune == CALIBRATED and not options.calibration:
         raise ValueError("--prune calibrated needs --calibration, a folder that pq.record wrote")
-    parts = Parts(source)
-    identities = identify(source, parts, options.layout, options.qkv_order)
-    groups = experts.group(
-        {
-            name: weight.transposed() if identities[name].layout.value == "kn" else weight
-            for name, weight in source.weights.items()
-        }
-    )
+    arrangement = Arrangement(source, options.layout, options.qkv_order)
+    parts, identities, groups = arrangement.parts, arrangement.identities, arrangement.groups
     chosen, left, notes = choose(source, groups, options.selection)
     packed = [member.name for name in chosen for expert in groups[name] for member in expert]
-    _require_layouts(source, identities, packed)
-    source, rearranged = gpt_oss.rearrange(source, {name: groups[name] for name in chosen})
-    groups |= rearranged
-    stacks = {name: experts.stack(name, groups[name]) for name in chosen}
+    source, stacks = arrangement.stack(chosen)
     notes += claims.check(source, parts, groups, stacks)
     if not options.requantize:
         unasked = {n: s for n, s in stacks.items() if not _calibrates_fp8(s, chosen[n], options)}
@@ -131,16 +123,6 @@ def _calibrates_fp8(stack: experts.Stack, format: str, options: Options) -> bool
     if not (options.calibration and source and formats.get(source).value_type == "e4m3"):
         return False
     return method_for(source, format, options.prune) is not None
-
-
-def _require_layouts(source: Source, identities: Mapping[str, Identity], names: list[str]) -> None:
-    for name in names:
-        layout, reason = identities[name].layout
-        if layout is None:
-            raise ValueError(
-                f"cannot tell whether {name} {list(source.weights[name].shape)} is [N, K], as in "
-                f"PyTorch, or [K, N], as in Paddle: {reason}; pass --layout nk or --layout kn"
-            )
 
 
 def _layouts(

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .. import formats
+from ..sources.experts import Stack
+from ..sources.identity import Identity
 from ..sources.weight import Weight
 from ..storage.names import parent_of, role_of
 from .choice import same_numbers
 from .model.blocks import Block, Uncut
 from .model.cuts import Cut, Ranks
-from .model.experts import Stack
-from .model.identity import Identity
 
 CALIBRATED = "calibrated"  # the way to prune that needs samples
 

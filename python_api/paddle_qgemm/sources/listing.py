@@ -14,6 +14,7 @@ _COMPANIONS = (
     *("tokenizer*", "tokenization*.py", "*processing*.py", "tekken.json", "*.model", "*.spm"),
     *("*.tiktoken", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.*", "*LICEN[CS]E*", "*NOTICE*", "USE_POLICY*"),
+    *("*_scale.json", "*_scales.json"),  # of the KV cache, or of activations
 )
 _USUAL_STEMS = ("model", "model_state")
 _BESIDE_MODEL = ("adapter_", "consolidated")  # LoRA, and the same model under Mistral's names

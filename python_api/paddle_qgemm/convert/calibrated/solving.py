@@ -18,11 +18,11 @@ from ...calibration.methods import Inputs, Outcome, calibrate_group
 from ...calibration.mixtures import Take, compress
 from ...calibration.routing import MAX_ROWS, Rows, calibration_rows, routed_rows
 from ...formats.tiling import tiles
+from ...sources.experts import Stack
 from ...sources.weight import Weight
 from ...storage.files import FileTensor
 from ...storage.names import layer_of
 from ...storage.samples import Samples
-from ..model.experts import Stack
 from ..workers import usable_cores
 from .devices import Gpu, own_device
 from .layers import Calibration, Layer, rows_to_fit

@@ -1,1 +1,1 @@
-"""What a source's weights are in their model. `identity.py` decides, and the rest builds on it."""
+"""A model's blocks, their cuts for each rank, and what its config claims of it."""

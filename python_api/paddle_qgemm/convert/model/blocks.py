@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from ...formats.tiling import TILE, Shape
+from ...sources.identity import Identity
 from ...storage.names import KEPT_ROLES, KV_GROUPS, READS_HIDDEN, WRITES_HIDDEN
-from .identity import Identity
 
 NEVER_CUT = (*KEPT_ROLES, "to_latent")
 _MLPS = ("gate up down", "gate_up down", "up down")

@@ -7,6 +7,8 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
+from ...sources import gpt_oss
+from ...sources.experts import Group, Stack
 from ...sources.parts import Parts
 from ...sources.source import Source
 from ...storage.names import (
@@ -19,8 +21,6 @@ from ...storage.names import (
     some,
     split_expert,
 )
-from . import gpt_oss
-from .experts import Group, Stack
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _ROUTERS = ("gate", "gate.wg", "router", "router.layer")

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from ...sources.orientation import Finding, orient
-from ...sources.parts import Part, Parts
-from ...sources.source import Source
-from ...sources.weight import Weight
-from ...storage.manifest import LAYOUTS
-from ...storage.names import KV_GROUPS, ORDERS, SECTIONS, paddleformers_order, role_of
+from ..storage.manifest import LAYOUTS
+from ..storage.names import KV_GROUPS, ORDERS, SECTIONS, paddleformers_order, role_of
+from .orientation import Finding, orient
+from .parts import Part, Parts
+from .source import Source
+from .weight import Weight
 
 _FUSED_IN_SECTIONS = ("phi3", "phi3_v", "phi4mm", "phi4_multimodal")  # as transformers has them
 

@@ -5,14 +5,14 @@ from dataclasses import fields, replace
 
 import numpy as np
 
-from ... import formats
-from ...sources.config import Config
-from ...sources.mxfp4 import BLOCKS
-from ...sources.source import Source
-from ...sources.weight import Tensors, Weight
-from ...storage.files import FileTensor
-from ...storage.names import layer_of, role_of, split_expert
+from .. import formats
+from ..storage.files import FileTensor
+from ..storage.names import layer_of, role_of, split_expert
+from .config import Config
 from .experts import Group
+from .mxfp4 import BLOCKS
+from .source import Source
+from .weight import Tensors, Weight
 
 ALPHA, _LIMIT = 1.702, 7.0  # unless its config says otherwise
 

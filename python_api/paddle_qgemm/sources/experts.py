@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
-from ...formats.checks import check_shape
-from ...formats.tiling import Shape
-from ...sources.weight import Weight
-from ...storage.names import child_of, parent_of, role_of, run_of_experts, split_expert
+from ..formats.checks import check_shape
+from ..formats.tiling import Shape
+from ..storage.names import child_of, parent_of, role_of, run_of_experts, split_expert
+from .weight import Weight
 
 _STANDARD_NAMES = (
     ("gate_up_proj.weight", ("gate", "up")),

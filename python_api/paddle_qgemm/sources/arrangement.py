@@ -1,0 +1,45 @@
+"""A source's linear weights as the kernels want them: [N, K], with experts stacked, gate first."""
+
+from collections.abc import Collection
+
+from . import experts, gpt_oss
+from .experts import Stack
+from .identity import identify
+from .parts import Parts
+from .source import Source
+
+
+class Arrangement:
+    """`layout` and `qkv_order` are the caller's word, for what the source does not show.
+
+    Attributes:
+        identities: of each weight, by its name in the source.
+        groups: the source's weights that make up each of ours, by our name for it.
+    """
+
+    def __init__(self, source: Source, layout: str | None = None, qkv_order: str | None = None):
+        self.parts = Parts(source)
+        self.identities = identify(source, self.parts, layout, qkv_order)
+        self.groups = experts.group(
+            {
+                name: weight.transposed() if self.identities[name].layout.value == "kn" else weight
+                for name, weight in source.weights.items()
+            }
+        )
+        self._source = source
+
+    def stack(self, names: Collection[str]) -> tuple[Source, dict[str, Stack]]:
+        """Return these groups as stacks, and the source with their biases arranged to match.
+
+        Only they have to be readable, so a layer that is left out blocks no other.
+        """
+        groups = {name: self.groups[name] for name in names}
+        for member in (m for group in groups.values() for expert in group for m in expert):
+            layout, reason = self.identities[member.name].layout
+            if layout is None:
+                raise ValueError(
+                    f"cannot tell whether {member.name} {list(member.shape)} is [N, K], as in "
+                    f"PyTorch, or [K, N], as in Paddle: {reason}; pass --layout nk or --layout kn"
+                )
+        source, rearranged = gpt_oss.rearrange(self._source, groups)
+        return source, {name: experts.stack(name, g) for name, g in (groups | rearranged).items()}
