@@ -28,6 +28,7 @@ def error(
     x, w = (rng.standard_normal((n, k), np.float32) for n in (ROWS, CHANNELS))
     x, w = abs(x) if positive_x else x, (abs(w) if positive_w else w) / np.float32(k**0.5)
     weight = pq.pack_weight(w, format, **({"prune": "magnitude"} if traits.sparse else {}))
+    assert traits.x_granularity
     values, scales = pq.quantize(to_paddle(x), traits.x_granularity)
     options = {"promote": promote, "batch_invariant": whole, "out_dtype": "float16"}
     got = to_numpy(pq.matmul(values, scales, weight, **options))  # type: ignore[arg-type]

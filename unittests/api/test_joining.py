@@ -71,3 +71,15 @@ def test_weights_that_do_not_go_together_are_refused(call):
     ]:
         with pytest.raises(error, match=message):
             getattr(pq, call)(weights)
+
+
+@every_format
+def test_slices_of_larger_tensors_join_as_copies_do(rng, format):
+    floats = rng.standard_normal((3, 128, 256), FP32) * np.array([1, 10, 100], FP32)[:, None, None]
+    whole = pack(floats, format)
+    parts = [
+        pq.PackedWeight(format, (128, 256), {key: t[expert] for key, t in whole.tensors.items()})
+        for expert in range(3)
+    ]
+    assert_same_weight(pq.stack_experts(parts), whole)
+    assert_same_weight(pq.join_weights(parts), pack(floats.reshape(-1, 256), format))

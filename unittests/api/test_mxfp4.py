@@ -153,7 +153,7 @@ def test_what_is_quantized_fits_and_is_finite(rng):
         (PAIRS.astype(FP32), EXPONENTS, TypeError, "values must be uint8 or int8.*got float32"),
         (PAIRS[0], EXPONENTS[0], ValueError, r"values must be \[N, K\] or"),
         (PAIRS, EXPONENTS.astype(np.int32), TypeError, r"scales must be uint8 \(E8M0\) or"),
-        (PAIRS, EXPONENTS[:, :1], ValueError, r"scales must have shape \[4, 2\]; got \[4, 1\]"),
+        (PAIRS, EXPONENTS[:, :1], ValueError, "mean groups of 64 .* mxfp4 has groups of 32"),
         (PAIRS, 1.0, ValueError, r"scales must have shape \[4, 2\]"),
         (PAIRS, np.tile([1.0, 3], (4, 1)), ValueError, r"powers of two; got 1.0 at \[0, 0\]"),
         (PAIRS, np.tile([2.0, -1], (4, 1)), ValueError, r"powers of two; got -1.0 at \[0, 1\]"),

@@ -102,7 +102,7 @@ def test_compressed_tensors_are_repacked_with_no_loss(tmp_path, source, format):
 
 def test_unquantized_two_four_needs_no_pruning(tmp_path):
     source = open_source(str(COMPRESSED / "two_four_bf16")).weights
-    weight = source["q_proj.weight"].read(range(1))[0].astype(np.float32)
+    weight = source["q_proj.weight"].floats(range(1))
     assert digest(weight) == DIGESTS["two_four_bf16"]
     convert(COMPRESSED / "two_four_bf16", tmp_path, "--format", "sparse_fp8")
     assert_same_weights(read(tmp_path)[0], {"q_proj.weight": rounded(weight, "fp8")})

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 
 from paddle_qgemm import formats
 from paddle_qgemm.convert import slabs
-from paddle_qgemm.convert.model.blocks import deal
+from paddle_qgemm.storage.shards import deal
 
 pytestmark = pytest.mark.host
 

@@ -63,10 +63,12 @@ def quantize(weight: np.ndarray, format: str, method: str) -> Outcome:
     """Quantize an [N, K] weight with no inputs: by "rounding", or by "magnitude" pruning."""
     traits = formats.get(format)
     if method == "magnitude":
-        return Outcome(*traits.prune_and_quantize(weight), method)
+        values, scales = traits.prune_and_quantize(weight)
+        return Outcome(values, scales, method)
     if traits.sparse:
         two_four.check_patterns(two_four.patterns(weight != 0), _ALL_ROWS, _DENSE_WEIGHT)
-    return Outcome(*traits.quantize(weight), method)
+    values, scales = traits.quantize(weight)
+    return Outcome(values, scales, method)
 
 
 def calibrate(weight: np.ndarray, method: str, inputs: Inputs) -> Outcome:

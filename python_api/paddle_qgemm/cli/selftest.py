@@ -7,12 +7,12 @@ import numpy as np
 import paddle
 
 from .. import formats
-from ..formats import e4m3
+from ..formats import QuantizedWeight, e4m3
 from ..formats.tiling import TILE, pad, tiles
 from ..layers.linear import QuantLinear
 from ..layers.moe import QuantMoE
 from ..operators.matmul import matmul
-from ..operators.packing import pack_quantized, pack_weight
+from ..operators.packing import pack_weight, upload
 from ..operators.quantize import quantize
 from ..operators.tensors import to_numpy, to_paddle
 
@@ -44,9 +44,10 @@ def check_matmul(format: str, grouping: str) -> None:
     """Raise ArithmeticError unless the product is within the format's accuracy bound."""
     rng, traits = np.random.default_rng(0), formats.get(format)
     dense = rng.standard_normal((len(_GROUP_SIZES[0]), _N, _K), np.float32)
-    values, w_scales = traits.prune_and_quantize(dense[0] if grouping == "dense" else dense)
-    weight = pack_quantized(values, w_scales, format)
-    w = traits.dequantize(values, w_scales).reshape(-1, _N, _K).astype(np.float64)
+    quantized = QuantizedWeight.prune_and_quantize(
+        traits, dense[0] if grouping == "dense" else dense
+    )
+    weight, w = upload(quantized), quantized.dequantize().reshape(-1, _N, _K).astype(np.float64)
     bias = rng.standard_normal(_N, np.float32)
     rms_share = _FP32_RMS_SHARE if traits.sums_in_fp32 else _TENSOR_CORE_RMS_SHARE
 
@@ -125,9 +126,9 @@ class _Model(paddle.nn.Layer):
         self._rng, self._traits = np.random.default_rng(0), formats.get(format)
         shapes = (_EXPERTS, 2 * _INNER, _K), (_EXPERTS, _K, _INNER), (_N, _K)
         normal = [self._rng.standard_normal(shape) / np.sqrt(shape[-1]) for shape in shapes]
-        quantized = [self._traits.prune_and_quantize(weight) for weight in normal]
-        gate_up, down, dense = (pack_quantized(*each, format) for each in quantized)
-        self._weights = [self._traits.dequantize(*each) for each in quantized]
+        quantized = [QuantizedWeight.prune_and_quantize(format, weight) for weight in normal]
+        gate_up, down, dense = map(upload, quantized)
+        self._weights = [each.dequantize() for each in quantized]
         self.moe, self.linear = QuantMoE(gate_up, down), QuantLinear(dense)
 
     def forward(
@@ -157,7 +158,7 @@ class _Model(paddle.nn.Layer):
                 raise ArithmeticError(f"{name} is wrong for {wrong} of {len(x)} tokens")
 
 
-def _quantized(x: np.ndarray, granularity: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _quantized(x: np.ndarray, granularity: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the codes, their scales, and the float64 values that they stand for."""
     if granularity == "block":
         blocks = pad(np.abs(x), tiles(_K) * TILE).reshape(*x.shape[:-1], -1, TILE)

@@ -9,9 +9,9 @@ from ..storage.names import kept_parts, layer_of, some
 from ..storage.selection import Selection, matches
 
 
-def same_numbers(source: str, target: str) -> bool:
-    """Whether values and scales of one format are also those of the other."""
-    return formats.get(source).same_numbers(formats.get(target))
+def repacks(source: str, target: str) -> bool:
+    """Whether a weight goes from one format to the other with no loss."""
+    return formats.get(target).holds(formats.get(source))
 
 
 def choose(
@@ -71,7 +71,7 @@ def keep_formats(
                 f"{chosen[name]} costs quality; pass --requantize, or convert the unquantized model"
             )
     held = {name: format for name, s in stacks.items() if (format := s.members[0].format)}
-    differing = [name for name in held if not same_numbers(held[name], chosen[name])]
+    differing = [name for name in held if not repacks(held[name], chosen[name])]
     is_mixed = len(differing) < len(held)
     for name in differing:
         if not is_mixed or any(matches(name, pattern) for pattern in selection.layer_formats):

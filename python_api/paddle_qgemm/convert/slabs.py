@@ -5,16 +5,15 @@ joined end to end.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from .. import formats
-from ..formats import two_four
-from ..formats.tiling import TILE, pad, tiles
-from ..sources.weight import Weight
-from .choice import same_numbers
+from ..formats import QuantizedWeight, two_four
+from ..formats.tiling import TILE, tiles
+from ..sources.weight import Weight, as_floats
 from .targets import Target
 
 SLAB_WEIGHTS = 1 << 20
@@ -90,58 +89,44 @@ def _window(runs: list[Run], start: int, size: int) -> list[Run]:
 
 
 def convert_slab(slab: Slab) -> Result:
-    format = formats.get(slab.format)
-    all_values, all_scales, error, norm, rounded = [], [], 0.0, 0.0, 0
+    parts, error, norm, rounded = [], 0.0, 0.0, 0
     for run in slab.runs:
         quantized, original = _quantize(run, slab)
-        values, scales, count = format.fit(*quantized)  # on whole rows, so that the cuts agree
+        quantized, count = quantized.fit()  # on whole rows, so that the cuts agree
         if not run.is_repeat:
-            difference = format.dequantize(values, scales)
+            difference = quantized.dequantize()
             difference -= original
             error += _squared_norm(difference)
             norm += _squared_norm(original)
             rounded += count
-        all_values.append(pad(values, run.height, values.shape[1]))
-        all_scales.append(scales)
-    values, scales = np.concatenate(all_values), np.concatenate(all_scales)
-    arrays = {}
-    for cut, (columns, width) in slab.columns.items():
-        own = pad(values[:, columns.start : columns.stop], width)
-        if (step := format.scale_block.columns) is None:
-            arrays[cut] = format.pack(own, scales)
-        else:
-            blocks = scales[:, columns.start // step :][:, : -(-len(columns) // step)]
-            arrays[cut] = format.pack(own, pad(blocks, format.scale_shape(own.shape)[-1]))
+        parts.append(quantized.pad(run.height, quantized.shape[1]))
+    whole = QuantizedWeight.join(parts)
+    arrays = {
+        cut: whole.cut(columns=columns).pad(whole.shape[0], width).pack()
+        for cut, (columns, width) in slab.columns.items()
+    }
     return Result(arrays, error, norm, rounded)
 
 
-def _quantize(run: Run, slab: Slab) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
-    """Return values and scales, and the source's weights as floats."""
+def _quantize(run: Run, slab: Slab) -> tuple[QuantizedWeight, np.ndarray]:
+    """Return the run's rows in the slab's format, and the source's as floats."""
     matrix, rows, format = run.matrix, run.rows, formats.get(slab.format)
     if not rows:
         zeros = np.zeros((run.height, matrix.shape[1]), np.float32)
-        return format.quantize(zeros), zeros
-    values, scales = matrix.read(range(rows.start // TILE, tiles(rows.stop)))
-    wanted = slice(rows.start % TILE, rows.start % TILE + len(rows))
-    with np.errstate(all="ignore"):
-        if matrix.format is None or scales is None:
-            original = values[wanted].astype(np.float32, order="C")
-        else:
-            original = formats.get(matrix.format).dequantize(values, scales)[wanted]
+        return QuantizedWeight.quantize(format, zeros), zeros
+    source = matrix.read(range(rows.start // TILE, tiles(rows.stop)))
+    wanted = range(rows.start % TILE, rows.start % TILE + len(rows))
+    original = as_floats(source)[wanted.start : wanted.stop]
     _refuse(~np.isfinite(original), run, "holds NaN or Inf at {}")
     keep = _choose_two_of_four(original, run, slab.prune) if format.sparse else None
 
-    if scales is None or not same_numbers(str(matrix.format), slab.format):
+    if isinstance(source, np.ndarray) or not format.holds(source.format):
         options = {} if keep is None else {"mask": keep}
-        return format.quantize(original, **options), original
-    values = values[wanted]
+        return QuantizedWeight.quantize(format, original, **options), original
+    same = source.cut(wanted).to(format)
     if keep is not None:
-        values = (values.view(np.uint8) * keep).view(values.dtype)
-    return (values, scales[_blocks(wanted, format.scale_block.rows)]), original
-
-
-def _blocks(rows: slice, size: int) -> slice:
-    return slice(rows.start // size, -(-rows.stop // size))
+        same = replace(same, values=(same.values.view(np.uint8) * keep).view(same.values.dtype))
+    return same, original
 
 
 def _choose_two_of_four(weight: np.ndarray, run: Run, prune: str | None) -> np.ndarray:

@@ -10,7 +10,7 @@ from ..sources.experts import Stack
 from ..sources.identity import Identity
 from ..sources.weight import Weight
 from ..storage.names import parent_of, role_of
-from .choice import same_numbers
+from .choice import repacks
 from .model.blocks import Block, Uncut
 from .model.cuts import Cut, Ranks
 
@@ -56,7 +56,7 @@ class Target:
         source = self.stack.members[0]
         if self.prune:
             return "prune"
-        if source.format and same_numbers(source.format, self.format):
+        if source.format and repacks(source.format, self.format):
             return "repack"
         return "requantize" if source.quantization else "quantize"
 
@@ -132,5 +132,5 @@ def _needs_padding(stack: Stack, format: str) -> bool:
     if block_rows == 1 or len(stack.shape) != 3 or role_of(stack.name) != "gate_up":
         return False
     source = stack.members[0].format
-    came_fused = len(stack.experts[0]) == 1 and source is not None and same_numbers(source, format)
+    came_fused = len(stack.experts[0]) == 1 and source is not None and repacks(source, format)
     return stack.shape[1] % (2 * block_rows) != 0 and not came_fused

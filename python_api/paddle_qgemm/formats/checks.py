@@ -70,6 +70,19 @@ def check_values(values: np.ndarray, dtype: str) -> None:
     check_array("values", values, ArraySpec(values.shape, (dtype,)))
 
 
+def check_integers(name: str, array: np.ndarray, bits: int) -> None:
+    """Refuse anything but a matrix of int8 whose numbers fit in `bits`."""
+    check_shape(name, array.shape)
+    check_array(name, array, ArraySpec(array.shape, ("int8",)))
+    low, high = -(1 << bits - 1), (1 << bits - 1) - 1
+    if bits < 8 and (array.min() < low or array.max() > high):
+        position = np.unravel_index(((array < low) | (array > high)).argmax(), array.shape)
+        raise ValueError(
+            f"{name} must be from {low} to {high}; "
+            f"got {array[position]} at {list(map(int, position))}"
+        )
+
+
 def check_scales(scales: np.ndarray, shape: Shape) -> None:
     check_array("scales", scales, ArraySpec(shape, ("float32",)))
 

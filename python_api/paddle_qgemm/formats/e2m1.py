@@ -1,4 +1,4 @@
-"""FP4 e2m1, the values of MXFP4, and the bytes in which checkpoints hold them and their scales."""
+"""FP4 e2m1, the values of MXFP4 and NVFP4, and the bytes in which checkpoints hold them."""
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +19,16 @@ def encode(x: np.ndarray) -> np.ndarray:
     for below, midpoint in enumerate(_MIDPOINTS):
         codes += (magnitudes >= midpoint if below % 2 else magnitudes > midpoint).view(np.uint8)
     return codes.view(DTYPE)
+
+
+def round_magnitudes(x: np.ndarray) -> np.ndarray:
+    """Round float32 numbers that are not negative as `encode` does, and keep them as float32."""
+    x = np.minimum(x, 6)
+    # In a sum with 2 ** 22 times its power of two, a number keeps one bit after its first.
+    large = np.maximum((x.view(np.uint32) & 0x7F800000).view(np.float32), 1) * 2**22
+    x += large
+    x -= large
+    return x
 
 
 def decode(values: np.ndarray) -> np.ndarray:

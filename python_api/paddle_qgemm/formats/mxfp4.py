@@ -11,7 +11,7 @@ import numpy as np
 from . import e2m1
 from .checks import check_packed, check_scales, check_weight, finite_rows, first_position
 from .e4m3 import MIN_AMAX
-from .tiling import TILE, ArraySpec, Rows, Shape, bands, pad, row_chunks, tiles
+from .tiling import TILE, ArraySpec, Rows, Shape, bands, in_groups, pad, row_chunks, tiles
 from .traits import Format, Quantized, ScaleBlock
 
 GROUP = 32
@@ -45,16 +45,11 @@ def quantize(weight: np.ndarray) -> Quantized:
     values = np.empty(weight.shape, e2m1.DTYPE)
     scales = np.empty(scale_shape(weight.shape), np.float32)
     for rows in row_chunks(weight.shape):
-        groups = _in_groups(finite_rows(weight, rows))
+        groups = in_groups(finite_rows(weight, rows), GROUP)
         scales[rows] = choose_scales(groups)
         rounded = e2m1.encode(groups / scales[rows][..., None])
         values[rows] = rounded.reshape(len(groups), -1)[:, : weight.shape[-1]]
     return values, scales
-
-
-def _in_groups(rows: np.ndarray) -> np.ndarray:
-    groups = scale_shape(rows.shape)[-1]
-    return pad(rows, groups * GROUP).reshape(len(rows), groups, GROUP)
 
 
 def dequantize(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
@@ -71,7 +66,7 @@ def fit(values: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray,
     _check(values, scales)
     count = 0
     for rows in row_chunks(values.shape):
-        groups = _in_groups(values[rows].view(np.uint8))
+        groups = in_groups(values[rows].view(np.uint8), GROUP)
         units, exponents = _split(groups, scales, rows)
         if not (below := exponents < 0).any():
             continue
@@ -134,7 +129,7 @@ def pack(values: np.ndarray, scales: np.ndarray) -> dict[str, np.ndarray]:
     data, units = np.empty(specs["data"].shape, np.uint8), np.zeros(specs["scale"].shape, "float32")
     k = data.shape[-2] * TILE
     for band, rows in bands(values.shape):
-        groups = _in_groups(values[rows].view(np.uint8))
+        groups = in_groups(values[rows].view(np.uint8), GROUP)
         units[rows][: len(groups)], exponents = _split(groups, scales, rows)
         codes = _rounded(groups, exponents)
         codes[scales[rows] == 0] = 0  # no exponent says zero

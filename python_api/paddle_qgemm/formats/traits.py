@@ -1,14 +1,16 @@
 """The record that holds all that the rest of the package knows about a weight format."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from .tiling import TILE, ArraySpec, Shape
 
-Quantized = tuple[np.ndarray, np.ndarray]  # values and scales, with no padding
+# Values and scales, with no padding; then the zero points or global scales, if a format has them.
+Quantized = tuple[np.ndarray, ...]
 
 
 class ScaleBlock(NamedTuple):
@@ -28,6 +30,8 @@ PER_CHANNEL = ScaleBlock(1, None)
 PER_GROUP = ScaleBlock(1, TILE)
 PER_BLOCK = ScaleBlock(TILE, TILE)
 
+_BITS = {"e4m3": 8, "e2m1": 4, "int4": 4, "int8": 8}
+
 
 def _always_fits(values: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
     return values, scales, 0
@@ -37,15 +41,20 @@ def _always_fits(values: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np
 class Format:
     """A weight format. Its functions take weights of shape [N, K] or [E, N, K].
 
+    Outside this folder, reach those functions through `QuantizedWeight`.
+
     Attributes:
         name: what users, stored files and the operators call it.
-        value_type: the numbers that its values are, such as "e4m3", "e2m1" or "int4".
+        value_type: the numbers that its values are, such as "e4m3", "e2m1", "int4" or "int8".
         scale_block: the weights that share a scale.
+        zero_points: whether an integer beside each scale is taken from the values first.
+        global_scale: whether the scales are multiplied by a second one, in float32.
         sparse: whether it is 2:4 sparse. If so, `quantize` also takes `prune=` and `mask=`.
         row_major: whether the packed arrays are the FP8 values, with padded rows, and the float32
             scales as they are. Such tensors need no repacking.
         bytes_per_weight: what a GEMM reads for each weight, apart from negligible scales.
         x_granularity: what shares a scale in the activations. "token" also allows one for all.
+            None means that they stay in 16 bits.
         needs_x_scale: whether unscaled activations are refused.
         sums_in_fp32: whether the sum always moves from the tensor core to FP32 every 128 of K.
         can_promote: whether `promote=True`, which asks for such a sum, is accepted.
@@ -63,27 +72,64 @@ class Format:
     name: str
     value_type: str
     scale_block: ScaleBlock
+    zero_points: bool = False
+    global_scale: bool = False
     sparse: bool = False
     row_major: bool = False
     bytes_per_weight: float
-    x_granularity: Literal["token", "block"] = "token"
+    x_granularity: Literal["token", "block"] | None = "token"
     needs_x_scale: bool = True
     sums_in_fp32: bool
     can_promote: bool = True
     packs_on_gpu: bool = False
     quantize: Callable[..., Quantized]
-    dequantize: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    dequantize: Callable[..., np.ndarray]
     fit: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray, int]] = _always_fits
     layout: Callable[[Shape], dict[str, ArraySpec]]
-    pack: Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]]
+    pack: Callable[..., dict[str, np.ndarray]]
     unpack: Callable[[Mapping[str, np.ndarray], Shape], Quantized]
+
+    @property
+    def bits(self) -> int:
+        return _BITS[self.value_type]
+
+    @property
+    def group_size(self) -> int | None:
+        """How many weights along K share a scale. None is all of them."""
+        return self.scale_block.columns
+
+    @property
+    def weight_only(self) -> bool:
+        return self.x_granularity is None
 
     def scale_shape(self, shape: Shape) -> Shape:
         return self.scale_block.shape(shape)
 
+    def check_cut(self, rows: range, columns: range) -> None:
+        """Refuse a part of a weight that would need other scales."""
+        height, width = self.scale_block
+        splits_rows = rows and (rows.start % height or (height > 1 and rows.step > 1))
+        if splits_rows or (columns and columns.start % (width or 1)):
+            raise ValueError(
+                f"a part starts at [{rows.start}, {columns.start}], among weights that share a "
+                f"scale in {self.name}"
+            )
+
+    def joins_packed(self, shapes: Sequence[Shape]) -> bool:
+        """Whether packed weights join end to end. A tile that two would share is built anew."""
+        return self.row_major or not any(shape[-2] % TILE for shape in shapes[:-1])
+
     def same_numbers(self, other: "Format") -> bool:
         """Whether values and scales mean the same in both, so that no second rounding is needed."""
-        return (self.value_type, self.scale_block) == (other.value_type, other.scale_block)
+        return self.holds(other) and other.holds(self)
+
+    def holds(self, other: "Format") -> bool:
+        """Whether a weight of `other` has the same values in this format, which `to` then gives."""
+        if self.zero_points and other.value_type.startswith("int"):
+            # Signed values stay as they are in more bits, and a group's halves share its scale.
+            return self.bits >= other.bits and (other.group_size or 0) % (self.group_size or 1) == 0
+        numbers = attrgetter("value_type", "scale_block", "zero_points", "global_scale")
+        return bool(numbers(self) == numbers(other))
 
     def prune_and_quantize(self, weight: np.ndarray) -> Quantized:
         """Quantize any weight, pruning it by magnitude if the format is sparse."""

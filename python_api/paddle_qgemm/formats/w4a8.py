@@ -6,16 +6,15 @@ import ml_dtypes
 import numpy as np
 
 from .checks import (
+    check_integers,
     check_packed,
     check_scales,
-    check_values,
     check_weight,
     finite_rows,
-    first_position,
     fits_bfloat16,
 )
 from .e4m3 import MIN_AMAX
-from .tiling import TILE, ArraySpec, Shape, bands, pad, row_chunks, tiles
+from .tiling import TILE, ArraySpec, Shape, bands, in_groups, pad, row_chunks, tiles
 from .traits import PER_GROUP, Format
 
 MIN, MAX = -8, 7
@@ -63,7 +62,7 @@ def quantize(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     values = np.empty(weight.shape, np.int8)
     scales = np.empty(scale_shape(weight.shape), np.float32)
     for rows in row_chunks(weight.shape):
-        groups = pad(finite_rows(weight, rows), tiles(k) * TILE).reshape(-1, tiles(k), TILE)
+        groups = in_groups(finite_rows(weight, rows), TILE)
         scales[rows] = choose_scales(groups)
         rounded = round_to_int4(groups / scales[rows][..., None])
         values[rows] = rounded.reshape(len(groups), -1)[:, :k]
@@ -88,31 +87,16 @@ def layout(shape: Shape) -> dict[str, ArraySpec]:
 
 
 def pack(values: np.ndarray, scales: np.ndarray) -> dict[str, np.ndarray]:
-    check_values(values, "int8")
-    _check_group_size(scales.shape, values.shape)
+    check_integers("values", values, 4)
     check_scales(scales, scale_shape(values.shape))
     data = np.empty(layout(values.shape)["data"].shape, np.uint8)
     for band, rows in bands(values.shape):
         padded = pad(values[rows], TILE, data.shape[-2] * TILE)
         zigzag = ((padded + padded) ^ (padded >> 7)).view(np.uint8)
-        if zigzag.max() > 15:
-            position = first_position(zigzag > 15, rows)
-            raise ValueError(
-                f"values must be from {MIN} to {MAX}; got {values[tuple(position)]} at {position}"
-            )
         nibbles = zigzag.view(np.uint32).reshape(2, 4, 2, 8, -1, 2, 4, 4)
         words = (nibbles[:, :, 0] | nibbles[:, :, 1] << 4).transpose(_TO_FRAGMENT_ORDER)
         data[band] = words.reshape(data.shape[-2], -1).view(np.uint8)
     return {"data": data, "scale": _pack_scales(scales)}
-
-
-def _check_group_size(scales: Shape, values: Shape) -> None:
-    k = values[-1]
-    if scales[:-1] == values[:-1] and scales[-1] not in (0, tiles(k)):
-        raise ValueError(
-            f"scales of shape {list(scales)} mean groups of {-(-k // scales[-1])} along K = {k}; "
-            f"w4a8 has groups of {TILE}"
-        )
 
 
 def _pack_scales(scales: np.ndarray) -> np.ndarray:

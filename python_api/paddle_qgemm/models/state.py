@@ -11,7 +11,7 @@ from ..storage.manifest import UNKNOWN
 from ..storage.names import layer_of, role_of, scaled_weights, some
 from .checkpoint import Checkpoint
 from .plain import to_host
-from .unfusing import Finder, Piece, join
+from .unfusing import Finder, Moved, in_order
 
 
 def plain_values(
@@ -19,7 +19,7 @@ def plain_values(
 ) -> tuple[dict[str, np.ndarray], set[str]]:
     """Return a value for each tensor of `state`, and the stored tensors that have no place."""
     values: dict[str, np.ndarray] = {}
-    pieces: dict[str, list[Piece]] = defaultdict(list)
+    pieces: dict[str, list[Moved[np.ndarray]]] = defaultdict(list)
     used = set()
     for name, tensor in checkpoint.tensors.items():
         layer, _, last = name.rpartition(".")
@@ -38,11 +38,11 @@ def plain_values(
                 if (target := f"{home}.{last}") in state:
                     array = _floats(name, tensor, state[target])
                     array = array.T if layout == "kn" else array
-                    pieces[target].append(Piece(at, name, array[rows.start : rows.stop]))
+                    pieces[target].append(Moved(at, name, array[rows.start : rows.stop]))
                     used.add(name)
     for name, own in pieces.items():
         layer = name.rpartition(".")[0]
-        values[name] = join(layer, own, finder.channels(layer))[0].T
+        values[name] = np.concatenate(in_order(layer, own, finder.channels(layer))).T
 
     extra = checkpoint.tensors.keys() - used
     for scale in extra:

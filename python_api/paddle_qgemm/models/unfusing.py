@@ -5,17 +5,20 @@ Rows only move, with their scales, so no value is rounded again.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
+from itertools import product
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from .. import formats
-from ..operators.packing import pack_quantized
-from ..operators.tensors import to_numpy
+from ..formats import QuantizedWeight
+from ..operators.packing import download, upload
 from ..operators.weight import PackedWeight
 from ..storage.names import MLP_ROLES, child_of, layer_of, list_of_experts, parent_of, role_of
 from ..storage.shards import Shard
 from .linears import Linears
+
+Rows = TypeVar("Rows", QuantizedWeight, np.ndarray)
 
 
 class Move(NamedTuple):
@@ -26,12 +29,13 @@ class Move(NamedTuple):
     at: int
 
 
-class Piece(NamedTuple):
+@dataclass(frozen=True)
+class Moved(Generic[Rows]):
+    """Output channels of a layer, from `at` on, and the stored tensor that they come from."""
+
     at: int
-    name: str  # of the stored tensor
-    values: np.ndarray
-    scales: np.ndarray | None = None
-    format: str | None = None
+    name: str
+    rows: Rows
 
 
 class Finder:
@@ -84,7 +88,7 @@ def fit_packed(
     for name in weights:
         blocks[parent_of(name)].append(name)
     for names in blocks.values():  # one at a time, since unpacking takes memory
-        pieces: dict[str, list[Piece]] = defaultdict(list)
+        pieces: dict[str, list[Moved[QuantizedWeight]]] = defaultdict(list)
         for name in names:
             weight, shard = weights[name], shards[name]
             if not shard.is_whole():
@@ -97,25 +101,23 @@ def fit_packed(
             for layer, piece in _pieces(name, weight, shard, moves):
                 pieces[layer].append(piece)
         for layer, own in pieces.items():
-            values, scales = join(layer, own, finder.channels(layer))
-            yield layer, pack_quantized(values, scales, str(own[0].format)), own[0].name
+            joined = QuantizedWeight.join(in_order(layer, own, finder.channels(layer)))
+            yield layer, upload(joined), own[0].name
 
 
-def join(layer: str, pieces: list[Piece], channels: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """Put a layer's channels together. Its pieces must cover it once, and be of one kind."""
+def in_order(layer: str, pieces: list[Moved[Rows]], channels: int) -> list[Rows]:
+    """Sort a layer's channels. Its pieces must cover it once, and be of one kind."""
     pieces = sorted(pieces, key=lambda piece: piece.at)
     names, filled = " and ".join(sorted({piece.name for piece in pieces})), 0
-    kinds = {(piece.format, piece.values.shape[1:]) for piece in pieces}
+    kinds = {(getattr(piece.rows, "format", None), piece.rows.shape[1:]) for piece in pieces}
     for piece in pieces:
-        filled = filled + len(piece.values) if piece.at == filled else -1
+        filled = filled + piece.rows.shape[0] if piece.at == filled else -1
     if filled != channels or len(kinds) > 1:
         raise ValueError(
             f"{layer} has {channels} output channels in model, which the checkpoint's {names} "
             "do not make up; what a model fuses must fit it, and be in one format"
         )
-    scales = [piece.scales for piece in pieces if piece.scales is not None]
-    values = np.concatenate([piece.values for piece in pieces])
-    return values, np.concatenate(scales) if scales else None
+    return [piece.rows for piece in pieces]
 
 
 def _layers_in(name: str, weight: PackedWeight) -> list[str]:
@@ -137,26 +139,20 @@ def _moves(layer: str, name: str, shard: Shard, finder: Finder) -> list[Move]:
 
 def _pieces(
     name: str, weight: PackedWeight, shard: Shard, moves: list[list[Move]]
-) -> Iterator[tuple[str, Piece]]:
-    traits, k = formats.get(weight.format), shard.full_shape[-1]
-    arrays = {key: to_numpy(tensor) for key, tensor in weight.tensors.items()}
-    unpacked = traits.unpack(arrays, weight.shape)
-    values, scales = (array if len(weight.shape) == 3 else array[None] for array in unpacked)
-    # The converter may have padded gate and up with zeros, each up to a whole block.
-    padding = (weight.shape[-2] - shard.full_shape[-2]) // len(shard.rows)
+) -> Iterator[tuple[str, Moved[QuantizedWeight]]]:
+    whole = download(weight)
+    height = whole.format.scale_block.rows
     for expert, own_moves in enumerate(moves):
-        for move in own_moves:
-            for index, section in enumerate(shard.rows):
-                rows = range(max(section.start, move.rows.start), min(section.stop, move.rows.stop))
-                if not rows:
-                    continue
-                start, at = rows.start + index * padding, move.at + rows.start - move.rows.start
-                if start % traits.scale_block.rows or at % traits.scale_block.rows:
-                    raise ValueError(
-                        f"a part of {move.layer} starts inside a 128-block of it or of {name}, so "
-                        "it would need other block scales; convert it to another format"
-                    )
-                own = tuple(map(slice, traits.scale_shape((len(rows), k))))
-                own_scales = scales[expert, start // traits.scale_block.rows :][own]
-                own_values = values[expert, start : start + len(rows), :k]
-                yield move.layer, Piece(at, name, own_values, own_scales, weight.format)
+        matrix = whole[expert] if len(weight.shape) == 3 else whole
+        for move, (section, first) in product(own_moves, shard.sections(weight.shape[-2])):
+            rows = range(max(section.start, move.rows.start), min(section.stop, move.rows.stop))
+            if not rows:
+                continue
+            start, at = first + rows.start - section.start, move.at + rows.start - move.rows.start
+            if start % height or at % height:
+                raise ValueError(
+                    f"a part of {move.layer} starts inside a 128-block of it or of {name}, so "
+                    "it would need other block scales; convert it to another format"
+                )
+            own = matrix.cut(range(start, start + len(rows)), shard.columns)
+            yield move.layer, Moved(at, name, own)

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 
-import numpy as np
 import paddle
 
 from .. import formats
+from ..formats import QuantizedWeight
 from ..formats.checks import check_shape
-from ..formats.tiling import TILE
-from .packing import pack_arrays
-from .tensors import to_numpy
+from ..formats.weight import check_joinable
+from .packing import download, upload
+from .tensors import as_bytes
 from .weight import PackedWeight
 
 
@@ -22,28 +22,17 @@ def join_weights(weights: Iterable[PackedWeight]) -> PackedWeight:
     """
     parts = _checked(weights)
     traits, (*experts, _, k) = formats.get(parts[0].format), parts[0].shape
-    if any((*part.shape[:-2], part.shape[-1]) != (*experts, k) for part in parts):
-        raise ValueError(f"weights may differ in N alone; got {_shapes(parts)}")
+    shapes = [part.shape for part in parts]
+    check_joinable(traits, shapes)
     shape, axis = (*experts, sum(part.shape[-2] for part in parts), k), len(experts)
     check_shape("the joined weight", shape)
-    if any(part.shape[-2] % traits.scale_block.rows for part in parts[:-1]):
-        raise ValueError(
-            f"{traits.scale_block.rows} channels share a scale in {traits.name}, so every N but "
-            f"the last must be a multiple of that; got {_shapes(parts)}. "
-            "Join the weights before they are quantized"
-        )
 
-    if traits.row_major or not any(part.shape[-2] % TILE for part in parts[:-1]):
+    if traits.joins_packed(shapes):
         keys = parts[0].tensors
         tensors = {key: _concat([part.tensors[key] for part in parts], axis) for key in keys}
         return PackedWeight(traits.name, shape, tensors)
-    # A tile interleaves its 128 channels, so one that two weights share is built anew.
-    unpacked = [
-        traits.unpack({key: to_numpy(tensor) for key, tensor in part.tensors.items()}, part.shape)
-        for part in parts
-    ]
-    values, scales = (np.concatenate(arrays, axis) for arrays in zip(*unpacked, strict=True))
-    return pack_arrays(values, scales, traits.name, parts[0].tensors["data"].place)
+    joined = QuantizedWeight.join([download(part) for part in parts])
+    return upload(joined, parts[0].tensors["data"].place)
 
 
 def stack_experts(weights: Iterable[PackedWeight]) -> PackedWeight:
@@ -87,5 +76,5 @@ def _concat(
     """Concatenate as bytes, as Paddle lacks FP8 kernels. `rows` gives all axes but the last."""
     if len({tensor.dtype for tensor in tensors}) > 1:  # w4a8's scales: float32 holds either kind
         tensors = [tensor.astype("float32") for tensor in tensors]
-    joined = paddle.concat([tensor.view(paddle.uint8) for tensor in tensors], axis)
+    joined = paddle.concat([as_bytes(tensor) for tensor in tensors], axis)
     return (joined if rows is None else joined.reshape([*rows, -1])).view(tensors[0].dtype)

@@ -7,10 +7,11 @@ import numpy as np
 import paddle
 
 from .. import formats
-from ..formats import e2m1
+from ..formats import QuantizedWeight, e2m1
 from ..formats.checks import FLOAT_DTYPES, check_scales, check_shape
 from ..formats.tiling import ALIGNMENT, Shape
 from ..formats.traits import PER_CHANNEL
+from ..formats.weight import per_channel
 from . import gpu_packing
 from .devices import current_place
 from .tensors import dtype_name, to_numpy, to_paddle
@@ -42,8 +43,7 @@ def pack_weight(
     options: dict[str, Any] = {}
     if traits.sparse:
         options = {"prune": prune, "mask": None if mask is None else to_numpy(mask)}
-    values, scales = traits.quantize(to_numpy(weight), **options)
-    return pack_arrays(values, scales, format)
+    return upload(QuantizedWeight.quantize(traits, to_numpy(weight), **options))
 
 
 def pack_quantized(
@@ -75,7 +75,7 @@ def pack_quantized(
         host_scales = _host_scales(scales, scale_shape, traits)
         if host_scales.shape == scale_shape and gpu_packing.takes_values(values, traits):
             return gpu_packing.pack_values(values, host_scales, traits)
-        return pack_arrays(to_numpy(values), host_scales, format)
+        return upload(QuantizedWeight(traits, to_numpy(values), host_scales))
 
     if not _is_usable(scales, paddle.float32, scale_shape):
         host_scales = _host_scales(scales, scale_shape, traits)
@@ -106,23 +106,32 @@ def _pack_microscaled(values: Any, scales: Any, format: formats.Format) -> Packe
             f"values must be uint8 or int8, two in each, or {e2m1.DTYPE}; "
             f"got {dtype_name(values.dtype)}"
         )
-    values, scales, rounded = format.fit(values, scales)
+    weight, rounded = QuantizedWeight(format, values, scales).fit()
     if rounded:
         warnings.warn(
             f"{rounded} of {scales.size} groups lie below the 15 exponents that {format.name} "
             "holds in a channel, and were rounded",
             stacklevel=3,
         )
-    return pack_arrays(values, scales, format.name)
+    return upload(weight)
 
 
 def pack_arrays(
     values: np.ndarray, scales: np.ndarray, format: str, place: Any = None
 ) -> PackedWeight:
     """Pack what a format's `quantize` returns onto `place`, by default the current device."""
-    arrays = formats.get(format).pack(values, scales)
-    tensors = {key: to_paddle(array, place) for key, array in arrays.items()}
-    return PackedWeight(format, values.shape, tensors)
+    return upload(QuantizedWeight.of(format, values, scales), place)
+
+
+def upload(weight: QuantizedWeight, place: Any = None) -> PackedWeight:
+    """Pack a weight onto `place`, by default the current device."""
+    tensors = {key: to_paddle(array, place) for key, array in weight.pack().items()}
+    return PackedWeight(weight.format.name, weight.shape, tensors)
+
+
+def download(weight: PackedWeight) -> QuantizedWeight:
+    arrays = {key: to_numpy(tensor) for key, tensor in weight.tensors.items()}
+    return QuantizedWeight.unpack(weight.format, arrays, weight.shape)
 
 
 def _is_usable(tensor: Any, dtype: paddle.dtype, shape: Shape) -> bool:
@@ -140,13 +149,4 @@ def _host_scales(scales: Any, shape: Shape, format: formats.Format) -> np.ndarra
     if array.dtype not in FLOAT_DTYPES:
         raise TypeError(f"scales must be floating point; got {array.dtype}")
     array = array.astype(np.float32)
-    if format.scale_block != PER_CHANNEL:
-        return array
-    experts = shape[:-1]
-    if array.shape == (*shape, 1):
-        return array[..., 0]
-    if array.size == 1:
-        return np.full(shape, array.item(), np.float32)
-    if array.shape in (experts, (*experts, 1), (*experts, 1, 1)):
-        return array.repeat(shape[-1]).reshape(shape)
-    return array
+    return per_channel(array, shape) if format.scale_block == PER_CHANNEL else array

@@ -27,6 +27,16 @@ def to_paddle(array: np.ndarray, place: Any = None) -> paddle.Tensor:
     return paddle.to_tensor(array, place=place)
 
 
+def as_bytes(tensor: paddle.Tensor) -> paddle.Tensor:
+    """View a contiguous tensor as uint8. A slice of wider numbers is copied.
+
+    Paddle's `view` to a narrower dtype multiplies a slice's offset, and so reads other memory.
+    """
+    if tensor.element_size() > 1 and tensor.offset:
+        tensor = paddle.concat([tensor])
+    return tensor.view(paddle.uint8)
+
+
 def dtype_name(dtype: Any) -> str:
     """Return 'bfloat16' for paddle.bfloat16, for ml_dtypes.bfloat16 and for 'bfloat16'."""
     return getattr(dtype, "__name__", str(dtype)).removeprefix("paddle.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .. import formats
+from ..formats import QuantizedWeight
 from ..formats.tiling import TILE, Shape
 from ..storage.files import FileTensor
 from ..storage.parts import Entry
@@ -69,12 +70,11 @@ class Weight:
             return [tuple(replace(e, shape=half, parity=p) for p in (0, 1)) for e in experts]
         if self.entry is None or self.entry.shape[-2] == self.shape[-2]:
             return [(expert,) for expert in experts]
-        sections = self.entry.shard.rows
-        step = self.entry.shape[-2] // len(sections)
+        sections = self.entry.shard.sections(self.entry.shape[-2])
         return [
             tuple(
-                replace(expert, shape=(len(rows), self.shape[-1]), first_row=index * step)
-                for index, rows in enumerate(sections)
+                replace(expert, shape=(len(rows), self.shape[-1]), first_row=start)
+                for rows, start in sections
             )
             for expert in experts
         ]
@@ -83,19 +83,20 @@ class Weight:
         parts = {key: tensor.expert(index) for key, tensor in self.parts.items()}
         return replace(self, name=f"{self.name}[{index}]", shape=self.shape[1:], parts=parts)
 
-    def read(self, bands: range) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return the values and scales of these bands of 128 rows; none if it has no format."""
+    def read(self, bands: range) -> QuantizedWeight | np.ndarray:
+        """Return these bands of 128 rows, as floating point if it has no format."""
         n, k = self.shape
         if self.parity is not None:
             whole = replace(self, shape=(2 * n, k), parity=None)
-            values, scales = whole.read(range(2 * bands.start, 2 * bands.stop))
-            own = slice(self.parity, None, 2)
-            return np.ascontiguousarray(values[own]), None if scales is None else scales[own]
+            both = whole.read(range(2 * bands.start, 2 * bands.stop))
+            if isinstance(both, np.ndarray):
+                return both[self.parity :: 2]
+            return both.cut(range(self.parity, both.shape[0], 2))
         rows = range(bands.start * TILE, min(bands.stop * TILE, n))
         if self.read_values is None:
             return self._read_packed(bands, len(rows))
         if self.format is None:
-            return self.read_values(self, rows), None
+            return self.read_values(self, rows)
         format, scale = formats.get(self.format), self.parts["scale"]
         shape = format.scale_shape((len(rows), k))
         first = rows.start // format.scale_block.rows
@@ -104,20 +105,16 @@ class Weight:
         if self.scale_span > 1:
             stored = stored.repeat(self.scale_span, axis=1)[:, : shape[1]]
         spread = np.broadcast_to(stored, (shape[0], math.prod(shape[1:]))).reshape(shape)
-        return self.read_values(self, rows), spread
+        return QuantizedWeight(format, self.read_values(self, rows), spread)
 
     def nibbles(self, rows: range) -> np.ndarray:
         return read_nibbles(self.parts["values"].read_rows(rows), self.shape[-1])
 
     def floats(self, bands: range) -> np.ndarray:
         """Return the numbers that these bands stand for, in float32."""
-        values, scales = self.read(bands)
-        with np.errstate(all="ignore"):
-            if self.format is None or scales is None:
-                return values.astype(np.float32, order="C")
-            return formats.get(self.format).dequantize(values, scales)
+        return as_floats(self.read(bands))
 
-    def _read_packed(self, bands: range, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def _read_packed(self, bands: range, count: int) -> QuantizedWeight:
         assert self.entry
         format, (n, k) = formats.get(self.entry.format), self.entry.shape[-2:]
         start, stop = (min(self.first_row + b * TILE, n) for b in (bands.start, bands.stop))
@@ -126,7 +123,12 @@ class Weight:
             key: self.parts[key].read_rows(range(before[key].shape[0], through[key].shape[0]))
             for key in through
         }
-        values, scales = format.unpack(arrays, (stop - start, k))
-        unpadded = count, self.shape[1]
-        own_scales = tuple(map(slice, format.scale_shape(unpadded)))
-        return values[tuple(map(slice, unpadded))], scales[own_scales]
+        padded = QuantizedWeight.unpack(format, arrays, (stop - start, k))
+        return padded.cut(range(count), range(self.shape[1]))
+
+
+def as_floats(weight: QuantizedWeight | np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        if isinstance(weight, np.ndarray):
+            return weight.astype(np.float32, order="C")
+        return weight.dequantize()

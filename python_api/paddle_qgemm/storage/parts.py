@@ -62,7 +62,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Part:
+class PartFile:
     """One file of a checkpoint: its packed weights with their arrays, and its other tensors."""
 
     entries: dict[str, Entry]
@@ -108,7 +108,7 @@ def write_part(
 
 def read_parts(
     folder: Path, manifest: Manifest, rank: int | None = None, verify: bool = True
-) -> list[Part]:
+) -> list[PartFile]:
     """Open the files of one rank or of all, and refuse any that is not the manifest's own.
 
     With `verify`, reading a tensor checks it too.
@@ -129,7 +129,7 @@ def read_parts(
     return parts
 
 
-def _read_part(path: Path, expected: str | None, verify: bool) -> Part:
+def _read_part(path: Path, expected: str | None, verify: bool) -> PartFile:
     raw, stamp = read_header(path)
     foreign = (
         f"{path} is not the file that {MANIFEST} describes: it is damaged, or one of the two is "
@@ -152,4 +152,4 @@ def _read_part(path: Path, expected: str | None, verify: bool) -> Part:
             layout = formats.get(entry.format).layout(entry.shape)
             arrays[name] = {key: tensors.pop(f"{name}:{key}") for key in layout}
             check_packed(arrays[name], layout)  # type: ignore[arg-type]  # shapes and dtypes only
-    return Part(entries, arrays, tensors)
+    return PartFile(entries, arrays, tensors)

@@ -8,11 +8,12 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 from ...formats.tiling import TILE, Shape
 from ...sources.identity import Identity
 from ...storage.names import KEPT_ROLES, KV_GROUPS, READS_HIDDEN, WRITES_HIDDEN
+from ...storage.shards import deal
 
 NEVER_CUT = (*KEPT_ROLES, "to_latent")
 _MLPS = ("gate up down", "gate_up down", "up down")
@@ -116,13 +117,6 @@ def mlp_ranges(role: str | None, shape: Shape, ranks: int) -> Ranges:
     sections = 2 if role == "gate_up" else 1
     width = inner_width(role, shape) // sections
     return _join([width] * sections, [deal(width, TILE, ranks)] * sections)
-
-
-def deal(size: int, unit: int, ranks: int) -> list[range]:
-    """Cut `size` at multiples of `unit`, as evenly as that allows. Last ranks may get nothing."""
-    each, extra = divmod(-(-size // unit), ranks)
-    edges = [min(size, unit * (rank * each + min(rank, extra))) for rank in range(ranks + 1)]
-    return [range(start, stop) for start, stop in pairwise(edges)]
 
 
 def _within_groups(heads: int, kv_heads: int, head: int, ranks: int) -> Ranges:

@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from itertools import product
 
-from ...formats.tiling import TILE, Shape, round_up
+from ...formats.tiling import TILE, Shape
 from ...storage.names import WRITES_HIDDEN
-from ...storage.shards import Shard
-from .blocks import Ranges, deal, mlp_ranges
+from ...storage.shards import Shard, deal
+from .blocks import Ranges, mlp_ranges
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,6 @@ class Ranks:
             elif ranges:
                 shard = replace(shard, rows=ranges[tensor_rank])
             ranks[shard].append(rank)
-        return [Cut(tuple(r), shard, _padded_shape(shard, role, pad)) for shard, r in ranks.items()]
-
-
-def _padded_shape(shard: Shard, role: str | None, pad: bool) -> Shape:
-    def size(channels: range, is_inner: bool) -> int:
-        # A rank with nothing gets one block of zeros, so that its layers need no special case.
-        return round_up(len(channels), TILE if pad and is_inner else 1) or TILE
-
-    n = sum(size(rows, role not in WRITES_HIDDEN) for rows in shard.rows)
-    k = size(shard.columns, role in WRITES_HIDDEN)
-    return (len(shard.experts), n, k)[-len(shard.full_shape) :]
+        unit = TILE if pad else 1
+        units = (1, unit) if role in WRITES_HIDDEN else (unit, 1)
+        return [Cut(tuple(own), shard, shard.padded_shape(*units)) for shard, own in ranks.items()]

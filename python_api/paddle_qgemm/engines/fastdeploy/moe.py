@@ -39,7 +39,7 @@ class MoEMethod(MoEMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         gate_up, down = self._experts.hand_over()
-        self._granularity = formats.get(gate_up.format).x_granularity
+        self._granularity = formats.get(gate_up.format).x_granularity or "block"
         layer.packed = QuantMoE(
             gate_up,
             down,

@@ -24,7 +24,7 @@ class Packed:
     def of(cls, format: str, values: np.ndarray, scales: np.ndarray) -> "Packed":
         return cls(format, values.shape, formats.get(format).pack(values, scales))
 
-    def unpack(self) -> tuple[np.ndarray, np.ndarray]:
+    def unpack(self) -> tuple[np.ndarray, ...]:
         traits = formats.get(self.format)
         if traits.row_major:
             return self.arrays["data"][:, : self.shape[1]], self.arrays["scale"]
