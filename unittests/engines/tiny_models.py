@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +19,7 @@ TOKENS = range(0, VOCABULARY, 5)
 # Two ranks share three blocks and two and a half unevenly. One block leaves a rank idle.
 DENSE_WIDTH, EXPERT_WIDTH, NARROW = 384, 320, 128
 
-_COMMON = {
+COMMON = {
     "hidden_size": HIDDEN,
     "intermediate_size": DENSE_WIDTH,
     "num_attention_heads": HEADS,
@@ -38,6 +39,7 @@ class Model:
     config: dict
     tensors: dict
     root: str = "model"
+    store: Callable = dict  # gives the tensors of a checkpoint that holds them otherwise
 
     @property
     def is_torch(self):
@@ -48,7 +50,7 @@ class Model:
 
     def stored(self):
         """Paddle's checkpoints are [K, N], and fuse their projections."""
-        tensors = dict(self.tensors)
+        tensors = self.store(self.tensors)
         if self.is_torch:
             return tensors
         for fused, parts in {"qkv": ("q", "k", "v"), "up_gate": ("gate", "up")}.items():
@@ -98,7 +100,7 @@ def flag(format):
     return json.dumps({"quantization": name, "prune": "magnitude"}) if "sparse" in name else name
 
 
-def _draw(shapes):
+def draw(shapes):
     tensors = {}
     for name, shape in shapes.items():
         values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, FP32)
@@ -107,27 +109,27 @@ def _draw(shapes):
     return tensors
 
 
-def _mlp(prefix, width):
+def mlp(prefix, width):
     shapes = {"gate": (width, HIDDEN), "up": (width, HIDDEN), "down": (HIDDEN, width)}
     return {f"{prefix}.{name}_proj.weight": shape for name, shape in shapes.items()}
 
 
-def _decoder(root, attention, expert_width):
+def decoder(root, projections, expert_width):
     """Layer 0 is dense, and layer 1 has experts."""
     shapes = {f"{root}.embed_tokens.weight": (VOCABULARY, HIDDEN), f"{root}.norm.weight": (HIDDEN,)}
     shapes["lm_head.weight"] = VOCABULARY, HIDDEN
     for layer in f"{root}.layers.0", f"{root}.layers.1":
-        shapes |= {f"{layer}.self_attn.{name}": shape for name, shape in attention.items()}
+        shapes |= {f"{layer}.self_attn.{name}": shape for name, shape in projections.items()}
         for norm in "input", "post_attention":
             shapes[f"{layer}.{norm}_layernorm.weight"] = (HIDDEN,)
-    shapes |= _mlp(f"{root}.layers.0.mlp", DENSE_WIDTH)
+    shapes |= mlp(f"{root}.layers.0.mlp", DENSE_WIDTH)
     shapes[f"{root}.layers.1.mlp.gate.weight"] = EXPERTS, HIDDEN
     for expert in range(EXPERTS):
-        shapes |= _mlp(f"{root}.layers.1.mlp.experts.{expert}", expert_width)
+        shapes |= mlp(f"{root}.layers.1.mlp.experts.{expert}", expert_width)
     return shapes
 
 
-def _attention(head=HEAD):
+def attention(head=HEAD):
     rows = {"q": HEADS * head, "k": KV_HEADS * head, "v": KV_HEADS * head}
     shapes = {f"{name}_proj.weight": (n, HIDDEN) for name, n in rows.items()}
     return shapes | {"o_proj.weight": (HIDDEN, HEADS * head)}
@@ -145,8 +147,8 @@ def qwen3_moe(head=HEAD):
         "decoder_sparse_step": 1,
         "mlp_only_layers": [0],
     }
-    attention = _attention(head) | {"q_norm.weight": (head,), "k_norm.weight": (head,)}
-    return Model(_COMMON | config, _draw(_decoder("model", attention, EXPERT_WIDTH)))
+    projections = attention(head) | {"q_norm.weight": (head,), "k_norm.weight": (head,)}
+    return Model(COMMON | config, draw(decoder("model", projections, EXPERT_WIDTH)))
 
 
 def ernie_moe():
@@ -162,20 +164,20 @@ def ernie_moe():
         "moe_layer_start_index": 1,
         "moe_use_aux_free": True,
     }
-    shapes = _decoder("ernie", _attention(), NARROW)
-    shapes |= _mlp("ernie.layers.1.mlp.shared_experts", 2 * NARROW)
+    shapes = decoder("ernie", attention(), NARROW)
+    shapes |= mlp("ernie.layers.1.mlp.shared_experts", 2 * NARROW)
     shapes["ernie.layers.1.mlp.moe_statics.e_score_correction_bias"] = 1, EXPERTS
-    return Model(_COMMON | config, _draw(shapes), "ernie")
+    return Model(COMMON | config, draw(shapes), "ernie")
 
 
 def qwen2():
     """A dense model with biases on q, k and v."""
     config = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
     config |= {"torch_dtype": "bfloat16", "num_hidden_layers": 1}
-    attention = _attention(HIDDEN // HEADS)
-    attention |= {f"{n}_proj.bias": attention[f"{n}_proj.weight"][:1] for n in "qkv"}
-    shapes = _decoder("model", attention, NARROW)
-    return Model(_COMMON | config, _draw({n: s for n, s in shapes.items() if ".1." not in n}))
+    projections = attention(HIDDEN // HEADS)
+    projections |= {f"{n}_proj.bias": projections[f"{n}_proj.weight"][:1] for n in "qkv"}
+    shapes = decoder("model", projections, NARROW)
+    return Model(COMMON | config, draw({n: s for n, s in shapes.items() if ".1." not in n}))
 
 
 def deepseek_v3():
@@ -200,7 +202,7 @@ def deepseek_v3():
         "norm_topk_prob": True,
         "routed_scaling_factor": 2.5,
     }
-    attention = {
+    projections = {
         "q_a_proj.weight": (256, HIDDEN),
         "q_a_layernorm.weight": (256,),
         "q_b_proj.weight": (HEADS * 192, 256),
@@ -209,6 +211,6 @@ def deepseek_v3():
         "kv_b_proj.weight": (HEADS * 256, 128),
         "o_proj.weight": (HIDDEN, HEADS * 128),
     }
-    shapes = _decoder("model", attention, 256) | _mlp("model.layers.1.mlp.shared_experts", 256)
+    shapes = decoder("model", projections, 256) | mlp("model.layers.1.mlp.shared_experts", 256)
     shapes["model.layers.1.mlp.gate.e_score_correction_bias"] = (EXPERTS,)
-    return Model(_COMMON | config, _draw(shapes))
+    return Model(COMMON | config, draw(shapes))

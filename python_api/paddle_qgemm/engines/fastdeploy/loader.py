@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastdeploy.model_executor import load_weight_utils, utils
+from fastdeploy.model_executor.layers.attention.attention import Attention
 from fastdeploy.model_executor.layers.linear import LinearBase
 from paddleformers.utils.log import logger
 
@@ -34,9 +35,21 @@ def load_weights(model: Any, fd_config: Any) -> None:
         is_stock = isinstance(layer, LinearBase) and type(layer.quant_method) is not LinearMethod
         if is_stock and not layer.weight._is_initialized():
             raise missing(layer.prefix, "weight")
+        if isinstance(layer, Attention):
+            _check_cache_scales(layer)
     utils.process_final_after_loading(model, fd_config)
     if recorder:
         recorder.attach(model)
+
+
+def _check_cache_scales(attention: Any) -> None:
+    for name in "cache_k_scale", "cache_v_scale", "cache_k_zp", "cache_v_zp":
+        if hasattr(attention, name) and not getattr(attention, name)._is_initialized():
+            raise ValueError(
+                f"the KV cache is quantized, but layer {attention.layer_id} got no {name}. Put the "
+                "model's kv_cache_scale.json beside config.json, or use the kv_cache_quant_type "
+                "block_wise_fp8, which needs no stored scales"
+            )
 
 
 def _weights(folder: Path, source: Source, fd_config: Any) -> sources.Weights:

@@ -152,5 +152,7 @@ def host_view(tensor: paddle.Tensor | np.ndarray) -> np.ndarray:
     """Return an array that shares a CPU tensor's memory: a rank copies only its own share."""
     if isinstance(tensor, np.ndarray):
         return tensor.view(ml_dtypes.bfloat16) if tensor.dtype == np.uint16 else tensor
-    raw = np.from_dlpack(tensor.detach().cpu().contiguous().view(paddle.uint8))
+    # Paddle's view to a narrower type would read other memory for a slice.
+    same_width = getattr(paddle, f"int{8 * tensor.element_size()}")
+    raw = np.from_dlpack(tensor.detach().cpu().view(same_width))
     return raw.view(dtype_name(tensor.dtype))

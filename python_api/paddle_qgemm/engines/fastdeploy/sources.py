@@ -18,6 +18,7 @@ from ...models.checkpoint import Checkpoint, entries, load
 from ...models.moe import unusual
 from ...operators.weight import PackedWeight
 from ...storage.manifest import read_manifest
+from ...storage.names import KV_GROUPS
 from ...storage.shards import Shard
 from .packing import about
 from .pieces import Packed, Piece, host_view
@@ -101,6 +102,8 @@ def packed_expert_layers(folder: Path) -> set[int]:
 def _check_plain(checkpoint: Checkpoint, name: str) -> None:
     """FastDeploy's model says what its experts compute, and would ignore what the folder says."""
     weight = checkpoint[name]
+    if entries[weight].order == KV_GROUPS:
+        raise ValueError(f"{name} is fused by KV head, but FastDeploy reads q, then k, then v")
     bias = checkpoint.tensors.get(f"{name.removesuffix('.weight')}.bias")
     if len(weight.shape) > 2 and (facts := unusual(entries[weight].options, [bias])):
         raise ValueError(
