@@ -55,7 +55,7 @@ def test_a_mixture_records_its_routing_and_fp8_inputs(tmp_path, rng, format):
 
 
 @pytest.mark.parametrize("granularity", [None, "token", "block"])
-def test_a_masked_call_records_the_rows_that_are_used(tmp_path, rng, granularity):
+def test_a_masked_call_records_the_rows_that_are_used(tmp_path, rng, caplog, granularity):
     gate_up, down = (pq.pack_weight(rng.normal(size=(3, 256, k)), "fp8") for k in (256, 128))
     moe, x = pq.QuantMoE(gate_up, down), paddle.randn([3, 4, 256])
     values, scale = pq.quantize(x, granularity) if granularity else (x, None)
@@ -63,8 +63,8 @@ def test_a_masked_call_records_the_rows_that_are_used(tmp_path, rng, granularity
     with pq.record(nn.LayerDict({"mlp": moe}), tmp_path):
         moe.masked(values, paddle.zeros_like(counts), scale)
         y = moe.masked(values, counts, x_scale=scale, out_dtype="float16")
-        with pytest.raises(ValueError, match="either masked or routed"):
-            moe(x[0], paddle.zeros([4, 2], "int32"), paddle.ones([4, 2]))
+        moe(x[0], paddle.zeros([4, 2], "int32"), paddle.ones([4, 2]))
+    assert "either masked or routed" in caplog.text
     assert "masked" not in vars(moe)
     again = moe.masked(values, counts, scale, out_dtype="float16")
     np.testing.assert_array_equal(y[0, :3].numpy(), again[0, :3].numpy())

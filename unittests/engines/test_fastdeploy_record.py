@@ -75,6 +75,15 @@ def test_what_cannot_be_recorded_is_refused(tmp_path, keys, message):
         deployment.load(folder, flag(tmp_path / "samples", **keys))
 
 
+def test_a_restarted_server_comes_up_and_keeps_the_recording(tmp_path):
+    folder, samples = tiny_models.qwen2().save(tmp_path / "source"), tmp_path / "samples"
+    found = []
+    for tokens in TEXT:
+        deployment.logits(deployment.load(folder, flag(samples, record_tokens=9)), tokens)
+        found.append({path.name: path.read_bytes() for path in samples.iterdir()})
+    assert len(found[0]) == 2 and found[1] == found[0]
+
+
 @pytest.mark.parametrize("option", ["use_cudagraph", "graph_opt_level"])
 def test_graphs_are_refused(tmp_path, option):
     from paddle_qgemm.engines.fastdeploy import recording

@@ -1,5 +1,6 @@
 """One rank of test_parallel_layers.py. Its argument is the folder with that test's files."""
 
+import logging
 import sys
 from pathlib import Path
 
@@ -64,11 +65,9 @@ def record(folder, name, rank=None):
         for _ in range(3):
             model.down(model.up(x)), model.moe(x, ids, weights)
     rows = paddle.stack([x] * len(checkpoint.shards[down].experts))
-    try:
-        with pq.record(model, folder / f"samples_of_{name}_masked", include="experts"):
-            model.moe.masked(rows, paddle.full([len(rows)], 2, "int32"))
-    except ValueError as error:
-        (folder / f"{name}_{rank}.txt").write_text(str(error))
+    logging.getLogger("paddle_qgemm").addHandler(logging.FileHandler(folder / f"{name}_{rank}.txt"))
+    with pq.record(model, folder / f"samples_of_{name}_masked", include="experts"):
+        model.moe.masked(rows, paddle.full([len(rows)], 2, "int32"))
 
 
 def results(folder, name, rank=None):

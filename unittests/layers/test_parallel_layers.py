@@ -96,9 +96,8 @@ def test_two_ranks_record_what_one_process_does(folder):
             np.testing.assert_array_equal(got[name].origin.probe, samples.origin.probe)
             for key in samples.chunks:
                 np.testing.assert_array_equal(got[name].read(key), samples.read(key))
-    for rank in 0, 1:
-        refusal = (folder / f"fp8_expert_parallel_{rank}.txt").read_text()
-        assert "moe.masked cannot be recorded" in refusal
+    assert "`masked` cannot be recorded" in (folder / "fp8_expert_parallel_0.txt").read_text()
+    assert not (folder / "samples_of_fp8_expert_parallel_masked").exists()
 
 
 def test_masked_refuses_a_group_that_cuts_both_ways(rng, monkeypatch):

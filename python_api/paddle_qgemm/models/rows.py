@@ -15,11 +15,9 @@ from ..layers.packed import PackedLayer
 from ..layers.parallel import ColumnParallelQuantLinear, ParallelQuantMoE, RowParallelQuantLinear
 from ..layers.shards import from_every_rank
 from ..operators.tensors import to_numpy
-from ..storage.samples import Origin
+from ..storage.samples import PROBE_ROWS, Origin
 from ..storage.shards import Shard
 from .moe import options_of
-
-_PROBE_ROWS = 8
 
 Rows = dict[str, np.ndarray]
 
@@ -63,6 +61,11 @@ def routed_rows(x: np.ndarray, topk_ids: Any, topk_weights: Any, experts: range)
 
 def masked_rows(layer: QuantMoE, x: Any, counts: Any, x_scale: Any = None, **_: Any) -> Rows:
     """Each row is a token that chose one expert. The routing weights are unknown, so all are 1."""
+    if isinstance(layer, ParallelQuantMoE) and layer._experts_cut:
+        raise ValueError(
+            "`masked` cannot be recorded, since each rank sees only the rows of its own experts; "
+            "call the layer with its routing while you record"
+        )
     capacity = x.shape[1]
     # The experts take turns, so that the end of the budget, and the rows held out, favour none.
     places, ids = np.nonzero(np.arange(capacity)[:, None] < to_numpy(counts))
@@ -92,7 +95,7 @@ def origin_of(layer: nn.Layer) -> Origin:
         shard = shard_of(layer)
         shape = shard.full_shape if shard else layer._shape
         return Origin(shape, _all_channels(layer, _probe(layer)))
-    probe = to_numpy(layer.weight[:, :_PROBE_ROWS].astype("float32").contiguous()).T
+    probe = to_numpy(layer.weight[:, :PROBE_ROWS].astype("float32").contiguous()).T
     return Origin(tuple(layer.weight.shape[::-1]), probe)
 
 
@@ -119,4 +122,4 @@ def _probe(layer: PackedLayer) -> np.ndarray:
         tensor: paddle.Tensor = layer._buffers[key]
         arrays[key] = to_numpy((tensor[0] if experts else tensor)[: spec.shape[0]].contiguous())
     arrays["data"] = arrays["data"].view(format.layout(band)["data"].dtypes[0])
-    return format.dequantize(*format.unpack(arrays, band))[:_PROBE_ROWS]
+    return format.dequantize(*format.unpack(arrays, band))[:PROBE_ROWS]

@@ -1,18 +1,31 @@
-"""A folder of recorded inputs: what `record` writes and `convert --calibration` reads."""
+"""A recording: the folder of layers' inputs that `convert --calibration` reads.
 
+The index has a checksum of its own and of each file's header, and a header has those of its
+tensors. Recordings of release 0.2.0 have none.
+"""
+
+import fcntl
 import json
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
+from safetensors.numpy import save
 
-from .files import FileTensor, open_safetensors, read_json, write_safetensors
+from .checksums import checksum
+from .files import FileTensor, parse_header, read_header, read_json
 from .manifest import VERSION, check_version, reading
 
 INDEX = "recording.json"
+PROBE_ROWS = 8
+_DTYPES = {"x": np.dtype(ml_dtypes.bfloat16), "ids": np.dtype("i4"), "weights": np.dtype("f4")}
+_CHECKED = "version", "files", "layers", "checksums"
 _FILE_BYTES = 256 << 20  # what the writer holds before it writes
 _PIECE_ROWS = 1024
 
@@ -23,7 +36,7 @@ class Origin:
 
     shape: tuple[int, ...]  # [N, K], or [E, 2 I, H] for a mixture
     probe: np.ndarray  # the first rows of its weight, which tell one model from another
-    activation: str | None = None  # of a mixture
+    activation: str | None = None  # of a mixture; None if it ran by its checkpoint's own formula
     limit: float | None = None
 
 
@@ -52,22 +65,40 @@ class Samples:
 
 
 class Writer:
-    """Gathers all layers' rows into files of a few hundred megabytes."""
+    """Claims a folder, and gathers all layers' rows there in files that only their owner reads."""
 
     def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise FileExistsError(f"{folder} is not empty; record into a new folder")
-        self._folder = folder
-        self._files: list[str] = []
-        self._layers: dict[str, dict] = {}
+        self._folder, self._is_new = folder, not folder.exists()
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        self._refuse_if_used()
+        # The claim is a lock on an empty index, so it ends with the process.
+        self._claim = open(folder / INDEX, "ab", opener=_private)  # noqa: SIM115
+        try:
+            fcntl.flock(self._claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._claim.close()
+            raise FileExistsError(f"another recording is being written to {folder}") from None
+        self._refuse_if_used()
+        self._checksums: dict[str, str] = {}  # by file
+        self._layers: dict[str, dict[str, Any]] = {}
         self._waiting: dict[str, list[np.ndarray]] = defaultdict(list)
         self._widths: dict[str, dict[str, int]] = {}
         self._bytes = 0
 
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _refuse_if_used(self) -> None:
+        if is_recording(self._folder) or {*os.listdir(self._folder)} - {INDEX, "lost+found"}:
+            raise FileExistsError(f"{self._folder} is not empty; record into a new folder")
+
     def introduce(self, name: str, origin: Origin) -> None:
-        self._layers[name] = asdict(origin)
-        self._waiting[f"{name}:probe"].append(self._layers[name].pop("probe"))
+        fields = {"shape": origin.shape, "activation": origin.activation, "limit": origin.limit}
+        self._layers[name] = fields
+        self._waiting[f"{name}:probe"] = [np.array(origin.probe, np.float32, order="C")]
 
     def add(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
         widths = {key: array.shape[1] for key, array in arrays.items()}
@@ -76,7 +107,8 @@ class Writer:
                 f"{name} was recorded with the widths {before}, and now has {widths}; keep to one "
                 "top_k, and to either masked or routed calls"
             )
-        for key, array in arrays.items():
+        # They are copied, since the caller may use its buffers again.
+        for key, array in {k: a.astype(_DTYPES[k], order="C") for k, a in arrays.items()}.items():
             self._waiting[f"{name}:{key}"].append(array)
             self._bytes += array.nbytes
         if self._bytes >= _FILE_BYTES:
@@ -84,43 +116,119 @@ class Writer:
 
     def flush(self) -> None:
         """The index follows each file, so a recording that is killed keeps all its whole files."""
-        if not self._waiting:
+        if not self._bytes:
             return
-        file = f"samples-{len(self._files):05}.safetensors"
-        arrays = {name: np.concatenate(pieces) for name, pieces in self._waiting.items()}
-        write_safetensors(self._folder / file, arrays, {"format": "np"})
-        self._files.append(file)
-        self._waiting.clear()
-        self._bytes = 0
+        for pieces in self._waiting.values():
+            pieces[:] = [np.concatenate(pieces)]
+        arrays = {name: array for name, (array,) in self._waiting.items()}
+        checksums = {name: checksum([array]) for name, array in arrays.items()}
+        file = self._folder / f"samples-{len(self._checksums):05}.safetensors"
         scratch = self._folder / f"{INDEX}.new"
-        index = {"version": VERSION, "files": self._files, "layers": self._layers}
-        scratch.write_text(json.dumps(index, indent=2))
-        scratch.replace(self._folder / INDEX)
+        try:
+            _write_whole(file, save(arrays, {"format": "np", "checksums": json.dumps(checksums)}))
+            files = self._checksums | {file.name: checksum([read_header(file)[0]])}
+            index = dict(zip(_CHECKED, (VERSION, [*files], self._layers, files), strict=True))
+            text = json.dumps(index | {"checksum": _checksum_of(index)}, indent=2)
+            _write_whole(scratch, text.encode())
+            scratch.replace(self._folder / INDEX)
+        except OSError as error:
+            file.unlink(missing_ok=True)
+            scratch.unlink(missing_ok=True)
+            raise OSError(f"cannot write {file}: {error.strerror or error}") from error
+        self._checksums, self._waiting, self._bytes = files, defaultdict(list), 0
+
+    def close(self) -> None:
+        """Write the last rows. A recording with none leaves the folder as it found it."""
+        with self._claim:
+            try:
+                self.flush()
+            finally:
+                with suppress(OSError):
+                    if not self._checksums:
+                        (self._folder / INDEX).unlink()
+                        if self._is_new:
+                            self._folder.rmdir()
+
+
+def _private(path: str | Path, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    """The file gets its name only once it is on the disk, so a kill leaves nothing of it."""
+    path.unlink(missing_ok=True)  # of a try that was interrupted
+    try:
+        descriptor, is_named = _private(path.parent, os.O_TMPFILE | os.O_WRONLY), False
+    except (AttributeError, OSError):  # macOS and NFS have no files without a name
+        descriptor, is_named = _private(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY), True
+    with open(descriptor, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(descriptor)
+        if not is_named:  # Python follows the link only if it is given a descriptor too
+            os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
+
+
+def _checksum_of(index: dict[str, Any]) -> str:
+    """It is of the content, so that other line endings or indentation do no harm."""
+    return checksum([json.dumps([index[key] for key in _CHECKED], sort_keys=True).encode()])
+
+
+def is_recording(folder: Path) -> bool:
+    return (folder / INDEX).is_file() and (folder / INDEX).stat().st_size > 0
 
 
 def read_samples(folder: Path) -> dict[str, Samples]:
+    """Check the index and the headers. Reading a whole chunk checks that too."""
+    if not is_recording(folder):
+        raise FileNotFoundError(f"{folder} is not a recording, or no rows were written to it")
     path = folder / INDEX
-    if not path.is_file():
-        raise FileNotFoundError(f"{folder} is not a recording from pq.record: it has no {INDEX}")
     index = read_json(path)
     check_version(path, index)
-    chunks: dict[str, dict[str, list[FileTensor]]] = defaultdict(lambda: defaultdict(list))
     with reading(path):
-        files = [folder / Path(file).name for file in index["files"]]
-    for file in files:
-        for name, tensor in open_safetensors(file)[0].items():
-            layer, _, key = name.rpartition(":")
+        if index.keys() & {"checksum", "checksums"} and index["checksum"] != _checksum_of(index):
+            raise ValueError("it does not match its checksum")
+        files = {folder / Path(f).name: index.get("checksums", {}).get(f) for f in index["files"]}
+    chunks: dict[str, dict[str, list[FileTensor]]] = defaultdict(lambda: defaultdict(list))
+    for file, expected in files.items():
+        for tensor in _open(file, expected):
+            layer, _, key = tensor.name.rpartition(":")
             chunks[layer][key].append(tensor)
     with reading(path):
-        return {name: _samples(name, f, dict(chunks[name])) for name, f in index["layers"].items()}
+        layers = {
+            name: _samples(name, f, dict(chunks[name])) for name, f in index["layers"].items()
+        }
+    return {name: samples for name, samples in layers.items() if len(samples)}
 
 
-def _samples(name: str, fields: dict, chunks: dict[str, list[FileTensor]]) -> Samples:
-    shape = tuple(map(int, fields["shape"]))
-    origin = Origin(shape, chunks.pop("probe")[0].read(), fields["activation"], fields["limit"])
-    keys = ("x", "ids", "weights") if len(shape) == 3 else ("x",)
-    heights = {tuple(chunk.shape[:1] for chunk in chunks[key]) for key in keys}
-    kinds = {(chunk.shape[1:], chunk.dtype) for chunk in chunks["x"]}
-    if len(heights) > 1 or kinds - {(shape[-1:], np.dtype(ml_dtypes.bfloat16))}:
+def _open(file: Path, expected: str | None) -> list[FileTensor]:
+    header, stamp = read_header(file)
+    tensors, metadata = parse_header(file, header, stamp)
+    if expected != (checksum([header]) if "checksums" in metadata else None):
+        raise ValueError(f"{file} is damaged, or is from another recording")
+    checksums = json.loads(metadata.get("checksums", "{}"))
+    return [replace(tensor, checksum=checksums.get(name)) for name, tensor in tensors.items()]
+
+
+def _samples(name: str, fields: dict[str, Any], chunks: dict[str, list[FileTensor]]) -> Samples:
+    shape, activation, limit = (
+        tuple(map(int, fields["shape"])),
+        fields["activation"],
+        fields["limit"],
+    )
+    if not isinstance(activation, str | None):
+        raise ValueError(f"the activation of {name} must be a name; got {activation!r}")
+    if limit is not None and not (type(limit) in (int, float) and limit > 0):
+        raise ValueError(f"the limit of {name} must be a positive number; got {limit!r}")
+    probe = chunks["probe"][0].read()
+    own = {key: chunks.get(key, []) for key in (_DTYPES if len(shape) == 3 else ["x"])}
+    routing = {chunk.shape[1:] for key in own.keys() - {"x"} for chunk in own[key]}
+    if not (
+        len(shape) in (2, 3)
+        and len({tuple(chunk.shape[:1] for chunk in own[key]) for key in own}) == 1
+        and all(len(c.shape) == 2 and c.dtype == _DTYPES[key] for key in own for c in own[key])
+        and {probe.shape[1:], *(chunk.shape[1:] for chunk in own["x"])} == {shape[-1:]}
+        and len(routing) <= 1
+    ):
         raise ValueError(f"the samples of {name} do not fit one another")
-    return Samples(name, origin, chunks)
+    return Samples(name, Origin(shape, probe, activation, limit), own)

@@ -13,10 +13,11 @@ from ...layers.moe import QuantMoE
 from ...models.recording import TOKENS, Recording, choose
 from ...models.rows import origin_of, routed_rows, rows_of
 from ...operators.tensors import to_numpy
+from ...storage.samples import is_recording
 from .settings import Record
 
 
-class Recorder:
+class TrafficRecorder:
     def __init__(self, record: Record) -> None:
         self._record = record
         self._recording = Recording(record.folder, record.tokens or TOKENS)
@@ -43,15 +44,16 @@ class Recorder:
         self._is_serving = not forward_meta.is_dummy_or_profile_run
 
     def _after_step(self, *_: Any) -> None:
-        """A server ends by being killed, so what is complete is written at once."""
+        """What is complete is written at once."""
         recording, self._is_serving = self._recording, False
         full = sum(count == recording.tokens for count in recording.counts.values())
         if full > self._full:
             self._full = full
             recording.flush()
-            logger.info(
-                f"{self._record.folder} has all the rows of {full} of {self._layers} layers"
-            )
+            if recording.is_writing:
+                logger.info(
+                    f"{recording.folder} has all the rows of {full} of {self._layers} layers"
+                )
 
     def _on_linear(self, name: str, layer: QuantLinear, args: tuple, _output: Any) -> None:
         if self._is_serving:
@@ -67,7 +69,7 @@ class Recorder:
             )
 
 
-def start(fd_config: Any) -> Recorder | None:
+def start(fd_config: Any) -> TrafficRecorder | None:
     """Only the first model to load records, and so not a draft model."""
     config, graphs = fd_config.quant_config, fd_config.graph_opt_config
     record, config.record = config.record, None
@@ -79,8 +81,12 @@ def start(fd_config: Any) -> Recorder | None:
             """'{"use_cudagraph": false, "graph_opt_level": 0}'"""
         )
     parallel = fd_config.parallel_config
-    is_first = parallel.data_parallel_rank == parallel.tensor_parallel_rank == 0
-    return Recorder(record) if is_first else None
+    if parallel.data_parallel_rank or parallel.tensor_parallel_rank:
+        return None
+    if is_recording(record.folder):  # a server that is restarted with its flags must come up
+        logger.warning(f"not recording, since {record.folder} holds a recording already")
+        return None
+    return TrafficRecorder(record)
 
 
 def _is_recordable(layer: Any) -> bool:
