@@ -52,9 +52,7 @@ def print_table(whole: bool) -> list[str]:
     print(table(["Format", *columns], []))
     for format in formats.NAMES:
         traits = formats.get(format)
-        for promote in (
-            (False, True) if traits.can_promote and not traits.sums_in_fp32 else (False,)
-        ):
+        for promote in (False, True) if traits.can_promote and traits.has_fast_sum else (False,):
             errors = [error(format, promote, whole, *case) for case in columns.values()]
             name = f"`{format}`" + (" with `promote`" if promote else "")
             print(table_row([name, *(f"{each:.2%}" for each in errors)]), flush=True)

@@ -10,20 +10,30 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_qgemm import formats
-from paddle_qgemm.formats import block_fp8, checks, e4m3, fp8, sparse_fp8, two_four, w4a8
+from paddle_qgemm.formats import (
+    QuantizedWeight,
+    block_fp8,
+    checks,
+    e4m3,
+    fp8,
+    sparse_fp8,
+    two_four,
+    w4a8,
+)
 from support.numbers import BF16, FP8, FP16, FP32, bits
 
 pytestmark = pytest.mark.host
-every_format = pytest.mark.parametrize("format", formats.NAMES)
+NAMES = (*formats.NAMES, "w4a16", "w4a16_g64", "w4a16_g32", "w8a16", "nvfp4")
+every_format = pytest.mark.parametrize("format", NAMES)
 
 
 def quantize(format, weight):
     pruning = {"prune": "magnitude"} if format == "sparse_fp8" else {}
-    return formats.get(format).quantize(weight, **pruning)
+    return QuantizedWeight.quantize(format, weight, **pruning)
 
 
 def rounded(format, weight):
-    return formats.get(format).dequantize(*quantize(format, weight))
+    return quantize(format, weight).dequantize()
 
 
 def test_the_limits_are_the_kernels():
@@ -49,13 +59,13 @@ def test_e4m3_rounds_as_ml_dtypes_on_and_around_every_tie():
     k=st.integers(1, 400) | st.sampled_from([128, 256]),
 )
 def test_packing_is_lossless(format, experts, n, k):
-    codec, shape = formats.get(format), (*experts, n, k)
-    values, scales = quantize(format, np.random.default_rng(k).standard_normal(shape, FP32))
-    arrays = codec.pack(values, scales)
+    shape = (*experts, n, k)
+    weight = quantize(format, np.random.default_rng(k).standard_normal(shape, FP32))
+    arrays = weight.pack()
     assert all(array.flags.c_contiguous for array in arrays.values())
-    again = codec.unpack(arrays, shape)  # which checks the arrays against the layout
-    np.testing.assert_array_equal(bits(again[0]), bits(values))
-    np.testing.assert_array_equal(again[1], scales)
+    again = QuantizedWeight.unpack(format, arrays, shape)  # which checks them against the layout
+    for array, expected in zip(again.arrays, weight.arrays, strict=True):
+        np.testing.assert_array_equal(bits(array), bits(expected))
 
 
 def test_fp8_scales_each_channel_to_448(rng):
@@ -91,12 +101,13 @@ def test_the_clipping_search_beats_the_maximum(rng, magnitude):
     assert searched < 0.85 * by_maximum
 
 
+@pytest.mark.parametrize("format", ["w4a8", "w4a16"])
 @pytest.mark.parametrize("lowest", [-8, -7])
-def test_weights_on_an_int4_grid_are_recovered(rng, lowest):
+def test_weights_on_an_int4_grid_are_recovered(rng, format, lowest):
     values = rng.integers(lowest, 8, (32, 3, 128))
     values[..., 0] = lowest
     weight = (values * rng.standard_normal((32, 3, 1)).astype(BF16).astype(FP32)).reshape(32, -1)
-    np.testing.assert_array_equal(rounded("w4a8", weight), weight)
+    np.testing.assert_array_equal(rounded(format, weight), weight)
 
 
 def test_int4_scales_are_bfloat16_only_when_that_is_exact(rng):
@@ -110,9 +121,9 @@ def test_int4_scales_are_bfloat16_only_when_that_is_exact(rng):
 @every_format
 @pytest.mark.parametrize("value", [0, -0.0, 1e-38])
 def test_zeros_give_zeros_and_finite_scales(format, value):
-    values, scales = quantize(format, np.full((3, 130), value, FP32))
-    assert not values.astype(FP32).any()
-    assert np.isfinite(scales).all()
+    weight = quantize(format, np.full((3, 130), value, FP32))
+    assert not weight.dequantize().any()
+    assert np.isfinite(weight.scales).all()
 
 
 @every_format
@@ -120,7 +131,8 @@ def test_zeros_give_zeros_and_finite_scales(format, value):
 def test_the_dtype_and_order_of_a_weight_do_not_matter(rng, format, dtype):
     transposed = rng.standard_normal((140, 130)).astype(dtype).T
     transposed.flags.writeable = False
-    clean = np.ascontiguousarray(transposed, FP32)
+    suits_scales_to_dtype = dtype == FP16 and formats.get(format).zero_points
+    clean = np.ascontiguousarray(transposed, FP16 if suits_scales_to_dtype else FP32)
     np.testing.assert_array_equal(rounded(format, transposed), rounded(format, clean))
 
 
@@ -154,7 +166,7 @@ def test_a_shape_past_the_limits_is_refused_at_once(format, shape, complaint):
 def test_memory_stays_near_the_size_of_the_result(format):
     weight = np.ones((2, 2048, 1024), BF16)
     tracemalloc.start()
-    formats.get(format).pack(*quantize(format, weight))
+    quantize(format, weight).pack()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1.25 * weight.nbytes

@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 from paddle_qgemm.compat.fastdeploy import wfp8afp8_gemm_sparse_idx_convert
-from paddle_qgemm.formats import block_fp8, fp8, mxfp4, sparse_fp8, w4a8
+from paddle_qgemm.formats import QuantizedWeight, block_fp8, fp8, mxfp4, sparse_fp8, w4a8
 from support.numbers import FP8, FP32, bits, random_values
 
 pytestmark = pytest.mark.host
@@ -119,3 +119,66 @@ def test_mxfp4_fragments(rng):
     channel = 128 * n_tile + 64 * slab + 16 * (quad // 8) + quad % 8 + 8 * h
     nibbles = padded[e, channel, 4 * k_tile + step] << 4 * (2 * step + h)
     np.testing.assert_array_equal(words[..., 2048:], nibbles.sum((-1, -2)).reshape(2, 2, 3, 64))
+
+
+def in_fragment_order(values):
+    """[2, 256, 384] -> [e, n tile, k tile, slab, thread, step, j, c, h]."""
+    e, n_tile, k_tile, slab, thread, step, j, c, h = np.indices(
+        (2, 2, 3, 2, 128, 8, 2, 2, 2), sparse=True
+    )
+    channel = 128 * n_tile + 64 * slab + 16 * (thread // 32) + 8 * h + thread % 32 // 4
+    k = 128 * k_tile + 16 * step + 8 * j + 2 * (thread % 4) + c
+    return values[e, channel, k].astype(np.uint32), j, c, h
+
+
+def by_quad(groups):
+    """[2, 200, groups] -> [e, n tile, k tile, slab, quad, group, h]."""
+    count = -(-groups.shape[-1] // 3)
+    padded = np.pad(groups, [(0, 0), (0, 56), (0, 3 * count - groups.shape[-1])])
+    e, n_tile, k_tile, slab, quad, group, h = np.indices((2, 2, 3, 2, 32, count, 2), sparse=True)
+    channel = 128 * n_tile + 64 * slab + 16 * (quad // 8) + 8 * h + quad % 8
+    return padded[e, channel, count * k_tile + group]
+
+
+def words_of_four_steps(fields):
+    """[..., thread, step, j, c, h] -> the bytes of words [slab, step / 4, thread, step % 4]."""
+    words = fields.sum((-1, -2, -3)).reshape(2, 2, 3, 2, 128, 2, 4).swapaxes(-2, -3)
+    return np.ascontiguousarray(words, "<u4").view(np.uint8).reshape(2, 2, 3, -1)
+
+
+@pytest.mark.parametrize(
+    "format, width, group",
+    [("w4a16", 4, 128), ("w4a16_g64", 4, 64), ("w4a16_g32", 4, 32), ("w8a16", 8, 128)],
+)
+def test_weight_only_integer_fragments(rng, format, width, group):
+    half, groups = 1 << width - 1, -(-370 // group)
+    values, zeros = (rng.integers(-half, half, (2, 200, k), np.int8) for k in (370, groups))
+    scales = rng.standard_normal(zeros.shape, FP32)
+    arrays = QuantizedWeight.of(format, values, scales, zeros).pack()
+
+    padded = np.pad(zeros.repeat(group, axis=-1), [(0, 0), (0, 56), (0, 0)]).astype(int)
+    padded[:, :200, :370] = values
+    u, j, c, h = in_fragment_order(padded + half)
+    z = by_quad(zeros.astype(int)) + half
+    if width == 4:
+        expected = words_of_four_steps(u << 16 * c + 8 * j + 4 * h), z[..., 0] | z[..., 1] << 4
+    else:
+        expected = u.reshape(2, 2, 3, 2, 128, 4, 16).swapaxes(-2, -3), z
+    data = np.concatenate([part.reshape(2, 2, 3, -1) for part in expected], axis=-1)
+    np.testing.assert_array_equal(arrays["data"], data)
+    np.testing.assert_array_equal(arrays["scale"], by_quad(scales).reshape(2, 2, 3, -1))
+
+
+def test_nvfp4_fragments(rng):
+    values = random_values(rng, "e2m1", (2, 200, 370))
+    scales = rng.integers(0, 0x7F, (2, 200, 24), np.uint8)
+    channels = rng.standard_normal((2, 200), FP32)
+    arrays = QuantizedWeight.of("nvfp4", values, scales.view(FP8), None, channels).pack()
+    np.testing.assert_array_equal(arrays["scale"], np.pad(channels, [(0, 0), (0, 56)]))
+
+    codes, j, c, h = in_fragment_order(np.pad(bits(values), [(0, 0), (0, 56), (0, 14)]))
+    r = 2 * j + h
+    fields = (codes & 7) << 16 * c + 3 * r | codes >> 3 << 16 * c + np.array([13, 12, 15, 14])[r]
+    np.testing.assert_array_equal(arrays["data"][..., :8192], words_of_four_steps(fields))
+    expected = by_quad(scales).reshape(2, 2, 3, 64, 4, 2, 2).swapaxes(-1, -2)
+    np.testing.assert_array_equal(arrays["data"][..., 8192:], expected.reshape(2, 2, 3, 1024))

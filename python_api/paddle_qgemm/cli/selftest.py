@@ -49,7 +49,7 @@ def check_matmul(format: str, grouping: str) -> None:
     )
     weight, w = upload(quantized), quantized.dequantize().reshape(-1, _N, _K).astype(np.float64)
     bias = rng.standard_normal(_N, np.float32)
-    rms_share = _FP32_RMS_SHARE if traits.sums_in_fp32 else _TENSOR_CORE_RMS_SHARE
+    rms_share = _TENSOR_CORE_RMS_SHARE if traits.has_fast_sum else _FP32_RMS_SHARE
 
     for sizes in _GROUP_SIZES:
         expert_of_row, groups = _groups(grouping, np.array(sizes))

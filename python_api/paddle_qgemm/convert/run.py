@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from .. import __version__, formats
+from ..formats.scales import concatenate
 from ..formats.tiling import row_chunks
 from ..sources.source import Source, open_source
 from ..storage.destination import Destination, open_destination
@@ -165,7 +166,7 @@ def _gather(
         progress(size * (index + 1) // count - size * index // count)
     joined = [
         {
-            key: np.concatenate([piece.pop(key) for piece in own]).reshape(spec.shape)
+            key: concatenate([piece.pop(key) for piece in own], spec)
             for key, spec in formats.get(target.format).layout(cut.shape).items()
         }
         for cut, own in zip(target.cuts, pieces, strict=True)

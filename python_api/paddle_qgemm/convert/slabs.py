@@ -122,7 +122,10 @@ def _quantize(run: Run, slab: Slab) -> tuple[QuantizedWeight, np.ndarray]:
 
     if isinstance(source, np.ndarray) or not format.holds(source.format):
         options = {} if keep is None else {"mask": keep}
-        return QuantizedWeight.quantize(format, original, **options), original
+        # A format may suit its scales to the source's own dtype.
+        is_float16 = isinstance(source, np.ndarray) and source.dtype == np.float16
+        floats = original.astype(np.float16) if is_float16 else original
+        return QuantizedWeight.quantize(format, floats, **options), original
     same = source.cut(wanted).to(format)
     if keep is not None:
         same = replace(same, values=(same.values.view(np.uint8) * keep).view(same.values.dtype))

@@ -55,7 +55,6 @@ FORMAT = Format(
     row_major=True,
     bytes_per_weight=1,
     x_granularity="block",
-    sums_in_fp32=True,
     packs_on_gpu=True,
     quantize=quantize,
     dequantize=dequantize,

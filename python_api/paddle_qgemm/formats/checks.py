@@ -74,8 +74,11 @@ def check_integers(name: str, array: np.ndarray, bits: int) -> None:
     """Refuse anything but a matrix of int8 whose numbers fit in `bits`."""
     check_shape(name, array.shape)
     check_array(name, array, ArraySpec(array.shape, ("int8",)))
-    low, high = -(1 << bits - 1), (1 << bits - 1) - 1
-    if bits < 8 and (array.min() < low or array.max() > high):
+    check_range(name, array, -(1 << bits - 1), (1 << bits - 1) - 1)
+
+
+def check_range(name: str, array: np.ndarray, low: int, high: int) -> None:
+    if int(array.min(initial=0)) < low or int(array.max(initial=0)) > high:
         position = np.unravel_index(((array < low) | (array > high)).argmax(), array.shape)
         raise ValueError(
             f"{name} must be from {low} to {high}; "
@@ -85,11 +88,6 @@ def check_integers(name: str, array: np.ndarray, bits: int) -> None:
 
 def check_scales(scales: np.ndarray, shape: Shape) -> None:
     check_array("scales", scales, ArraySpec(shape, ("float32",)))
-
-
-def fits_bfloat16(scales: np.ndarray) -> bool:
-    """Whether each of these float32 numbers is exactly a bfloat16."""
-    return not (scales.view(np.uint32) & 0xFFFF).any()
 
 
 def check_packed(arrays: Mapping[str, np.ndarray], layout: dict[str, ArraySpec]) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from . import e2m1, e4m3
 from .checks import check_packed, check_weight, finite_rows, first_position
-from .tiling import TILE, ArraySpec, Shape, from_tiles, in_groups, pad, row_chunks, tiles, to_tiles
+from .tiling import TILE, ArraySpec, Rows, Shape, bands, in_groups, pad, row_chunks, tiles
 from .traits import Format, Quantized, ScaleBlock
 
 GROUP = 16
@@ -16,23 +16,32 @@ _SCALE_BLOCK = ScaleBlock(1, GROUP)
 # to 6. Lower ones clip it, and the highest take it to 4, which has finer steps below it.
 _NEIGHBOURS = (0, -1, -2, 1, 3, 4, 5, 6)
 _LARGEST_SCALE = 256  # of the first candidates, which leaves room for the others below 448
+# Errors are measured in whole 128ths, whose squares add up exactly in any order, as on the GPU.
+_FINE = 128
+
+_VALUE_BYTES, _SCALE_BYTES = TILE * TILE // 2, TILE * TILE // GROUP
+# A band's values are [slab, warp, h, g, tile, step / 4, step % 4, j, q] in the weight, as pairs
+# along K, and [j, h, tile, slab, step / 4, warp, g, q, step % 4] on their way into words.
+_AXES = (2, 4, 2, 8, -1, 2, 4, 2, 4)
+_TO_FRAGMENT_ORDER = (7, 2, 4, 0, 5, 1, 3, 8, 6)
+_SIGN_BITS = (13, 12, 15, 14)  # by 2 j + h
 
 scale_shape = _SCALE_BLOCK.shape
 
 
 def choose_scales(groups: np.ndarray) -> np.ndarray:
     """Return the e4m3 scale of least squared error for each group, the last axis."""
-    magnitudes = np.abs(groups)
-    nearest = e4m3.encode(magnitudes.max(axis=-1) / 6).view(np.int8)
-    codes = (nearest[..., None] + np.array(_NEIGHBOURS)).clip(1, 0x7E).astype(np.uint8)
-    scales = e4m3.decode(codes)
+    magnitudes = np.abs(np.moveaxis(groups, -1, 0), order="C")  # NumPy is slow on short rows
+    nearest = e4m3.encode(magnitudes.max(axis=0) / 6).view(np.uint8)
+    scales = e4m3.decode(np.add.outer(_NEIGHBOURS, nearest).clip(1, 0x7E).astype(np.uint8))
     errors = np.empty_like(scales)
-    for index in range(len(_NEIGHBOURS)):
-        steps = magnitudes / scales[..., index, None]
+    for index, scale in enumerate(scales):
+        steps = np.rint(magnitudes * (_FINE / scale))
+        steps *= 1 / _FINE
         steps -= e2m1.round_magnitudes(steps)
-        errors[..., index] = np.einsum("...k,...k->...", steps, steps)
+        errors[index] = np.einsum("k...,k...->...", steps, steps)
     errors *= np.square(scales)
-    return np.take_along_axis(scales, errors.argmin(axis=-1)[..., None], axis=-1)[..., 0]
+    return np.take_along_axis(scales, errors.argmin(axis=0)[None], 0)[0]
 
 
 def quantize(weight: np.ndarray) -> Quantized:
@@ -62,11 +71,10 @@ def dequantize(values: np.ndarray, scales: np.ndarray, global_scales: np.ndarray
 
 
 def layout(shape: Shape) -> dict[str, ArraySpec]:
-    grid = (*shape[:-2], tiles(shape[-2]), tiles(shape[-1]), TILE)
+    *experts, n, k = shape
     return {
-        "data": ArraySpec((*grid, TILE), ("uint8",)),
-        "meta": ArraySpec((*grid, TILE // GROUP), ("uint8",)),
-        "scale": ArraySpec((*shape[:-2], tiles(shape[-2]) * TILE), ("float32",)),
+        "data": ArraySpec((*experts, tiles(n), tiles(k), _VALUE_BYTES + _SCALE_BYTES), ("uint8",)),
+        "scale": ArraySpec((*experts, tiles(n) * TILE), ("float32",)),
     }
 
 
@@ -74,33 +82,57 @@ def pack(
     values: np.ndarray, scales: np.ndarray, global_scales: np.ndarray
 ) -> dict[str, np.ndarray]:
     e2m1.check(values)
-    return {
-        "data": to_tiles(values.view(np.uint8), TILE),
-        "meta": to_tiles(_scale_codes(scales), TILE // GROUP),
-        "scale": pad(global_scales, tiles(values.shape[-2]) * TILE),
-    }
+    data = np.empty(layout(values.shape)["data"].shape, np.uint8)
+    k = data.shape[-2] * TILE
+    for band, rows in bands(values.shape):
+        codes = pad(values[rows].view(np.uint8), TILE, k)
+        stored = pad(_scale_codes(scales, rows), TILE, k // GROUP)
+        if stored.max() > 0x7F:  # the kernel takes no negative scale, so the values get its sign
+            codes = codes ^ (stored >> 4 & 8).repeat(GROUP, axis=1)
+        data[band][:, :_VALUE_BYTES] = _pack_values(codes)
+        by_quad = (stored & 0x7F).reshape(8, 2, 8, -1, 4, 2).transpose(3, 0, 2, 4, 1, 5)
+        data[band][:, _VALUE_BYTES:] = by_quad.reshape(-1, _SCALE_BYTES)
+    return {"data": data, "scale": pad(global_scales, data.shape[-3] * TILE)}
 
 
-def _scale_codes(scales: np.ndarray) -> np.ndarray:
-    codes = np.empty(scales.shape, np.uint8)
-    for rows in row_chunks(scales.shape):
-        codes[rows] = e4m3.encode(scales[rows]).view(np.uint8)
-        if (wrong := e4m3.decode(codes[rows]) != scales[rows]).any():
-            position = first_position(wrong, rows)
-            raise ValueError(
-                f"scales must be finite e4m3 numbers; got {scales[tuple(position)]} at {position}"
-            )
-    return codes
+def _scale_codes(scales: np.ndarray, rows: Rows) -> np.ndarray:
+    codes = e4m3.encode(scales[rows])
+    if (wrong := e4m3.decode(codes) != scales[rows]).any():
+        position = first_position(wrong, rows)
+        raise ValueError(
+            f"scales must be finite e4m3 numbers; got {scales[tuple(position)]} at {position}"
+        )
+    return codes.view(np.uint8)
+
+
+def _pack_values(codes: np.ndarray) -> np.ndarray:
+    pairs = codes.view(np.uint16).reshape(_AXES).transpose(_TO_FRAGMENT_ORDER)
+    registers = np.ascontiguousarray(pairs).view(np.uint8).reshape(4, -1).astype(np.uint16)
+    halves = np.zeros_like(registers[0])
+    for index, own in enumerate(registers):
+        halves |= (own & 7) << 3 * index | (own & 8) << _SIGN_BITS[index] - 3
+    return halves.view(np.uint8).reshape(-1, _VALUE_BYTES)
+
+
+def _unpack_values(data: np.ndarray) -> np.ndarray:
+    halves = np.ascontiguousarray(data).view(np.uint16)
+    codes = [
+        halves >> 3 * index & 7 | halves >> bit - 3 & 8 for index, bit in enumerate(_SIGN_BITS)
+    ]
+    pairs = np.array(codes, np.uint8).view(np.uint16)
+    pairs = pairs.reshape([_AXES[axis] for axis in _TO_FRAGMENT_ORDER])
+    return pairs.transpose(np.argsort(_TO_FRAGMENT_ORDER)).reshape(TILE, -1).view(e2m1.DTYPE)
 
 
 def unpack(arrays: Mapping[str, np.ndarray], shape: Shape) -> Quantized:
     check_packed(arrays, layout(shape))
-    scales = e4m3.decode(from_tiles(arrays["meta"], scale_shape(shape)))
-    return (
-        from_tiles(arrays["data"], shape).view(e2m1.DTYPE),
-        scales,
-        arrays["scale"][..., : shape[-2]],
-    )
+    values, scales = np.empty(shape, e2m1.DTYPE), np.empty(scale_shape(shape), np.float32)
+    for band, rows in bands(shape):
+        data, (n, k) = arrays["data"][band], values[rows].shape
+        values[rows] = _unpack_values(data[:, :_VALUE_BYTES])[:n, :k]
+        codes = data[:, _VALUE_BYTES:].reshape(-1, 8, 8, 4, 2, 2).transpose(1, 4, 2, 0, 3, 5)
+        scales[rows] = e4m3.decode(codes.reshape(TILE, -1))[:n, : scales.shape[-1]]
+    return values, scales, arrays["scale"][..., : shape[-2]]
 
 
 FORMAT = Format(
@@ -111,7 +143,6 @@ FORMAT = Format(
     bytes_per_weight=1 / 2 + 1 / GROUP,
     x_granularity=None,
     needs_x_scale=False,
-    sums_in_fp32=True,
     quantize=quantize,
     dequantize=dequantize,
     layout=layout,

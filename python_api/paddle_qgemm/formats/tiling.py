@@ -38,24 +38,18 @@ def pad(array: np.ndarray, *sizes: int) -> np.ndarray:
     return padded
 
 
+def pad_groups(values: np.ndarray, zeros: np.ndarray, group: int, n: int, k: int) -> np.ndarray:
+    """Pad values that have zero points. In their last group, zero is that group's zero point."""
+    *_, rows, columns = values.shape
+    padded = pad(values, n, k)
+    if k > columns:
+        padded[..., :rows, columns : round_up(columns, group)] = zeros[..., -1:]
+    return padded
+
+
 def in_groups(rows: np.ndarray, size: int) -> np.ndarray:
     """[rows, K] -> [rows, groups, size], with the last group filled up with zeros."""
     return pad(rows, round_up(rows.shape[-1], size)).reshape(len(rows), -1, size)
-
-
-def to_tiles(array: np.ndarray, width: int) -> np.ndarray:
-    """[..., N, columns] -> [..., T(N), tiles, 128, width], filled up with zeros."""
-    *experts, n, columns = array.shape
-    padded = pad(array, round_up(n, TILE), round_up(columns, width))
-    return np.ascontiguousarray(
-        padded.reshape(*experts, tiles(n), TILE, -1, width).swapaxes(-2, -3)
-    )
-
-
-def from_tiles(tiled: np.ndarray, shape: Shape) -> np.ndarray:
-    """The inverse of `to_tiles`, given the array's shape."""
-    *experts, n, columns = shape
-    return tiled.swapaxes(-2, -3).reshape(*experts, round_up(n, TILE), -1)[..., :n, :columns]
 
 
 def row_chunks(shape: Shape) -> Iterator[Rows]:

@@ -56,8 +56,8 @@ class Format:
         x_granularity: what shares a scale in the activations. "token" also allows one for all.
             None means that they stay in 16 bits.
         needs_x_scale: whether unscaled activations are refused.
-        sums_in_fp32: whether the sum always moves from the tensor core to FP32 every 128 of K.
-        can_promote: whether `promote=True`, which asks for such a sum, is accepted.
+        has_fast_sum: whether the sum can stay in the FP8 tensor core, which is less accurate.
+        can_promote: whether `promote=True`, which asks for an accurate sum, is accepted.
         packs_on_gpu: whether gpu_kernels/pack/ makes it too. If not, a GPU tensor goes to the host.
         quantize: rounds a floating-point weight to values and scales.
         dequantize: turns values and scales into a float32 weight.
@@ -79,7 +79,7 @@ class Format:
     bytes_per_weight: float
     x_granularity: Literal["token", "block"] | None = "token"
     needs_x_scale: bool = True
-    sums_in_fp32: bool
+    has_fast_sum: bool = False
     can_promote: bool = True
     packs_on_gpu: bool = False
     quantize: Callable[..., Quantized]

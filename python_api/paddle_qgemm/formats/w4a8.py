@@ -11,13 +11,14 @@ from .checks import (
     check_scales,
     check_weight,
     finite_rows,
-    fits_bfloat16,
 )
 from .e4m3 import MIN_AMAX
+from .scales import narrowest
 from .tiling import TILE, ArraySpec, Shape, bands, in_groups, pad, row_chunks, tiles
 from .traits import PER_GROUP, Format
 
 MIN, MAX = -8, 7
+_SCALE_DTYPES = ("bfloat16", "float32")
 
 # How many steps from zero a group's largest magnitude may lie. Past 8.5 it is clipped, which buys
 # the other weights a finer step. 7 and 8 recover weights that lie on an int4 grid already.
@@ -82,7 +83,7 @@ def layout(shape: Shape) -> dict[str, ArraySpec]:
     grid = (*experts, tiles(n), tiles(k))
     return {
         "data": ArraySpec((*grid, TILE * TILE // 2), ("uint8",)),
-        "scale": ArraySpec((*grid, TILE), ("bfloat16", "float32")),
+        "scale": ArraySpec((*grid, TILE), _SCALE_DTYPES),
     }
 
 
@@ -102,8 +103,7 @@ def pack(values: np.ndarray, scales: np.ndarray) -> dict[str, np.ndarray]:
 def _pack_scales(scales: np.ndarray) -> np.ndarray:
     *experts, n, groups = scales.shape
     tiled = pad(scales, tiles(n) * TILE, groups).reshape(*experts, -1, TILE, groups)
-    dtype = ml_dtypes.bfloat16 if fits_bfloat16(tiled) else np.float32
-    return np.ascontiguousarray(tiled.swapaxes(-1, -2), dtype)
+    return narrowest(tiled.swapaxes(-1, -2), _SCALE_DTYPES)
 
 
 def unpack(arrays: Mapping[str, np.ndarray], shape: Shape) -> tuple[np.ndarray, np.ndarray]:
@@ -125,7 +125,6 @@ FORMAT = Format(
     value_type="int4",
     scale_block=PER_GROUP,
     bytes_per_weight=1 / 2 + 2 / TILE,  # a nibble, and its share of a bfloat16 scale
-    sums_in_fp32=True,
     packs_on_gpu=True,
     quantize=quantize,
     dequantize=dequantize,

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .checks import FLOAT_DTYPES, check_array, check_shape
+from .checks import check_array, check_shape
+from .scales import concatenate
 from .table import get
-from .tiling import TILE, ArraySpec, Rows, Shape, pad, tiles
+from .tiling import TILE, ArraySpec, Rows, Shape, pad, pad_groups, tiles
 from .traits import Format, ScaleBlock
 
 
@@ -168,14 +169,12 @@ class QuantizedWeight:
         """Fill it up to [..., n, k] with weights of zero."""
         if self.shape[-2:] == (n, k):
             return self
-        values, blocks = pad(self.values, n, k), self.format.scale_shape((n, k))
-        if self.zeros is not None:  # what is added to the last group is zero only at its zero point
-            *_, rows, columns = self.shape
-            end = self.zeros.shape[-1] * (self.format.group_size or k)
-            values[..., :rows, columns:end] = self.zeros[..., -1:]
+        blocks, group = self.format.scale_shape((n, k)), self.format.group_size or k
         return QuantizedWeight(
             self.format,
-            values,
+            pad(self.values, n, k)
+            if self.zeros is None
+            else pad_groups(self.values, self.zeros, group, n, k),
             pad(self.scales, *blocks),
             None if self.zeros is None else pad(self.zeros, *blocks),
             None if self.global_scales is None else pad(self.global_scales, n),
@@ -196,10 +195,7 @@ def check_joinable(format: Format, shapes: Sequence[Shape]) -> None:
 
 def per_channel(scales: np.ndarray | float, channels: Shape) -> np.ndarray:
     """Spread a scale of a whole weight, or one for each expert, over `channels`, [N] or [E, N]."""
-    array, experts = np.asarray(scales), channels[:-1]
-    if array.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"scales must be floating point; got {array.dtype}")
-    array = array.astype(np.float32, copy=False)
+    array, experts = np.asarray(scales).astype(np.float32, copy=False), channels[:-1]
     if array.shape == (*channels, 1):
         return array[..., 0]
     if array.size == 1:
@@ -237,7 +233,8 @@ def join_packed(
     check_joinable(format, shapes)
     if not format.joins_packed(shapes):
         return QuantizedWeight.join([QuantizedWeight.unpack(format, *p) for p in parts]).pack()
-    return {key: np.concatenate([own[key] for own in arrays]) for key in arrays[0]}
+    layout = format.layout((sum(shape[0] for shape in shapes), shapes[0][1]))
+    return {key: concatenate([own[key] for own in arrays], spec) for key, spec in layout.items()}
 
 
 def _record(format: Format | str) -> Format:

@@ -11,7 +11,8 @@ import paddle
 from paddle import Tensor
 
 from ..formats import Format
-from ..formats.checks import FLOAT_NAMES, check_shape, finite_rows, fits_bfloat16
+from ..formats.checks import FLOAT_NAMES, check_shape, finite_rows
+from ..formats.scales import fits
 from ..formats.sparse_fp8 import check_pruning
 from ..formats.tiling import Shape, row_chunks
 from . import devices, native
@@ -73,7 +74,7 @@ def pack_weight(weight: Any, format: Format, prune: str | None, mask: Any) -> Pa
 def pack_values(values: Any, scales: np.ndarray, format: Format) -> PackedWeight:
     """`scales` are float32, and of the format's shape."""
     shape, on_device = tuple(values.shape), to_paddle(scales, values.place)
-    bf16_scales = "bfloat16" in format.layout(shape)["scale"].dtypes and fits_bfloat16(scales)
+    bf16_scales = "bfloat16" in format.layout(shape)["scale"].dtypes and fits(scales, "bfloat16")
     if packed := _run(values, shape, format, on_device, None, False, bf16_scales):
         return packed
     format.pack(to_numpy(values), scales)

@@ -7,9 +7,11 @@ import paddle
 from .. import formats
 from ..formats import QuantizedWeight
 from ..formats.checks import check_shape
+from ..formats.scales import concatenate
+from ..formats.tiling import Shape
 from ..formats.weight import check_joinable
 from .packing import download, upload
-from .tensors import as_bytes
+from .tensors import as_bytes, to_numpy, to_paddle
 from .weight import PackedWeight
 
 
@@ -28,9 +30,7 @@ def join_weights(weights: Iterable[PackedWeight]) -> PackedWeight:
     check_shape("the joined weight", shape)
 
     if traits.joins_packed(shapes):
-        keys = parts[0].tensors
-        tensors = {key: _concat([part.tensors[key] for part in parts], axis) for key in keys}
-        return PackedWeight(traits.name, shape, tensors)
+        return _concat(parts, shape, axis)
     joined = QuantizedWeight.join([download(part) for part in parts])
     return upload(joined, parts[0].tensors["data"].place)
 
@@ -43,11 +43,7 @@ def stack_experts(weights: Iterable[PackedWeight]) -> PackedWeight:
         raise ValueError(f"weights must all have one shape [N, K]; got {_shapes(parts)}")
     shape = (len(parts), *first.shape)
     check_shape("the stacked weight", shape)
-    tensors = {
-        key: _concat([part.tensors[key] for part in parts], 0, [len(parts), *tensor.shape[:-1]])
-        for key, tensor in first.tensors.items()
-    }
-    return PackedWeight(first.format, shape, tensors)
+    return _concat(parts, shape, 0)
 
 
 def _checked(weights: Iterable[PackedWeight]) -> list[PackedWeight]:
@@ -70,11 +66,14 @@ def _shapes(parts: list[PackedWeight]) -> str:
     return ", ".join(dict.fromkeys(str(list(part.shape)) for part in parts))
 
 
-def _concat(
-    tensors: list[paddle.Tensor], axis: int, rows: list[int] | None = None
-) -> paddle.Tensor:
-    """Concatenate as bytes, as Paddle lacks FP8 kernels. `rows` gives all axes but the last."""
-    if len({tensor.dtype for tensor in tensors}) > 1:  # w4a8's scales: float32 holds either kind
-        tensors = [tensor.astype("float32") for tensor in tensors]
-    joined = paddle.concat([as_bytes(tensor) for tensor in tensors], axis)
-    return (joined if rows is None else joined.reshape([*rows, -1])).view(tensors[0].dtype)
+def _concat(parts: list[PackedWeight], shape: Shape, axis: int) -> PackedWeight:
+    format, joined = parts[0].format, {}
+    for key, spec in formats.get(format).layout(shape).items():
+        tensors = [part.tensors[key] for part in parts]
+        if len({tensor.dtype for tensor in tensors}) > 1:
+            scales = concatenate([to_numpy(tensor) for tensor in tensors], spec, axis)
+            joined[key] = to_paddle(scales, tensors[0].place)
+        else:  # as bytes, since Paddle lacks FP8 kernels
+            raw = paddle.concat([as_bytes(tensor) for tensor in tensors], axis)
+            joined[key] = raw.reshape([*spec.shape[:-1], -1]).view(tensors[0].dtype)
+    return PackedWeight(format, shape, joined)
