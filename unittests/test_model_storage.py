@@ -352,10 +352,14 @@ def test_the_config_and_the_methods_are_saved_with_a_model(tmp_path):
         pq.save_model(model, tmp_path / "other")
 
 
-def test_a_plain_tensor_with_no_place_is_a_warning(tmp_path):
+def test_a_plain_tensor_with_no_place_is_an_error_unless_it_is_excluded(tmp_path):
     tensors = as_hugging_face(Toy()) | {"rotary.inv_freq": np.ones(4, np.float32)}
-    with pytest.warns(UserWarning, match="no place for rotary.inv_freq"):
-        pq.load_model(Toy(), converted(tmp_path, tensors, "fp8"))
+    model, folder = Toy(), converted(tmp_path, tensors, "fp8")
+    with pytest.raises(ValueError, match=r"no place for rotary\.inv_freq"):
+        pq.load_model(model, folder)
+    assert not any(isinstance(layer, pq.QuantLinear) for layer in model.sublayers())
+    pq.load_model(model, folder, exclude="inv_freq")
+    assert any(isinstance(layer, pq.QuantLinear) for layer in model.sublayers())
 
 
 def test_calls_in_the_wrong_order_and_sharded_checkpoints_are_refused(tmp_path):
@@ -365,6 +369,3 @@ def test_calls_in_the_wrong_order_and_sharded_checkpoints_are_refused(tmp_path):
         pq.load_model(model, sharded)
     with pytest.raises(ValueError, match="call quantize_model first"):
         pq.save_model(model, tmp_path / "saved")
-    pq.quantize_model(model, "fp8")
-    with pytest.raises(ValueError, match="quantized already"):
-        pq.load_model(model, sharded)

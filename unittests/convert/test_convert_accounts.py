@@ -155,14 +155,8 @@ def test_a_listed_layer_that_is_quantized_after_all_is_named(tmp_path, rng):
     ("config", "words"),
     [
         ({"hidden_act": "silu", "num_experts": 3, "num_hidden_layers": 1}, []),
-        ({"swiglu_limit": 10.0}, ["swiglu_limit", "QuantMoE(..., limit=10.0)"]),
-        ({"swiglu_limits": [0, 7]}, ["swiglu_limits", "its own limit="]),
-        (
-            {"swiglu_alpha": 1.702, "hidden_act": "silu"},
-            ["swiglu_alpha", "activation='swiglu_oai'"],
-        ),
-        ({"text_config": {"hidden_activation": "gelu_pytorch_tanh"}}, ["activation='geglu_tanh'"]),
-        ({"hidden_act": "relu2"}, ["hidden_act 'relu2'", "cannot compute"]),
+        ({"swiglu_limit": 10.0}, []),
+        ({"hidden_act": "relu2"}, ["hidden_act is 'relu2'", "will refuse"]),
         ({"hidden_size": 192}, ["hidden_size 192", "norms have 160"]),
     ],
 )
@@ -172,13 +166,6 @@ def test_what_the_config_calls_for_is_named(tmp_path, rng, config, words):
         write_source(tmp_path / "s", tensors, sizes | config), tmp_path / "o", *TO_FP8
     )
     assert len(said.splitlines()) == bool(words) and all(word in said for word in words), said
-
-
-def test_experts_biases_are_named(tmp_path, rng):
-    tensors, config = moe_model(rng)
-    tensors |= {f"{EXPERTS}.{e}.down_proj.bias": normal(rng, 160) for e in range(3)}
-    said = warnings_of(write_source(tmp_path / "s", tensors, config), tmp_path / "o", *TO_FP8)
-    assert "down_bias" in said
 
 
 @pytest.mark.parametrize(

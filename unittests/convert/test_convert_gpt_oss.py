@@ -4,7 +4,7 @@ data/gpt_oss is a seeded random model under the released files' names. gpt_oss_o
 holds what transformers 5.27.1 computes from it in float32: its block's `y`, and its `logits`.
 """
 
-import warnings
+from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -33,9 +33,10 @@ from safetensors.numpy import load_file
 import paddle_qgemm as pq
 from paddle_qgemm import formats
 from paddle_qgemm.convert import slabs
+from paddle_qgemm.storage.formula import Formula
 
 MXFP4 = "--format", "mxfp4"
-OPTIONS = {"activation": "swiglu_oai", "limit": 7.0}
+FORMULA = Formula("swiglu_oai", 7.0, ("gate_up", "down"))
 # Rounding the tokens and the activation to FP8 costs about 2.7% each.
 TOLERANCE = 0.06
 
@@ -86,9 +87,8 @@ def loaded_block(folder, experts):
         layer[name] = nn.LayerDict()
         layer = layer[name]
     layer["experts"] = experts
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "model has no place")  # for the rest of the model
-        pq.load_model(model, folder)
+    rest = pq.load(folder)
+    pq.load_model(model, folder, exclude=[n for n in (*rest, *rest.tensors) if EXPERTS not in n])
     return layer["experts"]
 
 
@@ -97,8 +97,7 @@ def test_a_loaded_block_follows_its_formulas(tmp_path, rng, format):
     tensors, config, dense = gpt_oss_parts(rng)
     source = write_source(tmp_path / "source", tensors, config)
     options = [] if format == "mxfp4" else ["--requantize"]
-    said = warnings_of(source, tmp_path / "out", "--format", format, *options)
-    assert "activation='swiglu_oai', limit=7.0" in said and f"{DOWN}.bias" in said
+    assert not warnings_of(source, tmp_path / "out", "--format", format, *options)
     if options:
         halves = [rounded(dense[GATE_UP][:, parity::2], format) for parity in (0, 1)]
         dense = {
@@ -108,6 +107,8 @@ def test_a_loaded_block_follows_its_formulas(tmp_path, rng, format):
     inputs = routed_tokens(rng)
     y = call(loaded_block(tmp_path / "out", Experts()), *inputs)
     assert error(y, formulas(*inputs, tensors, dense)) < TOLERANCE
+    loaded = pq.load(tmp_path / "out", include=[GATE_UP, DOWN])
+    np.testing.assert_array_equal(call(pq.QuantMoE(loaded[GATE_UP], loaded[DOWN]), *inputs), y)
 
     # The tolerance is far below what any mistake would cost.
     assert error(y, formulas(*inputs, tensors, dense, limit=np.inf)) > 2 * TOLERANCE
@@ -143,9 +144,11 @@ def test_the_ranks_blocks_add_up(tmp_path, rng):
             gate_up_bias=paddle.to_tensor(gate_up_bias[held]),
             down_bias=None if rank % 2 else paddle.to_tensor(down_bias[list(shard.experts)]),
             first_expert=shard.experts.start,
-            **OPTIONS,
         )
-        total += call(block, *inputs)
+        y = call(block, *inputs)
+        unaided = pq.QuantMoE(own[GATE_UP], own[DOWN], first_expert=shard.experts.start)
+        np.testing.assert_array_equal(call(unaided, *inputs), y)
+        total += y
     assert error(total, formulas(*inputs, tensors, dense)) < TOLERANCE
 
 
@@ -189,7 +192,7 @@ def test_experts_that_were_left_out_are_parted_when_they_are_packed(tmp_path, rn
     weights, entries, copies = read(tmp_path / "second")
     np.testing.assert_array_equal(weights[GATE_UP], gate_first(dense[GATE_UP]))
     np.testing.assert_array_equal(copies[f"{GATE_UP}.bias"], gate_first(tensors[f"{GATE_UP}_bias"]))
-    assert (entries[GATE_UP].options, entries[DOWN].options) == (OPTIONS, None)
+    assert entries[GATE_UP].formula == entries[DOWN].formula == FORMULA
 
 
 @pytest.mark.host
@@ -198,24 +201,41 @@ def test_with_no_config_only_its_mxfp4_shows_the_model(tmp_path, rng):
     convert(write_source(tmp_path / "mxfp4", tensors), tmp_path / "out", *MXFP4)
     weights, entries, _ = read(tmp_path / "out")
     np.testing.assert_array_equal(weights[GATE_UP], gate_first(dense[GATE_UP]))
-    assert entries[GATE_UP].options == OPTIONS
+    assert entries[GATE_UP].formula == FORMULA
     source = write_source(tmp_path / "bf16", in_bfloat16(tensors, config, dense)[0])
-    assert "taken to be gate first" in warnings_of(source, tmp_path / "unsure", *MXFP4)
+    assert "named as in gpt-oss" in refusal("convert", source, tmp_path / "unsure", *MXFP4)
 
 
 @pytest.mark.host
 @pytest.mark.parametrize(
-    ("config", "options", "words"),
+    ("names", "is_known"),
     [
-        ({"swiglu_limit": 5, "swiglu_alpha": 1.702}, OPTIONS | {"limit": 5}, "limit=5.0"),
-        ({"swiglu_alpha": 2}, None, "cannot compute"),
+        ({"model_type": "gpt_oss_puzzle"}, True),
+        ({"model_type": "other", "architectures": ["GptOssForCausalLM"]}, True),
+        ({"model_type": None, "architectures": ["GptOssForCausalLM"]}, True),
+        ({"model_type": "other", "swiglu_limit": 7.0}, False),
+        ({"model_type": None}, False),
     ],
 )
-def test_the_activation_follows_the_config(tmp_path, rng, config, options, words):
+def test_under_another_name_it_is_parted_or_refused(tmp_path, rng, names, is_known):
+    tensors, config, dense = gpt_oss_parts(rng)
+    tensors, config = in_bfloat16(tensors, config, dense)
+    source = write_source(tmp_path / "source", tensors, config | {"architectures": None} | names)
+    if not is_known:
+        assert "interleaves gate and up" in refusal("convert", source, tmp_path / "out", *MXFP4)
+        return
+    convert(source, tmp_path / "out", *MXFP4)
+    weights, entries, _ = read(tmp_path / "out")
+    np.testing.assert_array_equal(weights[GATE_UP], rounded(gate_first(dense[GATE_UP]), "mxfp4"))
+    assert entries[GATE_UP].formula == FORMULA
+
+
+@pytest.mark.host
+def test_its_config_may_change_the_limit(tmp_path, rng):
     tensors, usual, _ = gpt_oss_parts(rng)
-    source = write_source(tmp_path / "source", tensors, usual | config)
-    assert words in warnings_of(source, tmp_path / "out", *MXFP4)
-    assert read(tmp_path / "out")[1][GATE_UP].options == options
+    source = write_source(tmp_path / "source", tensors, usual | {"swiglu_limit": 5})
+    convert(source, tmp_path / "out", *MXFP4)
+    assert read(tmp_path / "out")[1][GATE_UP].formula == replace(FORMULA, limit=5)
 
 
 @pytest.mark.host

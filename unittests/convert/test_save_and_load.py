@@ -97,13 +97,15 @@ def test_what_is_saved_is_loaded(tmp_path, rng, monkeypatch, part_bytes):
 
 
 def test_a_loaded_rank_is_saved_with_its_tensors_and_ranges(stored_copy):
-    loaded = pq.load(stored_copy, rank=3)
+    loaded, own = pq.load(stored_copy, rank=3), stored_copy / "rank"
     before = contents(stored_copy)
     with pytest.raises(FileExistsError, match="force=True"):
         pq.save(loaded, stored_copy)
+    with pytest.raises(ValueError, match="holds 4 ranks"):
+        pq.save(loaded, stored_copy, force=True)
     assert contents(stored_copy) == before
-    pq.save(loaded, stored_copy, force=True)
-    again = pq.load(stored_copy)
+    pq.save(loaded, own)
+    again = pq.load(own)
     assert_same_weights(dequantized(again), dequantized(loaded))
     assert (again.shards, again.sources, again.layout) == (loaded.shards, loaded.sources, "nk")
     assert again.tensors.keys() == loaded.tensors.keys()

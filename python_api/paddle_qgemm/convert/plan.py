@@ -3,10 +3,10 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .. import formats
-from ..sources import experts, gpt_oss
+from ..sources import experts
 from ..sources.arrangement import Arrangement
 from ..sources.identity import Identity
 from ..sources.orientation import is_table
@@ -96,9 +96,6 @@ def make_plan(source: Source, options: Options) -> Plan:
     targets = list(
         make_targets(groups, stacks, identities, chosen, options.prune, Ranks(*parallel))
     )
-    if gpt_oss.is_gpt_oss(source):
-        activation = gpt_oss.activation(parts.text.config)
-        targets = [replace(target, activation=activation) for target in targets]
 
     # Every tensor of the source is now part of a target, or among these.
     kept = [(member, why) for n, why in left.items() for expert in groups[n] for member in expert]

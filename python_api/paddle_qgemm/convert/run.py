@@ -85,7 +85,7 @@ def check_apart(source: Source, folder: Path) -> None:
 def _fingerprint(plan: Plan) -> str:
     """Finished files are reused only for the same source files, options and program."""
     stamps = sorted((path.resolve(), stamp) for path, stamp in plan.source.stamps().items())
-    targets = [(t.name, t.format, t.prune, t.cuts) for t in plan.targets]
+    targets = [(t.name, t.format, t.prune, t.cuts, t.formula) for t in plan.targets]
     facts = __version__, stamps, targets, plan.options.layout, plan.options.qkv_order, plan.manifest
     text = repr(facts)
     if calibration := plan.options.calibration:
@@ -146,6 +146,7 @@ def _entry(target: Target, cut: Cut, measured: float, rounded: int) -> Entry:
         output_error,
         refused_error,
         rounded,
+        target.formula,
     )
 
 

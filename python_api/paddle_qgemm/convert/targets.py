@@ -9,6 +9,7 @@ from .. import formats
 from ..sources.experts import Stack
 from ..sources.identity import Identity
 from ..sources.weight import Weight
+from ..storage.formula import Formula
 from ..storage.names import parent_of, role_of
 from .choice import repacks
 from .model.blocks import Block, Uncut
@@ -36,7 +37,6 @@ class Target:
     why_whole: str | None  # if tensor parallelism was asked for, and its block could not be cut
     solved: Solved | None = None
     refused_error: float | None = None  # the output error for which it stays in FP8
-    activation: dict[str, Any] | None = None  # `QuantMoE`'s keywords, if the model's are known
 
     @property
     def name(self) -> str:
@@ -72,11 +72,13 @@ class Target:
 
     @property
     def options(self) -> dict[str, Any] | None:
-        """What its entry says of the `QuantMoE` whose gate_up it is."""
-        if entry := self.stack.members[0].entry:
-            return entry.options
-        is_gate_up = len(self.stack.shape) == 3 and role_of(self.name) == "gate_up"
-        return self.activation if is_gate_up else None
+        """The keywords of the layer whose weight it was, if `save_model` wrote its source."""
+        entry = self.stack.members[0].entry
+        return entry.options if entry else None
+
+    @property
+    def formula(self) -> Formula | None:
+        return self.stack.formula
 
     @property
     def sources(self) -> tuple[str, ...]:

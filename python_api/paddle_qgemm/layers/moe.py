@@ -1,23 +1,30 @@
 """A mixture of gated experts, from routing to the weighted sum."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import paddle
 from paddle import nn
 
+from .. import formats
 from ..formats.checks import MAX_EXPERTS
 from ..formats.tiling import ALIGNMENT, round_up
 from ..operators import gemm, moe
 from ..operators.arguments import DYNAMIC, integer, shape_of
 from ..operators.static import untranslated
 from ..operators.weight import PackedWeight
-from .packed import PackedLayer, checked_bias, weight_shape
+from ..storage.formula import ROLES, Formula
+from . import migration
+from .formula import RECORDED, Recorded, bias_of, settle
+from .packed import PackedLayer, checked_bias, empty_weight, placeholder, weight_shape
 
 
 class QuantMoE(nn.Layer):
     """Sums `topk_weights[t, j] * expert(x[t])` over the experts `topk_ids[t, j]` that it holds.
 
     An expert is `down(activation(gate(x), up(x)))`. Any other id, such as -1, adds nothing.
+    Loaded weights bring their model's activation, limit and biases, and an argument overrides only
+    what it names. With neither, the experts are plain SwiGLU.
 
     Args:
         gate_up: [E, 2 I, H], gate first.
@@ -26,10 +33,15 @@ class QuantMoE(nn.Layer):
         activation: "swiglu" is `silu(g) * u`, gpt-oss's "swiglu_oai" is
             `g * sigmoid(1.702 g) * (u + 1)`, and "geglu_tanh" is `gelu(g) * u` in the tanh form.
         limit: clamps the gate from above, and up on both sides, before the activation.
+        routing: "plain" asks for the sum above, for a model whose routing does more than that.
         first_expert: the id of the first of these E experts.
         total_experts: how many the router chooses among. It guides the choice of kernels.
         promote, batch_invariant: as for `matmul`.
         max_sms: the first value of the attribute of that name.
+
+    Attributes:
+        formula: what it computes.
+        overrides: those of `activation`, `limit` and `routing` that it was given.
     """
 
     _max_sms: int | None
@@ -40,10 +52,11 @@ class QuantMoE(nn.Layer):
         gate_up: PackedWeight,
         down: PackedWeight,
         *,
-        gate_up_bias: paddle.Tensor | None = None,
-        down_bias: paddle.Tensor | None = None,
-        activation: str = "swiglu",
-        limit: float | None = None,
+        gate_up_bias: paddle.Tensor | Recorded | None = RECORDED,
+        down_bias: paddle.Tensor | Recorded | None = RECORDED,
+        activation: str | Recorded = RECORDED,
+        limit: float | Recorded | None = RECORDED,
+        routing: Literal["plain"] | Recorded = RECORDED,
         first_expert: int = 0,
         total_experts: int | None = None,
         promote: bool = False,
@@ -66,27 +79,107 @@ class QuantMoE(nn.Layer):
         if total < end:
             raise ValueError(f"total_experts must be at least {end}; got {total_experts}")
 
-        gate_up_bias = checked_bias("gate_up_bias", gate_up_bias, experts, 2 * inner)
-        down_bias = checked_bias("down_bias", down_bias, experts, hidden)
-        self.gate_up = PackedLayer(gate_up, gate_up_bias, promote)
-        self.down = PackedLayer(down, down_bias, promote)
-        # The keywords that decide what is computed, and those that decide only how.
-        self._computation = {
-            **moe.activation_options(activation, limit),
-            "first_expert": first,
-            "total_experts": min(total, gemm.INT32_MAX),
+        given = {"activation": activation, "limit": limit, "routing": routing}
+        self.overrides = {key: value for key, value in given.items() if value is not RECORDED}
+        recorded = gate_up.formula, down.formula
+        biases = {
+            "gate_up": bias_of("gate_up", gate_up, gate_up_bias, recorded),
+            "down": bias_of("down", down, down_bias, recorded),
         }
-        self._tuning = {
-            "promote": int(bool(promote)),
-            "batch_invariant": int(bool(batch_invariant)),
+        formula = settle(recorded, self.overrides, [r for r in ROLES if biases[r] is not None])
+        for role, weight in zip(ROLES, (gate_up, down), strict=True):
+            bias = checked_bias(f"{role}_bias", biases[role], *weight.shape[:2])
+            self.add_sublayer(role, PackedLayer(weight.with_entry(formula=formula), bias))
+        self._configure(
+            first_expert=first,
+            total_experts=min(total, gemm.INT32_MAX),
+            promote=promote,
+            batch_invariant=batch_invariant,
+            max_sms=max_sms,
+        )
+
+    @classmethod
+    def empty(
+        cls,
+        shape: Sequence[int],
+        format: str | Sequence[str],
+        *,
+        bias: bool = False,
+        **options: Any,
+    ) -> "QuantMoE":
+        """Make a block for `load_model` or `set_state_dict` to fill.
+
+        Args:
+            shape: (E, H, I), which is that of down.
+            format: one, or that of gate_up and that of down.
+            bias: whether both have one.
+        """
+        first, second = (format, format) if isinstance(format, str) else format
+        down = empty_weight(second, shape)
+        experts, hidden, inner = weight_shape("shape", down, "E", "H", "I")
+        gate_up = empty_weight(first, (experts, 2 * inner, hidden))
+        for role, weight in zip(ROLES, (gate_up, down), strict=True):
+            options.setdefault(f"{role}_bias", placeholder(weight.shape[:2]) if bias else None)
+        return cls(gate_up, down, **options)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        options = migration.moe_options(fields)
+        super().__setstate__(migration.renamed(fields))
+        if options is not None:
+            gate_up, down = self.gate_up, self.down
+            biases = {"gate_up_bias": gate_up.bias, "down_bias": down.bias}
+            self.become(QuantMoE(gate_up.weight, down.weight, **biases, **options))
+
+    @property
+    def formula(self) -> Formula:
+        return self.gate_up.entry.formula
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords that build this layer again, but for its biases."""
+        computed = {"activation": self.formula.activation, "limit": self.formula.limit}
+        return computed | self._settings | {"max_sms": self.max_sms}
+
+    @property
+    def first_expert(self) -> int:
+        return self._settings["first_expert"]
+
+    @property
+    def total_experts(self) -> int:
+        return self._settings["total_experts"]
+
+    def become(self, other: "QuantMoE") -> None:
+        """Take another layer's weights, biases and options. Hooks and references stay valid."""
+        self.gate_up.hold(other.gate_up.weight, other.gate_up.bias)
+        self.down.hold(other.down.weight, other.down.bias)
+        self.overrides = other.overrides
+        self._configure(**other._settings, max_sms=other.max_sms)
+
+    def _configure(
+        self,
+        *,
+        first_expert: int,
+        total_experts: int,
+        promote: bool,
+        batch_invariant: bool,
+        max_sms: int | None,
+    ) -> None:
+        for layer in self.gate_up, self.down:
+            gemm.check_promote(formats.get(layer.format), promote)
+        self._settings: dict[str, Any] = {
+            "first_expert": first_expert,
+            "total_experts": total_experts,
+            "promote": bool(promote),
+            "batch_invariant": bool(batch_invariant),
         }
-        sizes = {
-            "gate_up_format": gate_up.format,
-            "down_format": down.format,
-            "hidden": hidden,
-            "inner": inner,
+        words = {
+            "gate_up_format": self.gate_up.format,
+            "down_format": self.down.format,
+            "hidden": self.down.shape[1],
+            "inner": self.down.shape[2],
+            **moe.activation_options(self.formula.activation, self.formula.limit),
+            **{key: int(value) for key, value in self._settings.items()},
         }
-        words = sizes | self._computation | self._tuning
         self._fixed_options = " ".join(f"{key}={value}" for key, value in words.items())
         self.max_sms = max_sms
 
@@ -156,10 +249,10 @@ class QuantMoE(nn.Layer):
 
     def _check_width(self, x: paddle.Tensor) -> None:
         """The operator checks only when a graph runs, as an error in shape inference aborts."""
-        shape, hidden = shape_of("x", x), self.down._shape[1]
+        shape, hidden = shape_of("x", x), self.down.shape[1]
         if not shape or shape[-1] not in (hidden, round_up(hidden, ALIGNMENT), DYNAMIC):
             raise ValueError(f"x must have shape [..., {hidden}]; got {list(shape)}")
 
     def _expert_tensors(self) -> tuple[Any, ...]:
-        layers = self._sub_layers  # as in PackedLayer._inputs
-        return layers["gate_up"]._inputs() + layers["down"]._inputs()
+        layers = self._sub_layers  # as in PackedLayer.operands
+        return layers["gate_up"].operands() + layers["down"].operands()

@@ -1,15 +1,24 @@
 """A packed weight as the state of a layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import paddle
 from paddle import nn
+from paddle.base import core
 
 from .. import formats
-from ..operators import gemm
-from ..operators.arguments import check_dtype, check_shape, contiguous
+from ..formats import checks
+from ..operators.arguments import check_dtype, check_shape, contiguous, integer
+from ..operators.tensors import as_bytes, dtype_name
 from ..operators.weight import PackedWeight
+from ..storage.parts import Entry
+from ..storage.shards import Shard
+from . import migration, state
+
+BIAS_DTYPES = ("float32", "bfloat16", "float16")
 
 
 class UncastLayer(nn.Layer):
@@ -20,50 +29,164 @@ class UncastLayer(nn.Layer):
 
 
 class PackedLayer(UncastLayer):
-    """Holds a weight's tensors and its bias as buffers, without copying them."""
+    """Holds a weight's tensors and its bias as buffers, without copying them.
 
-    def __init__(self, weight: PackedWeight, bias: paddle.Tensor | None, promote: bool) -> None:
+    Attributes:
+        entry: that of its weight. To a layer, a shard is a whole weight.
+    """
+
+    entry: Entry
+    _awaited: dict[str, tuple[list[int], str]]  # the shape and dtype of what is still to be loaded
+    _device: Any = None  # where that goes
+
+    def __init__(self, weight: PackedWeight, bias: paddle.Tensor | None) -> None:
         super().__init__()
-        gemm.check_promote(formats.get(weight.format), promote)
-        self._format, self._shape = weight.format, weight.shape
-        # As plain bytes: FP8 would come back from paddle.save as int8, and then be refused.
-        self._keep("data", weight.tensors["data"].view(paddle.uint8))
-        self._keep("scale", weight.tensors["scale"])
-        self._keep("meta", weight.tensors.get("meta"))
-        self._keep("bias", bias)
+        self.hold(weight, bias)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        super().__setstate__(migration.packed_layer(fields))
+        for key, buffer in self._buffers.items():  # a pickle drops the names of tensors
+            if key in state.KEYS:
+                buffer.name = state.marked(buffer.name, self._mark())
+
+    def hold(self, weight: PackedWeight, bias: paddle.Tensor | None) -> None:
+        """Take this weight and bias in place of any others."""
+        entry = replace(weight.entry, options=None)
+        if not entry.shard.is_whole():
+            entry = replace(entry, shard=Shard.whole(entry.shape), sources=())
+        tensors = {**weight.tensors, "bias": bias}
+        self.entry, self._awaited = entry, {}
+        for key in state.KEYS:
+            self._buffers.pop(key, None)
+            setattr(self, key, None)
+            if (tensor := tensors.get(key)) is not None:
+                dtype = "uint8" if key == "data" else dtype_name(tensor.dtype)
+                self._awaited[key] = list(tensor.shape), dtype
+        for key, tensor in tensors.items():
+            if tensor is not None and tensor._is_initialized():
+                self._keep(key, tensor)
+
+    @property
+    def format(self) -> str:
+        return self.entry.format
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.entry.shape
+
+    @property
+    def has_bias(self) -> bool:
+        """Whether it has a bias, or is to be loaded with one."""
+        return "bias" in self._buffers or "bias" in self._awaited
 
     @property
     def weight(self) -> PackedWeight:
         """The weight, sharing this layer's memory."""
-        layout = formats.get(self._format).layout(self._shape)
+        if self._awaited:
+            raise self._unloaded()
+        layout = formats.get(self.format).layout(self.shape)
         tensors = {key: self._buffers[key] for key in layout}
         tensors["data"] = tensors["data"].view(getattr(paddle, layout["data"].dtypes[0]))
-        return PackedWeight(self._format, self._shape, tensors)
+        bias = self.bias if len(self.shape) == 3 else None
+        return PackedWeight(self.format, self.shape, tensors, self.entry, bias)
 
-    def extra_repr(self) -> str:
-        return f"format={self._format}, shape={list(self._shape)}"
-
-    def _keep(self, name: str, tensor: paddle.Tensor | None) -> None:
-        if tensor is None:
-            setattr(self, name, None)
-            return
-        buffer = tensor.detach()
-        buffer.name = f"{self.full_name()}.{name}"  # a saved model tells tensors apart by name
-        self.register_buffer(name, buffer)
-
-    def _inputs(self) -> tuple[Any, ...]:
+    def operands(self) -> tuple[Any, ...]:
         """Return data, meta, scale and bias. Those that the layer lacks are None."""
+        if self._awaited:
+            raise self._unloaded()
         if not paddle.in_dynamic_mode():  # reading the attribute puts a buffer into the graph
             return self.data, self.meta, self.scale, self.bias
         buffers = self._buffers  # Layer.__getattr__ takes most of a microsecond for each
         return buffers["data"], buffers.get("meta"), buffers["scale"], buffers.get("bias")
+
+    def extra_repr(self) -> str:
+        return f"format={self.format}, shape={list(self.shape)}"
+
+    def _apply(self, func: Callable[..., Any], device: Any, *rest: Any) -> None:
+        self._device = self._device if device is None else str(device)
+        super()._apply(func, device, *rest)
+
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        use_hook: bool = True,
+        keep_vars: bool = True,
+    ) -> Any:
+        """Every model's `state_dict` and `set_state_dict` come here; the second uses no hooks."""
+        arguments = include_sublayers, structured_name_prefix, include_non_persistable_buffer
+        tensors = super()._state_dict_impl(destination, *arguments, use_hook, keep_vars)
+        for key in state.KEYS:
+            name = structured_name_prefix + key
+            if key in self._awaited:
+                tensors[name] = placeholder(*self._awaited[key])
+                tensors[name].name = self._name_of(key)
+            elif key in self._buffers and name in tensors and not (use_hook and keep_vars):
+                tensors[name] = self._buffers[key].detach()
+                tensors[name].name = self._buffers[key].name
+            else:
+                continue
+            if not use_hook:
+                tensors[name].set_value = partial(self._load, name, key)
+        return tensors
+
+    def _load(self, name: str, key: str, value: Any) -> None:
+        state.check_mark(name, value, self._mark())
+        if key not in self._awaited:
+            self._buffers[key].set_value(value)
+            return
+        tensor = paddle.to_tensor(value, place=self._device)
+        if key == "bias":
+            check_dtype(name, tensor, *BIAS_DTYPES)
+        elif key == "data":
+            check_dtype(name, tensor, "uint8")
+        else:
+            check_dtype(name, tensor, *formats.get(self.format).layout(self.shape)[key].dtypes)
+        self._keep(key, tensor)
+
+    def _keep(self, key: str, tensor: Any) -> None:
+        # As plain bytes: FP8 would come back from paddle.save as int8, and then be refused.
+        buffer = (as_bytes(tensor) if key == "data" else tensor).detach()
+        buffer.name = self._name_of(key)
+        del vars(self)[key], self._awaited[key]
+        self.register_buffer(key, buffer)
+
+    def _name_of(self, key: str) -> str:
+        """A saved model tells tensors apart by name."""
+        return state.marked(f"{self.full_name()}.{key}", self._mark())
+
+    def _mark(self) -> str:
+        return state.mark_of(self.entry, self.has_bias)
+
+    def _unloaded(self) -> RuntimeError:
+        return RuntimeError(
+            f"{self.full_name()} has no {' or '.join(self._awaited)} yet; fill it with load_model "
+            "or set_state_dict"
+        )
+
+
+def placeholder(shape: Sequence[int], dtype: str = "float32") -> paddle.Tensor:
+    """Return a tensor that has a shape and a dtype, but no memory."""
+    dense = core.VarDesc.VarType.DENSE_TENSOR
+    return core.eager.Tensor(getattr(paddle, dtype), list(shape), "", dense, True)
+
+
+def empty_weight(format: str, shape: Sequence[int]) -> PackedWeight:
+    """Return a weight of placeholders. Its layer refuses to run until it is loaded."""
+    shape = tuple(integer("shape", size) for size in shape)
+    checks.check_shape("shape", shape)
+    layout = formats.get(format).layout(shape)
+    tensors = {key: placeholder(spec.shape, spec.dtypes[0]) for key, spec in layout.items()}
+    return PackedWeight(format, shape, tensors)
 
 
 def checked_bias(name: str, bias: Any, *shape: int) -> paddle.Tensor | None:
     if bias is None:
         return None
     check_shape(name, bias, *shape)
-    check_dtype(name, bias, "float32", "bfloat16", "float16")
+    check_dtype(name, bias, *BIAS_DTYPES)
     return contiguous(name, bias)
 
 

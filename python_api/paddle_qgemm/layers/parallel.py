@@ -11,15 +11,15 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
-from ..operators.arguments import check_shape
 from ..operators.static import untranslated
-from ..operators.tensors import to_numpy, to_paddle
+from ..operators.tensors import to_paddle
 from ..operators.weight import PackedWeight
 from ..storage.shards import Shard
+from .formula import RECORDED, Recorded
 from .linear import QuantLinear
 from .moe import QuantMoE
 from .packed import UncastLayer, weight_shape
-from .shards import PADDING, channels_of, checked_shard, from_every_rank, is_partial
+from .shards import PADDING, channels_of, checked_shard, from_every_rank, is_partial, part_of_bias
 
 
 class ColumnParallelQuantLinear(QuantLinear):
@@ -48,9 +48,9 @@ class ColumnParallelQuantLinear(QuantLinear):
         if len(shard.columns) != full_k:
             raise ValueError(f"shard is cut along K, to {k}: use RowParallelQuantLinear")
         channels = channels_of(shard, n)
-        bias = _part_of_bias("bias", bias, (full_n,), channels)
+        bias = part_of_bias("bias", bias, (full_n,), channels)
         super().__init__(weight, bias, **options)
-        self._shard = shard
+        self.shard, self.group = shard, group
         self.gather = _Gather(channels, full_n, group, self.data.place) if gather_output else None
 
     @untranslated
@@ -84,14 +84,14 @@ class RowParallelQuantLinear(QuantLinear):
         if checked_shard(shard, weight).rows != (range(shard.full_shape[0]),):
             raise ValueError("shard is cut along N: use ColumnParallelQuantLinear")
         super().__init__(weight, bias if 0 in shard.columns else None, **options)
-        self._shard, self._group, self._partial = shard, group, is_partial(shard, group)
+        self.shard, self.group, self.is_partial = shard, group, is_partial(shard, group)
 
     @untranslated
     def forward(
         self, x: paddle.Tensor | None = None, *, input: paddle.Tensor | None = None
     ) -> paddle.Tensor:
         y = super().forward(x, input=input)
-        return _sum(y, self._group) if self._partial else y
+        return _sum(y, self.group) if self.is_partial else y
 
 
 class ParallelQuantMoE(QuantMoE):
@@ -113,8 +113,8 @@ class ParallelQuantMoE(QuantMoE):
         down: PackedWeight,
         shard: Shard,
         *,
-        gate_up_bias: paddle.Tensor | None = None,
-        down_bias: paddle.Tensor | None = None,
+        gate_up_bias: paddle.Tensor | Recorded | None = RECORDED,
+        down_bias: paddle.Tensor | Recorded | None = RECORDED,
         group: Group | None = None,
         **options: Any,
     ) -> None:
@@ -125,12 +125,14 @@ class ParallelQuantMoE(QuantMoE):
         padding = [PADDING] * (inner - len(shard.columns))
         up_channels = [full_inner + channel for channel in shard.columns]
         channels = np.array([*shard.columns, *padding, *up_channels, *padding])
-        gate_up_bias = _part_of_bias(
-            "gate_up_bias", gate_up_bias, (total, 2 * full_inner), channels, shard.experts
-        )
-        down_bias = _part_of_bias(
-            "down_bias", down_bias, (total, hidden), np.arange(hidden), shard.experts
-        )
+        if gate_up_bias is not RECORDED:
+            whole = total, 2 * full_inner
+            gate_up_bias = part_of_bias(
+                "gate_up_bias", gate_up_bias, whole, channels, shard.experts
+            )
+        if down_bias is not RECORDED:
+            own = np.arange(hidden)
+            down_bias = part_of_bias("down_bias", down_bias, (total, hidden), own, shard.experts)
         super().__init__(
             gate_up,
             down,
@@ -140,10 +142,10 @@ class ParallelQuantMoE(QuantMoE):
             total_experts=total,
             **options,
         )
-        self._shard, self._group, self._partial = shard, group, is_partial(shard, group)
+        self.shard, self.group, self.is_partial = shard, group, is_partial(shard, group)
         # Of every rank, so that all of them take the same branch before a collective.
         cuts = from_every_rank((len(shard.experts) < total, len(shard.columns) < full_inner), group)
-        self._experts_cut, self._width_cut = map(any, zip(*cuts, strict=True))
+        self.cuts_experts, self.cuts_width = map(any, zip(*cuts, strict=True))
 
     @untranslated
     def forward(
@@ -156,7 +158,7 @@ class ParallelQuantMoE(QuantMoE):
         out_dtype: Any = None,
     ) -> paddle.Tensor:
         y = super().forward(x, topk_ids, topk_weights, x_scale=x_scale, out_dtype=out_dtype)
-        return _sum(y, self._group) if self._partial else y
+        return _sum(y, self.group) if self.is_partial else y
 
     @untranslated
     def masked(
@@ -169,13 +171,13 @@ class ParallelQuantMoE(QuantMoE):
         out_dtype: Any = None,
     ) -> paddle.Tensor:
         """As `QuantMoE.masked`, for this rank's experts. A width that is cut is summed."""
-        if self._experts_cut and self._width_cut:
+        if self.cuts_experts and self.cuts_width:
             raise ValueError(
                 "masked needs a group that cuts the experts or their width, not both. Call "
                 "QuantMoE.masked(layer, ...), and sum over the ranks that share its experts"
             )
         y = super().masked(x, counts, x_scale, expected_rows=expected_rows, out_dtype=out_dtype)
-        return _sum(y, self._group) if self._width_cut else y
+        return _sum(y, self.group) if self.cuts_width else y
 
 
 class _Gather(UncastLayer):
@@ -202,18 +204,6 @@ class _Gather(UncastLayer):
             parts.clear()
             dist.all_gather(parts, y, group=self._group)
         return paddle.index_select(paddle.concat(parts, axis=-1), self.order, axis=-1)
-
-
-def _part_of_bias(
-    name: str, bias: Any, shape: tuple[int, ...], channels: np.ndarray, experts: range | None = None
-) -> paddle.Tensor | None:
-    """Cut a rank's part from the whole layer's bias. Channels that are padding get zeros."""
-    if bias is None:
-        return None
-    check_shape(name, bias, *shape)
-    own = to_numpy(bias)[..., channels]
-    own[..., channels == PADDING] = 0
-    return to_paddle(np.ascontiguousarray(own if experts is None else own[experts]), bias.place)
 
 
 def _sum(y: paddle.Tensor, group: Group | None) -> paddle.Tensor:

@@ -4,10 +4,12 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
+import paddle
 import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
-from ..formats.tiling import TILE, round_up
+from ..operators.arguments import check_shape
+from ..operators.tensors import to_numpy, to_paddle
 from ..operators.weight import PackedWeight
 from ..storage.shards import Shard
 
@@ -17,28 +19,29 @@ PADDING = -1
 def checked_shard(shard: Any, weight: PackedWeight) -> Shard:
     if not isinstance(shard, Shard):
         raise TypeError(f"shard must come from a checkpoint's shards; got {type(shard).__name__}")
-    experts, n, k = (1, *weight.shape)[-3:]
-    if (
-        len(shard.full_shape) != len(weight.shape)
-        or experts != len(shard.experts)
-        or n != len(channels_of(shard, n))
-        or k not in (len(shard.columns), _padded(shard.columns))
-    ):
+    if not shard.fits(weight.shape):
         raise ValueError(f"shard must describe a weight of shape {list(weight.shape)}; got {shard}")
     return shard
 
 
-def _padded(channels: range) -> int:
-    return round_up(len(channels), TILE) or TILE
-
-
 def channels_of(shard: Shard, n: int) -> np.ndarray:
     """Say which of the whole weight's channels each of a shard's `n` is, or that it is padding."""
-    sizes = [len(rows) or TILE for rows in shard.rows]
-    if sum(sizes) != n:
-        sizes = [_padded(rows) for rows in shard.rows]
-    sections = zip(shard.rows, sizes, strict=True)
-    return np.array([c for rows, size in sections for c in [*rows, *[PADDING] * size][:size]])
+    channels = np.full(n, PADDING)
+    for rows, start in shard.sections(n):
+        channels[start : start + len(rows)] = rows
+    return channels
+
+
+def part_of_bias(
+    name: str, bias: Any, shape: tuple[int, ...], channels: np.ndarray, experts: range | None = None
+) -> paddle.Tensor | None:
+    """Cut a rank's part from the whole layer's bias. Channels that are padding get zeros."""
+    if bias is None:
+        return None
+    check_shape(name, bias, *shape)
+    own = to_numpy(bias)[..., channels]
+    own[..., channels == PADDING] = 0
+    return to_paddle(np.ascontiguousarray(own if experts is None else own[experts]), bias.place)
 
 
 def from_every_rank(value: Any, group: Group | None) -> list[Any]:

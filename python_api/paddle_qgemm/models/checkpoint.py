@@ -4,18 +4,19 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
-from weakref import WeakKeyDictionary
+from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
 
 from ..layers.shards import PADDING, channels_of, checked_shard
 from ..operators.tensors import to_numpy, to_paddle
-from ..operators.weight import PackedWeight
+from ..operators.weight import Loading, PackedWeight
 from ..storage.destination import open_destination
-from ..storage.manifest import LAYOUTS, Manifest, read_manifest
-from ..storage.names import is_linear, some
+from ..storage.files import FileTensor
+from ..storage.formula import ROLES, Formula, bias_names
+from ..storage.manifest import LAYOUTS, MANIFEST, Manifest, read_manifest
+from ..storage.names import is_linear, layer_of, role_of, some
 from ..storage.parts import MAX_ITEMS, Entry, part_name, read_parts, write_part
 from ..storage.selection import as_patterns, check_patterns, matches
 from ..storage.shards import Shard
@@ -35,6 +36,7 @@ class Checkpoint(dict[str, PackedWeight]):
         layouts: the exceptions to that, by name: "nk", "kn" or "unknown".
         shards: which channels and experts of each packed weight this rank holds.
         sources: the source's names for each packed weight, expert by expert and gate before up.
+        entries: what the folder said of each. A weight that takes another's place inherits it.
     """
 
     def __init__(self, layout: str) -> None:
@@ -44,9 +46,11 @@ class Checkpoint(dict[str, PackedWeight]):
         self.layouts: dict[str, str] = {}
         self.shards: dict[str, Shard] = {}
         self.sources: dict[str, tuple[str, ...]] = {}
+        self.entries: dict[str, Entry] = {}
+        self.loadings: set[Loading] = set()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"layouts": {}} | state)  # the pickles of 0.1.0 have none
+        vars(self).update(vars(Checkpoint(state["layout"])) | state)  # earlier pickles lack some
 
     def copy(self) -> "Checkpoint":
         return Checkpoint(self.layout).__ior__(self)
@@ -75,20 +79,12 @@ class Checkpoint(dict[str, PackedWeight]):
                 self.layouts[name] = layout
         self.shards |= other.shards
         self.sources |= other.sources
+        self.entries |= other.entries
+        self.loadings |= other.loadings
 
 
-class _Origin(NamedTuple):
-    folder: Path
-    layout: str
-    plain: frozenset[str]  # the names of the tensors that were loaded with it
-
-
-# What `load` returns remembers its facts, since `{**checkpoint}` drops the attributes.
-entries: WeakKeyDictionary[PackedWeight, Entry] = WeakKeyDictionary()
-_origins: WeakKeyDictionary[PackedWeight, _Origin] = WeakKeyDictionary()
-_LAYOUT = "_qgemm_layout"  # an attribute, since tensors do not compare as keys must
-# How the weight of each layer that we put into a model was quantized, for `save_model` to record.
-methods: WeakKeyDictionary[paddle.nn.Layer, str | None] = WeakKeyDictionary()
+# Attributes of the tensors that `load` returns, since `{**checkpoint.tensors}` must keep them.
+_LAYOUT, _LOADING = "_qgemm_layout", "_qgemm_loading"
 
 
 def load(
@@ -96,6 +92,7 @@ def load(
     *,
     rank: int | None = None,
     include: str | Iterable[str] = "*",
+    exclude: str | Iterable[str] = (),
     verify: bool = True,
 ) -> Checkpoint:
     """Load a converted checkpoint onto the current device.
@@ -103,7 +100,7 @@ def load(
     Args:
         path: the folder that `paddle-qgemm convert` or `save` wrote.
         rank: whose shards to load, `expert_rank * tensor_parallel + tensor_rank`.
-        include: load only the names that match one of these patterns.
+        include, exclude: patterns for the names to load, and for those of them to leave out.
         verify: check each tensor against its checksum. The files' headers are always checked.
     """
     folder = Path(path)
@@ -114,28 +111,49 @@ def load(
         raise ValueError(f"rank must be from 0 to {manifest.ranks - 1} for {folder}; got {rank!r}")
     parts = read_parts(folder, manifest, rank, verify)
     names = {name for part in parts for name in (*part.entries, *part.tensors)}
-    patterns = as_patterns("include", include)
-    if names:
-        check_patterns(patterns, names)
-    wanted = {name for name in names if any(matches(name, pattern) for pattern in patterns)}
+    wanted = _matching("include", include, names) - _matching("exclude", exclude, names)
+    stored = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+    plain = frozenset(wanted & stored.keys())
+    loading = Loading(manifest.layout, manifest.ranks, plain, frozenset(names - wanted))
 
     checkpoint = Checkpoint(manifest.layout)
     checkpoint.layouts = {name: way for name, way in manifest.layouts.items() if name in wanted}
+    checkpoint.loadings.add(loading)
+    for name in filter(wanted.__contains__, stored):
+        checkpoint.tensors[name] = tensor = to_device(stored[name].read())
+        setattr(tensor, _LAYOUT, manifest.layouts.get(name, manifest.layout))
+        setattr(tensor, _LOADING, loading)
     for part in parts:
         for name, entry in part.entries.items():
             if name in wanted:
                 tensors = {key: to_paddle(array.read()) for key, array in part.arrays[name].items()}
-                checkpoint[name] = PackedWeight(entry.format, entry.shape, tensors)
+                bias = _bias_of(name, entry, stored)
+                checkpoint[name] = PackedWeight(entry.format, entry.shape, tensors, entry, bias)
+                checkpoint[name].loading = loading
                 checkpoint.shards[name] = entry.shard
                 checkpoint.sources[name] = entry.sources or (name,)
-                entries[checkpoint[name]] = entry
-        for name, stored in part.tensors.items():
-            if name in wanted:
-                checkpoint.tensors[name] = tensor = to_device(stored.read())
-                setattr(tensor, _LAYOUT, manifest.layouts.get(name, manifest.layout))
-    origin = _Origin(folder.resolve(), manifest.layout, frozenset(checkpoint.tensors))
-    _origins.update(dict.fromkeys(checkpoint.values(), origin))
+                checkpoint.entries[name] = entry
     return checkpoint
+
+
+def _matching(argument: str, given: str | Iterable[str], names: set[str]) -> set[str]:
+    patterns = as_patterns(argument, given)
+    if names:
+        check_patterns(patterns, names)
+    return {name for name in names if any(matches(name, pattern) for pattern in patterns)}
+
+
+def _bias_of(name: str, entry: Entry, stored: Mapping[str, FileTensor]) -> paddle.Tensor | None:
+    """Return a stack's bias, [E, N], if the folder has all of it."""
+    names = bias_names(name, entry.sources, stored) if len(entry.shape) == 3 else []
+    if not names or not all(each in stored for each in names):
+        return None
+    parts = [stored[each].read() for each in names]
+    if len({part.shape for part in parts}) > 1 or not parts[0].ndim:
+        return None
+    bias, (experts, n) = np.concatenate(parts, axis=-1), entry.shard.full_shape[:2]
+    is_padded = entry.shard.is_whole() and bias.shape == entry.shape[:2]  # as a layer holds it
+    return to_device(bias.reshape(experts, -1)) if is_padded or bias.size == experts * n else None
 
 
 def save(
@@ -147,7 +165,7 @@ def save(
 ) -> None:
     """Write packed weights, and any plain tensors among them, to the folder `path`.
 
-    What came from `load` keeps its layout, shard and sources, and a `Checkpoint` its `tensors`.
+    What came from `load` keeps its layout, entry and bias, and a `Checkpoint` its `tensors`.
 
     Args:
         force: replace the weights of an existing folder.
@@ -177,11 +195,16 @@ def write(
                 "weights must map strings to packed weights, tensors or arrays; "
                 f"got {name!r}: {type(item).__name__}"
             )
-    origins = {_origins[w] for w in items.values() if isinstance(w, PackedWeight) and w in _origins}
-    if force and loaded is not weights:
-        _refuse_to_erase(origins, items, folder)
+    loadings = loaded.loadings.union(filter(None, map(_loading_of, items.values())))
+    if force and loadings and (folder / MANIFEST).exists():
+        _refuse_to_erase(loadings, items, folder, is_checkpoint=loaded is weights)
+    for name, item in list(items.items()):
+        if not isinstance(item, PackedWeight) or item.bias is None:
+            continue
+        if not bias_names(name, item.sources, items):
+            items[f"{layer_of(name)}.bias"] = item.bias
 
-    manifest = _manifest(weights, items, layout, origins)
+    manifest = _manifest(weights, items, layout)
     with open_destination(folder, None, force, "force=True") as destination:
         waiting = list(reversed(items.items()))
         while waiting:
@@ -207,20 +230,40 @@ def write(
         destination.commit(manifest)
 
 
-def _refuse_to_erase(origins: set[_Origin], items: Mapping[str, Item], folder: Path) -> None:
-    for origin in origins:
-        if origin.plain and origin.plain.isdisjoint(items) and origin.folder == folder.resolve():
+def _loading_of(item: Item) -> Loading | None:
+    return item.loading if isinstance(item, PackedWeight) else getattr(item, _LOADING, None)
+
+
+def _refuse_to_erase(
+    loadings: set[Loading], items: Mapping[str, Item], folder: Path, is_checkpoint: bool
+) -> None:
+    """`force` replaces a folder's weights, but never by a part of them."""
+    try:
+        manifest = read_manifest(folder)
+        parts = read_parts(folder, manifest)
+    except (OSError, ValueError):  # a damaged folder may be replaced
+        return
+    if manifest.ranks > 1 and any(loading.ranks > 1 for loading in loadings):
+        raise ValueError(
+            f"{folder} holds {manifest.ranks} ranks, and saving one there would erase the others; "
+            "save it to a folder of its own"
+        )
+    lost = {name for part in parts for name in (*part.entries, *part.tensors)} - items.keys()
+    for loading in loadings:
+        if skipped := lost & loading.skipped:
             raise ValueError(
-                f"these weights were loaded from {folder}, and saving them alone would erase "
-                f"{some(origin.plain)} there; save the Checkpoint itself, or add its tensors"
+                f"these weights are a part of a checkpoint, and saving them would erase "
+                f"{some(skipped)} in {folder}; load all of it, or save to another folder"
+            )
+        if not is_checkpoint and loading.plain and loading.plain <= lost:
+            raise ValueError(
+                f"saving these weights alone would erase {some(loading.plain)} in {folder}; save "
+                "the Checkpoint itself, or add its tensors"
             )
 
 
 def _manifest(
-    weights: Mapping[str, Item],
-    items: Mapping[str, Item],
-    layout: str | None,
-    origins: set[_Origin],
+    weights: Mapping[str, Item], items: Mapping[str, Item], layout: str | None
 ) -> Manifest:
     plain = {name: item for name, item in items.items() if not isinstance(item, PackedWeight)}
     known = {name: getattr(item, _LAYOUT, None) for name, item in plain.items()}
@@ -231,20 +274,24 @@ def _manifest(
         layout = layout or weights.layout
     elif layout is None:
         is_new = any(is_linear(name, item.ndim) and not known[name] for name, item in plain.items())
-        earlier = [origin.layout for origin in origins] or known.values()
+        packed = [item for item in items.values() if isinstance(item, PackedWeight)]
+        earlier = [weight.loading.layout for weight in packed if weight.loading] or known.values()
         layout = "nk" if "nk" in earlier and not is_new else "kn"
     others = {n: way for n, way in known.items() if way and way != layout and plain[n].ndim > 1}
     return Manifest(layout, layouts=others)
 
 
 def _entry(name: str, weight: PackedWeight, loaded: Checkpoint) -> Entry:
-    if entry := entries.get(weight):
-        is_in_place = loaded.shards.get(name) is entry.shard
-        return replace(entry, sources=loaded.sources.get(name, ())) if is_in_place else entry
-    shard = loaded.shards.get(name)
-    if shard and _describes(shard, weight):
-        return Entry(weight.format, weight.shape, shard, loaded.sources.get(name, ()))
-    return Entry(weight.format, weight.shape, Shard.whole(weight.shape))
+    entry, shard, sources = weight.entry, loaded.shards.get(name), loaded.sources.get(name, ())
+    if shard is entry.shard or (shard and not weight.loading and _describes(shard, weight)):
+        entry = replace(entry, shard=shard, sources=sources)
+    if not weight.loading and (earlier := loaded.entries.get(name)):
+        entry = replace(entry, order=entry.order or earlier.order)
+        if entry.formula is None:
+            entry = replace(entry, formula=earlier.formula, options=earlier.options)
+    if len(entry.shape) == 3 and role_of(name) in ROLES and not entry.formula:
+        return replace(entry, formula=Formula())  # or it would pass for an earlier release's
+    return entry
 
 
 def _describes(shard: Shard, weight: PackedWeight) -> bool:

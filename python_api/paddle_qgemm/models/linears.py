@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 import paddle
 from paddle import nn
 
+from ..layers.linear import QuantLinear
 from ..layers.moe import QuantMoE
 from ..layers.parallel import ColumnParallelQuantLinear, ParallelQuantMoE, RowParallelQuantLinear
 from ..storage.names import paddleformers_order
-from .checkpoint import methods
 from .moe import has_stacks
 
 
@@ -40,17 +40,19 @@ class Linears:
     A layer is replaced under all its names, and in the plain lists, tuples and dicts of any layer.
     """
 
-    def __init__(self, model: nn.Layer) -> None:
+    def __init__(self, model: nn.Layer, quantized: bool = False) -> None:
+        """With `quantized`, its `QuantLinear`s count too."""
         check_eager(model)
         if isinstance(model, nn.Linear):
             raise ValueError("model must contain its linear layers; wrap this one in nn.Sequential")
-        self.layers: dict[str, nn.Linear] = {}
+        self.layers: dict[str, nn.Layer] = {}
         self.mixtures: dict[str, nn.Layer] = {}
         self._slots: dict[int, list[tuple[nn.Layer, str]]] = {}
-        for name, parent, key in _walk(model, ""):
+        for name, parent, key in _walk(model):
             layer = parent._sub_layers[key]
-            if isinstance(layer, nn.Linear | QuantMoE) or has_stacks(layer):
-                (self.layers if isinstance(layer, nn.Linear) else self.mixtures)[name] = layer
+            is_linear = isinstance(layer, (nn.Linear, QuantLinear) if quantized else nn.Linear)
+            if is_linear or isinstance(layer, QuantMoE) or has_stacks(layer):
+                (self.layers if is_linear else self.mixtures)[name] = layer
                 self._slots.setdefault(id(layer), []).append((parent, key))
         self._holders: dict[int, list[tuple[nn.Layer, str]]] = {}
         for holder in model.sublayers(include_self=True):
@@ -58,13 +60,17 @@ class Linears:
                 for layer in () if key == "_sub_layers" else _layers_in(value, set()):
                     self._holders.setdefault(id(layer), []).append((holder, key))
 
-    def replace(self, name: str, layer: nn.Layer, method: str | None = None) -> None:
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Return a linear layer's (N, K)."""
+        layer = self.layers[name]
+        return layer.shape if isinstance(layer, QuantLinear) else tuple(layer.weight.shape[::-1])
+
+    def replace(self, name: str, layer: nn.Layer) -> None:
         original = self.layers[name] if name in self.layers else self.mixtures[name]
         for parent, key in self._slots[id(original)]:
             current, parent._sub_layers[key] = parent._sub_layers[key], layer
             for holder, attribute in self._holders.get(id(original), ()):
                 vars(holder)[attribute] = _swapped(vars(holder)[attribute], current, layer, set())
-        methods[layer] = method
 
     def restore(self) -> None:
         for name, layer in (self.layers | self.mixtures).items():
@@ -127,7 +133,8 @@ def _swapped(value: Any, old: nn.Layer, new: nn.Layer, seen: set[int]) -> Any:
     return new if value is old else value
 
 
-def _walk(layer: nn.Layer, prefix: str) -> Iterator[tuple[str, nn.Layer, str]]:
+def _walk(layer: nn.Layer, prefix: str = "") -> Iterator[tuple[str, nn.Layer, str]]:
+    """Yield each name of each sublayer, with its parent and its key there."""
     for key, child in layer._sub_layers.items():
         if child is not None:
             yield prefix + key, layer, key

@@ -2,22 +2,24 @@
 
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle import nn
 
+from ..layers.linear import DEFAULTS, QuantLinear
 from ..layers.moe import QuantMoE
-from ..layers.shards import PADDING, channels_of
-from ..operators.tensors import to_numpy, to_paddle
+from ..operators.weight import PackedWeight
+from ..storage.formula import ROLES, Formula, bias_names
 from ..storage.names import child_of, layer_of, parent_of, role_of
-from .checkpoint import Checkpoint, entries, methods
-
-ROLES = "gate_up", "down"
+from .checkpoint import Checkpoint
 
 
-def options_of(layer: QuantMoE) -> dict[str, Any]:
-    """Return the keywords that decide what the block computes."""
-    return dict(layer._computation)
+def tuning_of(layer: nn.Layer) -> dict[str, Any]:
+    """Return what a layer was told of how to run its kernels. No checkpoint overrules that."""
+    options = layer.options if isinstance(layer, QuantLinear | QuantMoE) else {}
+    defaults = DEFAULTS | {"max_sms": None}
+    return {
+        key: options[key] for key, usual in defaults.items() if options.get(key, usual) != usual
+    }
 
 
 def is_stacked(layer: nn.Layer) -> bool:
@@ -35,7 +37,7 @@ def has_stacks(layer: nn.Layer) -> bool:
 def _biases_of(layer: nn.Layer) -> list[str]:
     """Return the roles of the projections that have a bias, in a mixture of either kind."""
     if isinstance(layer, QuantMoE):
-        return [role for role in ROLES if getattr(layer, role).bias is not None]
+        return [role for role in ROLES if getattr(layer, role).has_bias]
     pairs = zip(ROLES, stacks_of(layer), strict=True)
     return [role for role, name in pairs if layer._parameters.get(f"{name}_bias") is not None]
 
@@ -60,49 +62,48 @@ def take_blocks(checkpoint: Checkpoint, layers: dict[str, nn.Layer]) -> dict[str
         if not pair.keys() >= {"gate_up", "down"}:
             continue
         names = pair["gate_up"], pair["down"]
-        options = entries[checkpoint[names[0]]].options
-        biases = [checkpoint.tensors.pop(f"{layer_of(name)}.bias", None) for name in names]
         home = next((n for n in (parent, child_of(parent, "experts")) if n in layers), None)
         if home is None:
-            _check_plain(parent, options, biases)
+            _check_plain(parent, checkpoint, names)
             continue
-        if options is None and not isinstance(layers[home], QuantMoE):
-            raise ValueError(
-                f"the checkpoint does not say which activation {home} has; give the model a "
-                "QuantMoE there, or quantize it with quantize_model"
-            )
-        if not all(checkpoint.shards[name].is_whole() for name in names):
-            raise ValueError(f"{names[0]} is one rank's shard; load it with load()")
-        biases = [_stacked_bias(checkpoint, n, b) for n, b in zip(names, biases, strict=True)]
-        _check_fit(home, layers[home], checkpoint.shards[names[1]].full_shape, biases)
-        weights = [checkpoint.pop(name) for name in names]
-        blocks[home] = block = QuantMoE(
-            *weights,
-            gate_up_bias=biases[0],
-            down_bias=biases[1],
-            **_tuning(layers[home]) | (options or options_of(layers[home])),
-        )
+        gate_up, down = weights = [checkpoint.pop(name) for name in names]
+        for name, weight in zip(names, weights, strict=True):
+            if not weight.shard.is_whole():
+                raise ValueError(f"{name} is one rank's shard; load it with load()")
+            if weight.bias is not None:
+                for bias in bias_names(name, weight.sources, checkpoint.tensors):
+                    checkpoint.tensors.pop(bias, None)
+        _check_fit(home, layers[home], gate_up, down)
+        options = _options(home, layers[home], gate_up, down)
+        try:
+            blocks[home] = QuantMoE(gate_up, down, **options)
+        except ValueError as error:
+            raise ValueError(f"{home}: {error}") from None
         if _routes_by_scores(layers[home]):
-            block.register_forward_pre_hook(_pick_scores, with_kwargs=True)
-        methods[block.gate_up], methods[block.down] = (entries[w].method for w in weights)
+            blocks[home].register_forward_pre_hook(_pick_scores, with_kwargs=True)
     return blocks
 
 
-def _stacked_bias(
-    checkpoint: Checkpoint, name: str, bias: paddle.Tensor | None
-) -> paddle.Tensor | None:
-    """Join the biases of the weights that were stacked, and add any zero channels."""
-    shard, n = checkpoint.shards[name], checkpoint[name].shape[1]
-    listed = [f"{layer_of(source)}.bias" for source in checkpoint.sources[name]]
-    if bias is None and all(each in checkpoint.tensors for each in listed):
-        parts = [to_numpy(checkpoint.tensors.pop(each)) for each in listed]
-        bias = to_paddle(np.concatenate(parts, axis=-1).reshape(shard.full_shape[0], -1))
-    if bias is None or n == shard.full_shape[1] or bias.shape[-1] != shard.full_shape[1]:
-        return bias
-    channels = channels_of(shard, n)
-    padded = to_numpy(bias)[..., channels]
-    padded[..., channels == PADDING] = 0
-    return to_paddle(np.ascontiguousarray(padded))
+def _options(name: str, layer: nn.Layer, *weights: PackedWeight) -> dict[str, Any]:
+    """A saved block comes back as it was. A converted one leaves the model's block its choices."""
+    saved = next((weight.entry.options for weight in weights if weight.entry.options), {})
+    formula = weights[0].formula or Formula()
+    is_known = formula.activation or "activation" in formula.unsupported
+    if not isinstance(layer, QuantMoE):
+        if not is_known:
+            raise ValueError(
+                f"the checkpoint does not say which activation {name} has; give the model a "
+                "QuantMoE there, or quantize it with quantize_model"
+            )
+        return saved
+    if "first_expert" in saved:
+        return saved | tuning_of(layer)
+    own = layer.options
+    if is_known:
+        del own["activation"]
+    if is_known or formula.limit or "limit" in formula.unsupported:
+        del own["limit"]
+    return own | layer.overrides
 
 
 def _routes_by_scores(layer: nn.Layer) -> bool:
@@ -124,44 +125,34 @@ def _pick_scores(
     return (x, ids.reshape(shape), weights.reshape(shape)), {}
 
 
-def _tuning(layer: nn.Layer) -> dict[str, Any]:
-    """How the kernels run is the model's choice, and no checkpoint's."""
-    if not isinstance(layer, QuantMoE):
-        return {}
-    return layer._tuning | {"max_sms": layer.max_sms}
-
-
-def _check_fit(
-    name: str, layer: nn.Layer, down: tuple[int, ...], biases: list[paddle.Tensor | None]
-) -> None:
-    for role, bias in zip(ROLES, biases, strict=True):
-        if bias is None and role in _biases_of(layer):
+def _check_fit(name: str, layer: nn.Layer, gate_up: PackedWeight, down: PackedWeight) -> None:
+    for role, weight in zip(ROLES, (gate_up, down), strict=True):
+        if weight.bias is None and role in _biases_of(layer):
             raise ValueError(f"the checkpoint lacks {name}.{role}_proj.bias of model")
     if isinstance(layer, QuantMoE):
-        own = layer.down._shape
+        own = layer.down.shape
     else:
         own = tuple(getattr(layer, stacks_of(layer)[1]).shape)
-    if (own[0], sorted(own[1:])) != (down[0], sorted(down[1:])):
+    whole, _ = shapes = down.shard.full_shape, down.shape  # the second may be padded
+    if all((own[0], sorted(own[1:])) != (shape[0], sorted(shape[1:])) for shape in shapes):
         raise ValueError(
-            f"the down of {name} is {list(own)} in model, but the checkpoint gives {list(down)}"
+            f"the down of {name} is {list(own)} in model, but the checkpoint gives {list(whole)}"
         )
 
 
-def unusual(options: dict[str, Any] | None, biases: list[paddle.Tensor | None]) -> list[str]:
-    """Return, in words, what sets a stored block apart from plain SwiGLU experts."""
-    usual = {"activation": "swiglu", "limit": None, "first_expert": 0}
-    facts = [f"{k}={v!r}" for k, v in (options or {}).items() if v != usual.get(k, v)]
-    if any(bias is not None for bias in biases):
+def _check_plain(parent: str, checkpoint: Checkpoint, names: tuple[str, str]) -> None:
+    """Experts that go to the model's own linear layers are run by the model's own code.
+
+    That is the code of a converted model, but nothing says that it is what a saved block computed.
+    """
+    saved = checkpoint[names[0]].entry.options or {}
+    facts = Formula(saved.get("activation"), saved.get("limit")).differences()
+    if saved.get("first_expert"):
+        facts.append(f"first_expert={saved['first_expert']}")
+    if any(f"{layer_of(name)}.bias" in checkpoint.tensors for name in names):
         facts.append("stacked biases")
-    return facts
-
-
-def _check_plain(
-    name: str, options: dict[str, Any] | None, biases: list[paddle.Tensor | None]
-) -> None:
-    """Experts that go to the model's own linear layers are run by the model's own code."""
-    if facts := unusual(options, biases):
+    if facts:
         raise ValueError(
-            f"the checkpoint's {name} has {' and '.join(facts)}, which only a QuantMoE can take; "
+            f"the checkpoint's {parent} has {' and '.join(facts)}, which only a QuantMoE can take; "
             "give the model one there"
         )

@@ -18,12 +18,13 @@ from ..layers.linear import QuantLinear
 from ..operators.arguments import integer
 from ..operators.packing import pack_arrays
 from ..operators.tensors import to_numpy
+from ..storage.formula import ROLES
 from ..storage.selection import Selection
 from . import stacked
 from .blocks import in_blocks
 from .inputs import Recorder, RoutedInputs, RoutedRecorder, record
 from .linears import Linears, obstacle
-from .moe import ROLES, is_stacked, stacks_of
+from .moe import is_stacked, stacks_of
 
 _log = logging.getLogger("paddle_qgemm")
 
@@ -233,7 +234,7 @@ def _replace_linear(
     else:
         outcome = methods.calibrate(weight, method, inputs)
     packed = pack_arrays(outcome.values, outcome.scales, format, linear.weight.place)
-    linears.replace(name, QuantLinear(packed, linear.bias), outcome.method)
+    linears.replace(name, QuantLinear(packed.with_entry(method=outcome.method), linear.bias))
     return {name: LayerReport(format, outcome.method, outcome.note)}
 
 

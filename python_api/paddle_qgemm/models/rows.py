@@ -17,19 +17,18 @@ from ..layers.shards import from_every_rank
 from ..operators.tensors import to_numpy
 from ..storage.samples import PROBE_ROWS, Origin
 from ..storage.shards import Shard
-from .moe import options_of
 
 Rows = dict[str, np.ndarray]
 
 
 def shard_of(layer: nn.Layer) -> Shard | None:
     kinds = ColumnParallelQuantLinear | RowParallelQuantLinear | ParallelQuantMoE
-    return layer._shard if isinstance(layer, kinds) else None
+    return layer.shard if isinstance(layer, kinds) else None
 
 
 def is_gathered(layer: nn.Layer) -> bool:
     """Whether each rank has only some input channels, so that all take part in recording it."""
-    return isinstance(layer, RowParallelQuantLinear) and layer._partial
+    return isinstance(layer, RowParallelQuantLinear) and layer.is_partial
 
 
 def rows_of(layer: nn.Layer, *args: Any, **kwargs: Any) -> Rows:
@@ -43,7 +42,7 @@ def rows_of(layer: nn.Layer, *args: Any, **kwargs: Any) -> Rows:
 def _rows_of_mixture(
     layer: QuantMoE, x: Any, topk_ids: Any, topk_weights: Any, x_scale: Any = None, **_: Any
 ) -> Rows:
-    first = options_of(layer)["first_expert"]
+    first = layer.first_expert
     experts = range(first, first + _whole_shape(layer)[0])
     return routed_rows(_tokens(layer, x, x_scale), topk_ids, topk_weights, experts)
 
@@ -61,7 +60,7 @@ def routed_rows(x: np.ndarray, topk_ids: Any, topk_weights: Any, experts: range)
 
 def masked_rows(layer: QuantMoE, x: Any, counts: Any, x_scale: Any = None, **_: Any) -> Rows:
     """Each row is a token that chose one expert. The routing weights are unknown, so all are 1."""
-    if isinstance(layer, ParallelQuantMoE) and layer._experts_cut:
+    if isinstance(layer, ParallelQuantMoE) and layer.cuts_experts:
         raise ValueError(
             "`masked` cannot be recorded, since each rank sees only the rows of its own experts; "
             "call the layer with its routing while you record"
@@ -78,7 +77,7 @@ def masked_rows(layer: QuantMoE, x: Any, counts: Any, x_scale: Any = None, **_: 
 
 
 def _tokens(layer: QuantMoE, x: Any, x_scale: Any, used: Any = slice(None)) -> np.ndarray:
-    hidden = layer.gate_up._shape[-1]
+    hidden = layer.gate_up.shape[-1]
     rows = to_numpy(x).reshape(-1, x.shape[-1])[:, :hidden]
     if x_scale is None:
         return rows[used]
@@ -89,11 +88,11 @@ def _tokens(layer: QuantMoE, x: Any, x_scale: Any, used: Any = slice(None)) -> n
 
 def origin_of(layer: nn.Layer) -> Origin:
     if isinstance(layer, QuantMoE):
-        options, probe = options_of(layer), _probe(layer.gate_up)
-        return Origin(_whole_shape(layer), probe, options["activation"], options.get("limit"))
+        formula, probe = layer.formula, _probe(layer.gate_up)
+        return Origin(_whole_shape(layer), probe, formula.activation, formula.limit)
     if isinstance(layer, QuantLinear):
         shard = shard_of(layer)
-        shape = shard.full_shape if shard else layer._shape
+        shape = shard.full_shape if shard else layer.shape
         return Origin(shape, _all_channels(layer, _probe(layer)))
     probe = to_numpy(layer.weight[:, :PROBE_ROWS].astype("float32").contiguous()).T
     return Origin(tuple(layer.weight.shape[::-1]), probe)
@@ -101,7 +100,7 @@ def origin_of(layer: nn.Layer) -> Origin:
 
 def _whole_shape(layer: QuantMoE) -> tuple[int, ...]:
     if not (shard := shard_of(layer)):
-        return layer.gate_up._shape
+        return layer.gate_up.shape
     experts, hidden, inner = shard.full_shape
     return experts, 2 * inner, hidden
 
@@ -109,17 +108,17 @@ def _whole_shape(layer: QuantMoE) -> tuple[int, ...]:
 def _all_channels(layer: nn.Layer, rows: np.ndarray) -> np.ndarray:
     if not is_gathered(layer):
         return rows
-    columns = layer._shard.columns
-    parts = from_every_rank((columns.start, rows[:, : len(columns)]), layer._group)
+    columns = layer.shard.columns
+    parts = from_every_rank((columns.start, rows[:, : len(columns)]), layer.group)
     return np.hstack([part for _, part in sorted(parts, key=lambda pair: pair[0])])
 
 
 def _probe(layer: PackedLayer) -> np.ndarray:
     """Only the first band of the first expert leaves the device."""
-    format, (*experts, n, k) = formats.get(layer._format), layer._shape
+    format, (*experts, n, k) = formats.get(layer.format), layer.shape
     band, arrays = (min(n, TILE), k), {}
     for key, spec in format.layout(band).items():
-        tensor: paddle.Tensor = layer._buffers[key]
+        tensor: paddle.Tensor = getattr(layer, key)
         arrays[key] = to_numpy((tensor[0] if experts else tensor)[: spec.shape[0]].contiguous())
     arrays["data"] = arrays["data"].view(format.layout(band)["data"].dtypes[0])
     return format.dequantize(*format.unpack(arrays, band))[:PROBE_ROWS]

@@ -15,9 +15,9 @@ from ..formats.checks import finite_rows
 from ..layers.moe import QuantMoE
 from ..operators.packing import pack_arrays
 from ..operators.tensors import to_numpy, to_paddle
-from .checkpoint import methods as methods_of
+from ..storage.formula import ROLES
 from .inputs import RoutedInputs
-from .moe import ROLES, stacks_of
+from .moe import stacks_of
 
 _TRIAL_ROWS = 16
 _TRIAL_TOLERANCE = 0.02  # of the output's norm; bfloat16 costs about a third of that
@@ -107,6 +107,5 @@ def quantize(
         place = stacked.stacks[0].place
         weights.append(pack_arrays(np.stack(values), np.stack(scales), formats[role], place))
         facts[role] = "+".join(sorted(set(used))), next(filter(None, notes), "")
-    block = QuantMoE(*weights, activation=stacked.activation)
-    methods_of.update({getattr(block, role): method for role, (method, _) in facts.items()})
-    return block, facts
+        weights[-1] = weights[-1].with_entry(method=facts[role][0])
+    return QuantMoE(*weights, activation=stacked.activation), facts

@@ -49,15 +49,15 @@ def plain_values(
         if owners := used.intersection(scaled_weights(scale)):
             raise _unscaled(min(owners), f"has {scale} beside it")
     for name, array in values.items():
-        check_shape(name, array.shape, state[name])
+        check_shape(name, array.shape, tuple(state[name].shape))
     _check_complete(state, values)
     return values, extra
 
 
-def check_shape(name: str, shape: tuple[int, ...], target: paddle.Tensor) -> None:
-    if shape != tuple(target.shape):
+def check_shape(name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if shape != expected:
         raise ValueError(
-            f"{name} is {list(target.shape)} in model, but the checkpoint gives {list(shape)}"
+            f"{name} is {list(expected)} in model, but the checkpoint gives {list(shape)}"
         )
 
 

@@ -4,25 +4,25 @@ import json
 import os
 import tempfile
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import paddle
 from paddle import nn
 
-from ..layers.linear import QuantLinear
+from ..layers.linear import DEFAULTS, QuantLinear
 from ..layers.moe import QuantMoE
-from ..layers.packed import PackedLayer
-from ..layers.parallel import ParallelQuantMoE
+from ..layers.packed import BIAS_DTYPES, PackedLayer, placeholder
+from ..layers.state import KEYS
 from ..operators.tensors import dtype_name, to_numpy, to_paddle
 from ..operators.weight import PackedWeight
+from ..storage.formula import ROLES
 from ..storage.manifest import read_manifest
 from ..storage.names import KV_GROUPS, role_of, some
-from ..storage.parts import Entry
-from ..storage.shards import Shard
-from .checkpoint import Checkpoint, entries, load, methods, write
+from .checkpoint import Checkpoint, load, write
 from .linears import Linears, check_whole, kv_groups, obstacle
-from .moe import options_of, take_blocks
+from .moe import take_blocks, tuning_of
 from .state import check_shape, plain_values, tie_error
 from .unfusing import Finder, fit_packed
 
@@ -32,37 +32,41 @@ def save_model(model: nn.Layer, path: str | os.PathLike[str], *, force: bool = F
 
     A tied weight is written once. `force` replaces the weights of an existing folder.
     """
-    check_whole(model)
+    files, model = _config_files(model), _enclosed(model)
     weights: dict[str, PackedWeight | paddle.Tensor] = {}
     written = set()
-    experts: dict[PackedLayer, str] = {}
     layers = dict(model.named_sublayers(include_self=True))
-    options = {m.gate_up: options_of(m) for m in layers.values() if isinstance(m, QuantMoE)}
-    for name, layer in model.named_sublayers():
+    for name, layer in layers.items():
         if isinstance(layer, QuantMoE):
-            experts |= {layer.gate_up: f"{name}.gate_up_proj", layer.down: f"{name}.down_proj"}
-        if isinstance(layer, PackedLayer):
-            weights[f"{experts.get(layer, name)}.weight"] = weight = layer.weight
-            written |= {id(layer.data), id(layer.scale), id(layer.meta)}
-            if layer in experts and layer.bias is not None:
-                weights[f"{experts[layer]}.bias"] = layer.bias
-                written.add(id(layer.bias))
+            for role in ROLES:  # `write` adds the bias of a stack
+                stack = getattr(layer, role)
+                weights[f"{name}.{role}_proj.weight"] = stack.weight.with_entry(
+                    options=layer.options
+                )
+                written.add(id(stack.bias))
+        elif isinstance(layer, QuantLinear):
             is_grouped = role_of(name) == "qkv" and kv_groups(layers[name.rpartition(".")[0]])
-            entries[weight] = Entry(
-                weight.format,
-                weight.shape,
-                Shard.whole(weight.shape),
-                method=methods.get(layer),
-                order=KV_GROUPS if is_grouped else None,
-                options=options.get(layer),
-            )
+            order = KV_GROUPS if is_grouped else layer.entry.order
+            weights[f"{name}.weight"] = layer.weight.with_entry(order=order, options=layer.options)
+        if isinstance(layer, PackedLayer):
+            written |= {id(layer.data), id(layer.scale), id(layer.meta)}
     if not weights:
         raise ValueError("model has no quantized layer; call quantize_model first")
     for name, tensor in model.state_dict().items():
         if id(tensor) not in written:
+            if not tensor._is_initialized() and 0 not in tensor.shape:
+                raise ValueError(f"{name} has no value yet; load or initialize the model first")
             weights[name] = tensor
             written.add(id(tensor))
-    write(weights, Path(path), force, "kn", _config_files(model))
+    write(weights, Path(path), force, "kn", files)
+
+
+def _enclosed(model: nn.Layer) -> nn.Layer:
+    """A model that is one quantized layer needs a name for it."""
+    if isinstance(model, QuantLinear | QuantMoE):
+        model = nn.LayerDict({"layer": model})
+    check_whole(model)
+    return model
 
 
 def _config_files(model: nn.Layer) -> dict[str, bytes]:
@@ -80,59 +84,106 @@ def _config_files(model: nn.Layer) -> dict[str, bytes]:
         return {}
 
 
-def load_model(model: nn.Layer, path: str | os.PathLike[str]) -> None:
-    """Load what `save_model` or `paddle-qgemm convert` wrote into an unquantized model, in place.
+def load_model(
+    model: nn.Layer, path: str | os.PathLike[str], *, exclude: str | Iterable[str] = ()
+) -> None:
+    """Load what `save_model` or `paddle-qgemm convert` wrote into a model, in place.
 
-    Each `nn.Linear` whose weight is packed becomes a `QuantLinear` on the current device, each
-    `QuantMoE` or layer of stacked experts the checkpoint's `QuantMoE`, and the rest of the model's
-    state is set. If the two do not fit, the model is left as it was. Build the model under
-    `paddle.LazyGuard()`, and those layers' float weights are never allocated.
+    Each `nn.Linear` whose weight is packed becomes a `QuantLinear` on the current device, and each
+    layer of stacked experts a `QuantMoE`. Layers that are quantized already take the checkpoint's
+    weights and options, and the rest of the model's state is set. If the two do not fit, the model
+    is left as it was. Build the model under `paddle.LazyGuard()`, and the float weights of the
+    packed layers are never allocated.
+
+    Args:
+        exclude: patterns for the checkpoint's tensors that the model is meant to do without.
     """
-    linears = Linears(model)
-    if any(isinstance(layer, QuantLinear | ParallelQuantMoE) for layer in model.sublayers()):
-        raise ValueError("model is quantized already; load into one that is built afresh")
+    model = _enclosed(model)
+    linears = Linears(model, quantized=True)
     if (ranks := read_manifest(Path(path)).ranks) > 1:
         raise ValueError(f"{path} is cut for {ranks} ranks; load each rank's part with load()")
-    checkpoint, finder = load(path), Finder(linears)
+    checkpoint, finder = load(path, exclude=exclude), Finder(linears)
     blocks = take_blocks(checkpoint, linears.mixtures)
     packed = _packed_weights(checkpoint, finder)
-    replaced = {id(linears.layers[name]): name for name in packed}
-    gone = {id(t) for name in blocks for t in linears.mixtures[name].state_dict().values()}
-    state = {name: tensor for name, tensor in model.state_dict().items() if id(tensor) not in gone}
-    for name, layer in linears.layers.items():
-        if id(layer) in replaced:
-            state.pop(f"{name}.weight", None)
-            if f"{name}.weight" in checkpoint.tensors:
-                raise tie_error(name, replaced[id(layer)])
+    state = _plain_state(model, linears, checkpoint, [*packed, *blocks])
     values, extra = plain_values(state, checkpoint, finder)
     if extra:
-        warnings.warn(f"model has no place for {some(extra)} of the checkpoint", stacklevel=2)
+        raise ValueError(
+            f"model has no place for {some(extra)} of the checkpoint; if it is meant to do "
+            "without, pass exclude="
+        )
+    biases = {id(state[name]): values[name] for name in values if name.endswith(".bias")}
+    built: dict[str, nn.Layer] = dict(blocks)
+    for name, weight in packed.items():
+        layer, bias = linears.layers[name], state.get(f"{name}.bias")
+        if isinstance(layer, QuantLinear) and bias is not None:
+            array = biases[id(bias)]
+            bias = to_paddle(array if array.dtype.name in BIAS_DTYPES else array.astype(np.float32))
+        built[name] = QuantLinear(weight, bias, **(weight.entry.options or {}) | tuning_of(layer))
 
     for name, array in values.items():
         _set(state[name], array)
-    for name, (weight, method) in packed.items():
-        linears.replace(name, QuantLinear(weight, linears.layers[name].bias), method)
-    for name, block in blocks.items():
-        linears.replace(name, block)
-    linears.discard(packed, keep=state.values())
+    originals = linears.layers | linears.mixtures
+    for name, layer in built.items():
+        if isinstance(originals[name], QuantLinear | QuantMoE):
+            originals[name].become(layer)
+            continue
+        if name in packed:  # a lazy bias has its memory only now
+            layer.hold(packed[name], originals[name].bias)
+        linears.replace(name, layer)
+    floats = (name for name in packed if isinstance(originals[name], nn.Linear))
+    linears.discard(floats, keep=state.values())
 
 
-def _packed_weights(
-    checkpoint: Checkpoint, finder: Finder
-) -> dict[str, tuple[PackedWeight, str | None]]:
-    """Return the weight and its method for each layer to replace, under one of its names."""
-    packed: dict[str, tuple[PackedWeight, str | None]] = {}
+def _plain_state(
+    model: nn.Layer, linears: Linears, checkpoint: Checkpoint, packed: list[str]
+) -> dict[str, paddle.Tensor]:
+    """Return the model's state but for what the layers named in `packed` get from their weights."""
+    state, layers = dict(model.state_dict()), linears.layers | linears.mixtures
+    firsts = {id(layers[name]): name for name in packed}
+    biases: dict[int, paddle.Tensor] = {}
+    for name, layer in layers.items():
+        first = firsts.get(id(layer))
+        if first is None:
+            if isinstance(layer, QuantLinear | QuantMoE):
+                raise ValueError(
+                    f"{name} is quantized in model, but is not packed in the checkpoint"
+                )
+            continue
+        if f"{name}.weight" in checkpoint.tensors:
+            raise tie_error(name, first)
+        keys: Iterable[str]
+        if isinstance(layer, QuantMoE):
+            keys = [f"{role}.{key}" for role in ROLES for key in KEYS]
+        elif isinstance(layer, QuantLinear):
+            keys = KEYS
+        else:
+            keys = ["weight"] if name in linears.layers else layer.state_dict()
+        for key in keys:
+            state.pop(f"{name}.{key}", None)
+        if isinstance(layer, QuantLinear) and (
+            layer.has_bias or f"{name}.bias" in checkpoint.tensors
+        ):
+            state[f"{name}.bias"] = biases.setdefault(id(layer), placeholder(layer.shape[:1]))
+    return state
+
+
+def _packed_weights(checkpoint: Checkpoint, finder: Finder) -> dict[str, PackedWeight]:
+    """Return the weight for each linear layer that gets one, under one of the layer's names."""
+    packed: dict[str, PackedWeight] = {}
     first_names: dict[int, str] = {}
     for layer, weight, source in fit_packed(checkpoint, checkpoint.shards, finder):
-        linear, entry = finder.linears.layers[layer], entries[checkpoint[source]]
-        if reason := obstacle(linear):
+        linear, entry = finder.linears.layers[layer], checkpoint[source].entry
+        if isinstance(linear, nn.Linear) and (reason := obstacle(linear)):
             raise ValueError(f"{layer} {reason}, so it cannot take the packed {source}")
-        check_shape(f"{layer}.weight", weight.shape[::-1], linear.weight)
+        check_shape(f"{layer}.weight", weight.shape[::-1], finder.linears.shape(layer)[::-1])
         if entry.order not in (None, KV_GROUPS) and (finder.linears.kv_groups(layer) or 1) > 1:
             raise ValueError(f"{source} is fused in {entry.order}, but {layer} by KV group")
         if id(linear) not in first_names:
-            first_names[id(linear)], packed[layer] = layer, (weight, entry.method)
-        elif not _same(packed[first_names[id(linear)]][0], weight):
+            tuning = {k: v for k, v in (entry.options or {}).items() if k in DEFAULTS}
+            first_names[id(linear)] = layer
+            packed[layer] = weight.with_entry(method=entry.method, options=tuning)
+        elif not _same(packed[first_names[id(linear)]], weight):
             raise tie_error(first_names[id(linear)], layer)
     return packed
 

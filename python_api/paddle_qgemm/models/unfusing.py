@@ -46,7 +46,7 @@ class Finder:
         self._by_role = {(parent_of(layer), role_of(layer)): layer for layer in linears.layers}
 
     def channels(self, layer: str) -> int:
-        return int(self.linears.layers[layer].weight.shape[1])
+        return self.linears.shape(layer)[0]
 
     def moves(self, layer: str, n: int) -> list[Move]:
         """Say where the `n` channels of a stored layer go; nowhere, if the model has no place."""

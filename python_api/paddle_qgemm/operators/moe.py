@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import paddle
 
+from ..storage.formula import ACTIVATIONS
 from . import gemm, native
 from .arguments import call_eagerly, is_strided, made_contiguous, shape_of
 from .tensors import dtype_name
-
-ACTIVATIONS = ("swiglu", "swiglu_oai", "geglu_tanh")
 
 _eager_moe = native.eager("moe")
 # What may be a strided view, by its position among the inputs.

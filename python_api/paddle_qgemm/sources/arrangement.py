@@ -1,7 +1,11 @@
 """A source's linear weights as the kernels want them: [N, K], with experts stacked, gate first."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
+from ..storage.formula import ROLES, biased_roles, formula_of
+from ..storage.names import parent_of, role_of
 from . import experts, gpt_oss
 from .experts import Stack
 from .identity import identify
@@ -42,4 +46,23 @@ class Arrangement:
                     f"PyTorch, or [K, N], as in Paddle: {reason}; pass --layout nk or --layout kn"
                 )
         source, rearranged = gpt_oss.rearrange(self._source, groups)
-        return source, {name: experts.stack(name, g) for name, g in (groups | rearranged).items()}
+        stacks = {name: experts.stack(name, g) for name, g in (groups | rearranged).items()}
+        return source, stacks | dict(_with_formulas(source, stacks))
+
+
+def _with_formulas(source: Source, stacks: dict[str, Stack]) -> Iterator[tuple[str, Stack]]:
+    config = source.config.fields
+    if gpt_oss.is_gpt_oss(source):
+        config = config | {"model_type": "gpt_oss"}
+    blocks: dict[str, dict[str, Stack]] = defaultdict(dict)
+    for name, stack in stacks.items():
+        if len(stack.shape) == 3 and role_of(name) in ROLES:
+            blocks[parent_of(name)][name] = stack
+    for block in blocks.values():
+        sources = {name: [member.name for member in stack.members] for name, stack in block.items()}
+        for name, stack in block.items():
+            entry = stack.members[0].entry
+            formula = (entry and entry.formula) or formula_of(
+                config, name, biased_roles(sources, source.tensors)
+            )
+            yield name, replace(stack, formula=formula)

@@ -7,6 +7,7 @@ from itertools import groupby
 
 from ..formats.checks import check_shape
 from ..formats.tiling import Shape
+from ..storage.formula import Formula
 from ..storage.names import child_of, parent_of, role_of, run_of_experts, split_expert
 from .weight import Weight
 
@@ -27,6 +28,7 @@ class Stack:
     shape: Shape
     members: tuple[Weight, ...]
     experts: tuple[tuple[Weight, ...], ...]  # each expert's matrices, from its first row down
+    formula: Formula | None = None  # of its block, if it is the gate_up or down of experts
 
 
 def group(weights: Mapping[str, Weight]) -> dict[str, Group]:

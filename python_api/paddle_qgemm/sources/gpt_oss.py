@@ -6,15 +6,13 @@ from dataclasses import fields, replace
 import numpy as np
 
 from .. import formats
+from ..storage import formula
 from ..storage.files import FileTensor
 from ..storage.names import layer_of, role_of, split_expert
-from .config import Config
 from .experts import Group
 from .mxfp4 import BLOCKS
 from .source import Source
 from .weight import Tensors, Weight
-
-ALPHA, _LIMIT = 1.702, 7.0  # unless its config says otherwise
 
 
 class GateFirstBias(FileTensor):
@@ -29,24 +27,14 @@ class GateFirstBias(FileTensor):
 
 def is_gpt_oss(source: Source) -> bool:
     """Where no config names the model, its own spelling of MXFP4 does."""
-    if model_type := source.config.of_text_model().fields.get("model_type"):
-        return bool(model_type == "gpt_oss")
-    return any(map(_is_in_blocks, source.weights.values()))
+    if formula.is_gpt_oss(source.config.fields):
+        return True
+    is_named = source.config.of_text_model().fields.get("model_type")
+    return not is_named and any(map(_is_in_blocks, source.weights.values()))
 
 
 def _is_in_blocks(weight: Weight) -> bool:
     return weight.originals[0].name.endswith(BLOCKS)
-
-
-def activation(config: Config) -> dict[str, object] | None:
-    """Return its `QuantMoE`'s keywords, if there are any. Its `hidden_act` is not what it uses."""
-    stated = {"swiglu_alpha": ALPHA, "swiglu_limit": _LIMIT} | config.fields
-    if stated["swiglu_alpha"] != ALPHA:
-        return None
-    limit = stated["swiglu_limit"]
-    if not isinstance(limit, int | float) or not 0 < limit < np.inf:
-        raise ValueError(f"{config.path}: swiglu_limit must be a positive number; got {limit!r}")
-    return {"activation": "swiglu_oai", "limit": float(limit)}
 
 
 def rearrange(source: Source, packed: Mapping[str, Group]) -> tuple[Source, dict[str, Group]]:
@@ -56,6 +44,10 @@ def rearrange(source: Source, packed: Mapping[str, Group]) -> tuple[Source, dict
     if not is_gpt_oss(source):
         for weight in filter(_is_in_blocks, fused.values()):
             raise _unknown_order(weight, f"{source.config.path} names another model than gpt_oss")
+        for weight in fused.values() if formula.may_be_gpt_oss(source.config.fields) else ():
+            if (bias := f"{weight.name}_bias") in source.tensors:
+                reason = f"{bias} is named as in gpt-oss, but {source.config.path} does not name it"
+                raise _unknown_order(weight, reason)
         return source, {}
     tensors = dict(source.tensors)
     for name in foreign:
@@ -74,7 +66,7 @@ def rearrange(source: Source, packed: Mapping[str, Group]) -> tuple[Source, dict
 def _unknown_order(weight: Weight, reason: str) -> ValueError:
     return ValueError(
         f"cannot tell whether {weight.name} interleaves gate and up: {reason}; convert the "
-        "checkpoint that it was made from, or --exclude the experts"
+        "checkpoint that it was made from, beside its config.json, or --exclude the experts"
     )
 
 

@@ -13,7 +13,9 @@ from .. import formats
 from ..formats.checks import check_packed
 from .checksums import checksum
 from .files import DTYPES, FileTensor, parse_header, read_header, write_safetensors
+from .formula import Formula
 from .manifest import MANIFEST, VERSION, Manifest, check_version, path_of, reading
+from .migration import add_formulas
 from .shards import Shard
 
 _METADATA_KEY = "paddle_qgemm"
@@ -32,10 +34,15 @@ class Entry:
     error: float | None = None
     method: str | None = None  # how its values were chosen
     order: str | None = None  # of a fused q, k and v, if it is known
-    options: dict[str, Any] | None = None  # of the QuantMoE whose gate_up this was
+    options: dict[str, Any] | None = None  # the keywords of the layer that `save_model` saved
     output_error: float | None = None  # of its calibrated layer, on rows that were held out
     refused_error: float | None = None  # the same, if it was too large and the layer stayed FP8
     rounded_groups: int = 0  # of the source's MXFP4, whose scales lay too far below their channel's
+    formula: Formula | None = None  # of its block, if it is a stack of experts
+
+    @classmethod
+    def whole(cls, format: str, shape: tuple[int, ...]) -> "Entry":
+        return cls(format, shape, Shard.whole(shape))
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Entry":
@@ -58,6 +65,7 @@ class Entry:
             fields.get("output_error"),
             fields.get("refused_error"),
             fields.get("rounded_groups", 0),
+            Formula.from_json(fields["formula"]) if fields.get("formula") else None,
         )
 
 
@@ -126,6 +134,7 @@ def read_parts(
                 if not set(ranks).isdisjoint(manifest.files[other]):
                     raise ValueError(f"{folder} is mixed: {name} is in both {other} and {file}")
             homes[name].append(file)
+    add_formulas(folder, parts)
     return parts
 
 

@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
-from ...sources import gpt_oss
 from ...sources.experts import Group, Stack
 from ...sources.parts import Parts
 from ...sources.source import Source
@@ -24,12 +23,6 @@ from ...storage.names import (
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _ROUTERS = ("gate", "gate.wg", "router", "router.layer")
-_ACTIVATION_KEYS = ("hidden_activation", "hidden_act")
-_ACTIVATIONS = {
-    **dict.fromkeys(("silu", "swish", "swiglu"), "swiglu"),
-    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "geglu_tanh"),
-    "swigluoai": "swiglu_oai",
-}
 
 
 def check(
@@ -41,7 +34,7 @@ def check(
         *_expert_counts(source, parts, groups),
         *_exclusions(source),
         *_expert_forms(source, experts),
-        *(_activation(source, parts) if experts else ()),
+        *_formulas(experts),
     ]
 
 
@@ -163,19 +156,6 @@ def _expert_forms(source: Source, experts: Mapping[str, Stack]) -> Iterator[str]
     if odd := [p for p, block in blocks.items() if block.keys() != {"gate_up", "down"}]:
         yield f"QuantMoE takes gate_up and down, which is not what is packed of {some(odd)}"
 
-    layers = {layer_of(member.name) for stack in experts.values() for member in stack.members}
-    biases = [name for name in source.tensors if re.sub(r"[._]bias$", "", name) in layers]
-    if biases:
-        yield (
-            f"the experts have biases, which are copied: {some(biases)}; give them to QuantMoE "
-            "as gate_up_bias and down_bias"
-        )
-    is_unnamed = not source.config.of_text_model().fields.get("model_type")
-    if is_unnamed and (alike := [name for name in biases if name.endswith("gate_up_proj_bias")]):
-        yield (
-            f"{some(alike)} is named as in gpt-oss, which interleaves gate and up, but is taken "
-            "to be gate first; if it is gpt-oss, convert it beside its config.json"
-        )
     if unknown := [
         name
         for name, tensor in source.tensors.items()
@@ -186,29 +166,10 @@ def _expert_forms(source: Source, experts: Mapping[str, Stack]) -> Iterator[str]
         yield f"named like experts, but of no known form, and so copied: {some(unknown)}"
 
 
-def _activation(source: Source, parts: Parts) -> Iterator[str]:
-    config = parts.text.config
-    if gpt_oss.is_gpt_oss(source) and (keywords := gpt_oss.activation(config)):
-        arguments = ", ".join(f"{key}={value!r}" for key, value in keywords.items())
-        yield f"gpt-oss's experts need QuantMoE(..., {arguments}), as load_model builds it"
-        return
-    key = next((key for key in _ACTIVATION_KEYS if config.fields.get(key)), None)
-    options = {key: "activation"} if key else {}
-    if config.fields.get("swiglu_alpha"):  # its models state a hidden_act that they do not use
-        options = {"swiglu_alpha": "activation"}
-    options |= {k: "limit" for k, value in config.fields.items() if "swiglu_limit" in k and value}
-    for key, option in options.items():
-        value = setting = config.fields[key]
-        if key == "swiglu_alpha":
-            setting = "swiglu_oai" if value == gpt_oss.ALPHA else None
-        elif option == "activation":
-            setting = _ACTIVATIONS.get(str(value))
-        elif not (isinstance(value, list) or (isinstance(value, int | float) and value > 0)):
-            raise ValueError(f"{config.path}: {key} must be a positive number; got {value!r}")
-        claim = f"{config.path} has {key} {value!r}"
-        if setting is None:
-            yield f"{claim}, which QuantMoE cannot compute; use the experts with pq.matmul"
-        elif isinstance(setting, list):
-            yield f"{claim}, so give each layer's QuantMoE its own {option}="
-        elif setting != "swiglu":
-            yield f"{claim}, so the experts need QuantMoE(..., {option}={setting!r})"
+def _formulas(experts: Mapping[str, Stack]) -> Iterator[str]:
+    refused = defaultdict(set)
+    for name, stack in experts.items():
+        for words in stack.formula.unsupported.values() if stack.formula else ():
+            refused[words].add(parent_of(name) or name)
+    for words, blocks in refused.items():
+        yield f"QuantMoE will refuse {some(blocks)}, as {words}"

@@ -61,7 +61,7 @@ class TrafficRecorder:
 
     def _on_routed(self, name: str, owner: Any, x: paddle.Tensor, ids: Any, weights: Any) -> None:
         if self._is_serving:
-            shape = owner.num_experts, *owner.packed.gate_up._shape[1:]
+            shape = owner.num_experts, *owner.packed.gate_up.shape[1:]
             self._recording.add(
                 name,
                 lambda: replace(origin_of(owner.packed), shape=shape),

@@ -14,8 +14,7 @@ import safetensors
 
 from ...formats import block_fp8, e4m3
 from ...formats.checks import check_scales
-from ...models.checkpoint import Checkpoint, entries, load
-from ...models.moe import unusual
+from ...models.checkpoint import Checkpoint, load
 from ...operators.weight import PackedWeight
 from ...storage.manifest import read_manifest
 from ...storage.names import KV_GROUPS
@@ -101,11 +100,13 @@ def packed_expert_layers(folder: Path) -> set[int]:
 
 def _check_plain(checkpoint: Checkpoint, name: str) -> None:
     """FastDeploy's model says what its experts compute, and would ignore what the folder says."""
-    weight = checkpoint[name]
-    if entries[weight].order == KV_GROUPS:
+    entry = checkpoint[name].entry
+    if entry.order == KV_GROUPS:
         raise ValueError(f"{name} is fused by KV head, but FastDeploy reads q, then k, then v")
-    bias = checkpoint.tensors.get(f"{name.removesuffix('.weight')}.bias")
-    if len(weight.shape) > 2 and (facts := unusual(entries[weight].options, [bias])):
+    facts = entry.formula.differences() if entry.formula else []
+    if first := (entry.options or {}).get("first_expert"):
+        facts.append(f"first_expert={first}")
+    if facts:
         raise ValueError(
             f"{name} has {' and '.join(facts)}, but the plug-in serves only plain SwiGLU experts; "
             "load this folder with paddle_qgemm.load_model"
