@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CXX_FOLDERS := benchmarks custom_ops gpu_kernels unittests
+CXX_FOLDERS := custom_ops gpu_kernels unittests
 CXX_SOURCES = $(shell find $(CXX_FOLDERS) -type f -regex '.*\.\(cc\|cu\|cuh\|h\)')
 
 .PHONY: demo test plugin test-plugin sanitize lint build clean

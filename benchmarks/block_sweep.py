@@ -6,16 +6,16 @@ printed as its share of the hardware limit in percent.
 """
 
 import itertools
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-from .harness.cases import FORMATS
-from .harness.moe import command, ours
-from .harness.moe.cases import MODELS
+from .harness import command, results
+from .harness.cases import FORMATS, MODELS
+from .harness.contender import measure
+from .harness.moe import ours
 from .harness.moe.cliffs import cliffs, regrets, share_line
-from .harness.moe.measure import exit_if_ours_failed, measure
-from .harness.moe.problem import ROUTINGS, Experts, Routed
+from .harness.moe.problem import ROUTINGS, Routed, experts_of
 
 # They are densest where the block changes from one path to another.
 TOKENS = [
@@ -25,39 +25,45 @@ TOKENS = [
 ROUNDS = 3
 
 
+class Point(NamedTuple):
+    format: str
+    model: str
+    routing: str
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.format} {self.model} {self.routing} t{self.tokens}"
+
+
 def main() -> None:
-    args = command.parser_for("block_sweep", __doc__).parse_args()
+    parser = command.parser_for(__doc__)
+    ours.add_plans_option(parser)
+    args = parser.parse_args()
     every = itertools.product(FORMATS, MODELS, ROUTINGS, TOKENS)
-    points = [point for point in every if command.is_chosen(name_of(*point), args)]
-    command.start(args, points, name_of("sparse", "qwen-30b", "skewed", 2))
+    points = command.chosen(list(itertools.starmap(Point, every)), args)
+    path = command.result_file("block_sweep", args)
+    torch.set_default_device("cuda")
 
-    columns = sorted({tokens for *_, tokens in points})
-    print(f"{'tokens':28}", *(f"{tokens:4}" for tokens in columns))
-    rows: list[dict[str, Any]] = []
+    columns = sorted({point.tokens for point in points})
+    print(f"{'tokens':32}", *(f"{tokens:4}" for tokens in columns))
+    rows: list[results.Row] = []
     notes: list[str] = []
-    for (family, model), same_weights in itertools.groupby(points, lambda point: point[:2]):
-        experts = Experts(family, model)
-        for routing, same_routing in itertools.groupby(same_weights, lambda point: point[2]):
-            line = {}
-            for *_, tokens in same_routing:
-                torch.manual_seed(tokens)
-                b = Routed(experts, tokens, routing)
-                contenders = ours.contenders(b, args.library, args.plans)
-                name = name_of(family, model, routing, tokens)
-                line[tokens] = measure(name, b, contenders, ROUNDS)
-            for contender in dict.fromkeys(name for row in line.values() for name in row["plan"]):
-                title = f"{family} {model} {routing}" if contender == "ours" else ""
-                label = "" if contender == "ours" else contender
-                print(f"{title:28}", share_line(line, columns, contender), label, flush=True)
-            rows += line.values()
-            notes += [*cliffs(list(line.values())), *regrets(list(line.values()))]
-            command.save(args, rows)
+    for (format, model, routing), same_line in itertools.groupby(points, lambda point: point[:3]):
+        line = {}
+        for point in same_line:
+            b = Routed(experts_of(format, model), point.tokens, routing)
+            builders = ours.contenders(b, args.library, args.plans)
+            line[point.tokens] = measure(point, b, builders, rounds=ROUNDS)
+        for name in dict.fromkeys(name for row in line.values() for name in row["plan"]):
+            title, label = (
+                (f"{format} {model} {routing}", "") if name == results.OURS else ("", name)
+            )
+            print(f"{title:32}", share_line(line, columns, name), label, flush=True)
+        rows += line.values()
+        notes += [*cliffs(list(line.values())), *regrets(list(line.values()))]
+        results.save(path, rows)
     print(*notes or ["There is no cliff."], sep="\n")
-    exit_if_ours_failed(rows)
-
-
-def name_of(family: str, model: str, routing: str, tokens: int) -> str:
-    return f"{family} {model} {routing} t{tokens}"
+    command.exit_if_ours_failed(rows)
 
 
 if __name__ == "__main__":

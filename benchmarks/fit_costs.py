@@ -13,14 +13,13 @@ from build_support.c_interface import Library, Refusal
 from .harness.costs.fit import Timings, hold_out
 from .harness.tables import table
 
-# One weight in so many. It shares no factor with the number of kinds, so each kind has some.
-HELD_OUT = 7
+HELD_OUT = 7  # one weight in so many, of each kind
 
 
 def report(library: Library, stored: dict) -> str:
     parts = hold_out([problem for problem in stored["problems"] if problem["plans"]], HELD_OUT)
     if not all(parts):
-        raise Refusal(f"the fit needs the times of at least {HELD_OUT} weights")
+        raise Refusal("the fit needs the times of at least two weights of one format")
     fitted, held_out = (Timings(library, part, stored["multiprocessors"]) for part in parts)
     before, after = fitted.constants.fitted, fitted.fit()
     lines = [

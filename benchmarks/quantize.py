@@ -13,12 +13,12 @@ from torch import Tensor
 
 from build_support.c_interface import dtype_code, enumerator, structure
 
-from .harness.contender import PEER_ERROR_BOUND, Call
+from .harness.contender import PEER_ERROR_BOUND, Call, checked_error
 from .harness.launch import Launch, our_library, scales
-from .harness.peers import sgl
-from .harness.problem import BF16, FP8
+from .harness.libraries import sgl
 from .harness.tables import cell, table
 from .harness.timing import Rotation, median_us
+from .harness.weights import BF16, FP8
 
 INPUT_BYTES = 256 << 20
 TARGET_TB_PER_S = 2.5
@@ -119,7 +119,7 @@ def measure(x: Tensor, mode: Mode) -> dict[str, float]:
         peer_codes, peer_scale = outputs_like(codes, scale, mode)
         peer = sglang(x, peer_codes.view(FP8), peer_scale, mode)
         try:
-            peer.check(x.float(), PEER_ERROR_BOUND)
+            checked_error(peer.finish(peer.run()), x.float(), PEER_ERROR_BOUND)
             rotations["sglang"] = Rotation([peer.run])
         except Exception as failure:  # a refusing peer must not hide our figures
             print(f"SGLang failed: {failure!r}", mode, file=sys.stderr)

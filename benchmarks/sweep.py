@@ -1,4 +1,4 @@
-"""Looks for cliffs: our GEMM from 1 to 8192 rows, on shapes that benchmarks.compare does not have.
+"""Looks for cliffs: our GEMM from 1 to 8192 rows, on shapes that benchmarks.gemms does not have.
 
 Rows are counted over all experts. Routing is skewed: the i-th most popular expert gets 1/i as many
 as the first. Every point is checked, and printed as its share of the hardware limit in percent.
@@ -16,9 +16,10 @@ import torch
 
 from paddle_qgemm.cli.measure import method
 
-from .harness import ours
-from .harness.cases import FORMATS, Case
-from .harness.problem import Problem
+from .harness.cases import FORMATS, GemmCase
+from .harness.gemm import ours
+from .harness.gemm.problem import Problem
+from .harness.results import OURS
 from .harness.timing import Rotation, median_us
 
 SHAPES = [  # experts, N, K
@@ -35,26 +36,25 @@ ROUNDS = 3
 Point = dict[str, Any]
 
 
-def sweep(family: str, experts: int, n: int, k: int) -> Iterator[Point]:
+def sweep(format: str, experts: int, n: int, k: int) -> Iterator[Point]:
     e = max(experts, 1)
-    whole = Problem(Case(family, experts, ROWS[-1] // e, n, k), skewed=True)
-    format = whole.case.format
+    whole = Problem(GemmCase(format, experts, ROWS[-1] // e, n, k), skewed=True)
     most_copies = method.copies_to_defeat_l2(method.weight_bytes(format, 1, n, k))
-    weights = [ours.copy_of_weights(whole, format) for _ in range(most_copies)]
+    weights = [whole.w.copy_of_packed() for _ in range(most_copies)]
     for rows in ROWS:
         p = whole.sample(rows)
-        copies = weights[: method.copies_to_defeat_l2(p.weight_bytes)]
+        copies = weights[: p.copies]
         for grouping in ["offsets", "masked"] if experts else ["dense"]:
             calls = [ours.matmul(p, copy, grouping) for copy in copies]
-            point: Point = {"line": f"{family} e{experts} n{n} k{k} {grouping}", "rows": rows}
-            point["kernel"] = ours.kernel_name(calls[0])
+            point: Point = {"line": f"{format} e{experts} n{n} k{k} {grouping}", "rows": rows}
+            point["kernel"] = calls[0].plan
             try:
-                point["error"] = calls[0].check(p.reference, method.ERROR_BOUND[format])
+                point["error"] = p.check(OURS, calls[0].finish(calls[0].run()))
             except ValueError as failure:
                 yield point | {"failed": str(failure)}
                 continue
             point |= median_us({"us": Rotation([call.run for call in calls])}, ROUNDS)
-            yield point | {"share": method.limit_us(format, p.moved_bytes, p.flop) / point["us"]}
+            yield point | {"share": p.limit_us / point["us"]}
 
 
 def cliffs(line: list[Point]) -> Iterator[Point]:
@@ -66,22 +66,22 @@ def cliffs(line: list[Point]) -> Iterator[Point]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*", default=list(FORMATS), help=", ".join(FORMATS))
+    parser.add_argument("formats", nargs="*", default=list(FORMATS), help=", ".join(FORMATS))
     parser.add_argument("--json", type=Path, help="also write each point's time and kernel")
     args = parser.parse_args()
-    if unknown := set(args.families) - set(FORMATS):
-        parser.error(f"unknown families {sorted(unknown)}; choose from {list(FORMATS)}")
+    if unknown := set(args.formats) - set(FORMATS):
+        parser.error(f"unknown formats {sorted(unknown)}; choose from {list(FORMATS)}")
     torch.set_default_device("cuda")
 
-    print(f"{'rows':31}", *(f"{rows:4}" for rows in ROWS))
+    print(f"{'rows':36}", *(f"{rows:4}" for rows in ROWS))
     points: list[Point] = []
     dips: list[Point] = []
-    for family, shape in itertools.product(args.families, SHAPES):
-        swept = sorted(sweep(family, *shape), key=lambda point: point["line"])
+    for format, shape in itertools.product(args.formats, SHAPES):
+        swept = sorted(sweep(format, *shape), key=lambda point: point["line"])
         for name, members in itertools.groupby(swept, lambda point: point["line"]):
             line = list(members)
             shares = (f"{100 * p['share']:4.0f}" if "share" in p else "FAIL" for p in line)
-            print(f"{name:31}", *shares, flush=True)
+            print(f"{name:36}", *shares, flush=True)
             dips += cliffs(line)
         points += swept
         if args.json:

@@ -1,7 +1,7 @@
 """Checks and times every plan that the cost model weighs, on seeded random GEMMs.
 
 benchmarks.fit_costs fits the model to the JSON that this writes. The method is that of
-benchmarks.compare, with fewer rounds.
+benchmarks.gemms, with fewer rounds.
 """
 
 import argparse
@@ -16,21 +16,22 @@ from typing import Any
 import torch
 
 from build_support.c_interface import describe
-from paddle_qgemm.cli.measure import method
 
-from .harness import ours
-from .harness.cases import Case
+from .harness.cases import FORMATS, GemmCase
 from .harness.costs.problems import Shape, plan_members, shapes, sizes_of
-from .harness.launch import Weights, multiprocessors, our_library
-from .harness.problem import Problem
+from .harness.gemm import ours
+from .harness.gemm.problem import Problem
+from .harness.launch import multiprocessors, our_library
+from .harness.results import OURS
 from .harness.timing import Rotation, median_us
+from .harness.weights import Packed
 
 ROUNDS = 3
 
 
-def time_plans(shape: Shape, p: Problem, copies: list[Weights]) -> dict[str, Any]:
-    def launches(weights: list[Weights]) -> list[Any]:
-        return [ours.matmul(p, each, shape.grouping, promote=shape.promote) for each in weights]
+def time_plans(shape: Shape, p: Problem, copies: list[Packed]) -> dict[str, Any]:
+    def launches(weights: list[Packed]) -> list[Any]:
+        return [ours.matmul(p, each, shape.grouping, fast_sum=shape.fast_sum) for each in weights]
 
     timed = [ours.launch_of(call) for call in launches(copies)]
     args, rotations, plans, failed = timed[0].args, {}, {}, {}
@@ -40,7 +41,7 @@ def time_plans(shape: Shape, p: Problem, copies: list[Weights]) -> dict[str, Any
         for launch in (ours.launch_of(checked), *timed):
             launch.plan = plan
         try:
-            checked.check(p.reference, ours.error_bound(p))
+            p.check(OURS, checked.finish(checked.run()))
         except ValueError as failure:
             failed[name] = str(failure)
             continue
@@ -53,28 +54,30 @@ def time_plans(shape: Shape, p: Problem, copies: list[Weights]) -> dict[str, Any
 def time_shape(shape: Shape) -> Iterator[dict[str, Any]]:
     experts = 0 if shape.grouping == "dense" else shape.experts
     rows_each = math.ceil(max(shape.rows) / shape.experts)
-    whole = Problem(Case(shape.family, experts, rows_each, shape.n, shape.k), shape.skewed)
-    copies: list[Weights] = []
+    whole = Problem(GemmCase(shape.format, experts, rows_each, shape.n, shape.k), shape.skewed)
+    copies: list[Packed] = []
     for rows in shape.rows:
         p = whole.sample(rows)
-        needed = method.copies_to_defeat_l2(p.weight_bytes)
-        copies += [ours.copy_of_weights(whole, shape.layout) for _ in range(needed - len(copies))]
-        yield time_plans(shape, p, copies[:needed])
+        copies += [ours.copy_of_weights(p, shape.grouping) for _ in range(p.copies - len(copies))]
+        yield time_plans(shape, p, copies[: p.copies])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("formats", nargs="*", default=FORMATS, help=", ".join(FORMATS))
     parser.add_argument("--weights", type=int, default=500, help="each gives about 6 problems")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--json", type=Path, default=Path("build/time_plans.json"))
     args = parser.parse_args()
+    if unknown := set(args.formats) - set(FORMATS):
+        parser.error(f"unknown formats {sorted(unknown)}; choose from {list(FORMATS)}")
     args.json.parent.mkdir(parents=True, exist_ok=True)
     torch.set_default_device("cuda")
 
     problems: list[dict[str, Any]] = []
     result = {"benchmark": "time_plans", "gpu": torch.cuda.get_device_name()}
     result |= {"multiprocessors": multiprocessors(), "problems": problems}
-    for shape in itertools.islice(shapes(args.seed), args.weights):
+    for shape in itertools.islice(shapes(args.seed, args.formats), args.weights):
         print(shape, flush=True)
         problems += time_shape(shape)
         args.json.write_text(json.dumps(result))

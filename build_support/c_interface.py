@@ -5,6 +5,7 @@ Names leave out the `qgemm_` that they have in C.
 
 import ctypes
 import functools
+import graphlib
 import itertools
 import re
 from pathlib import Path
@@ -13,7 +14,6 @@ from typing import Any
 from .libraries import IN_TREE, ROOT
 
 BUILT = IN_TREE / "libqgemm.so"
-HEADERS = ("qgemm.h", "qgemm_quantize.h", "qgemm_moe.h", "qgemm_tuning.h", "qgemm_pack.h")
 MAX_PLANS = 1024  # far more than any problem has
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -79,9 +79,16 @@ class Declarations:
         ]
 
 
+def headers() -> dict[str, str]:
+    """The text of each public header, after those that it includes."""
+    texts = {path.name: path.read_text() for path in sorted(ROOT.glob("gpu_kernels/qgemm*.h"))}
+    includes = {name: re.findall(r'#include "(.+)"', text) for name, text in texts.items()}
+    return {name: texts[name] for name in graphlib.TopologicalSorter(includes).static_order()}
+
+
 @functools.cache
 def declarations() -> Declarations:
-    return Declarations("".join((ROOT / "gpu_kernels" / name).read_text() for name in HEADERS))
+    return Declarations("".join(headers().values()))
 
 
 def structure(name: str, /, **members: Any) -> Any:
@@ -128,14 +135,11 @@ def combinations_of_choices() -> list[dict[str, int]]:
 
 
 class Library:
-    """One build of libqgemm.so. Several may be loaded, and an older one may lack functions."""
+    """One build of libqgemm.so. Several may be loaded."""
 
     def __init__(self, path: Path = BUILT) -> None:
         self.path = path
         self._loaded = ctypes.CDLL(str(path.resolve()))
-
-    def has(self, function: str) -> bool:
-        return hasattr(self._loaded, f"qgemm_{function}")
 
     def function(self, name: str) -> Any:
         function = getattr(self._loaded, f"qgemm_{name}")
@@ -166,10 +170,13 @@ class Library:
         self.call("list_plans", args, multiprocessors, plans, count)
         return plans[: count.value]
 
-    def moe_workspace_bytes(self, args: Any) -> int:
+    def workspace_bytes(self, function: str, args: Any) -> int:
         size = ctypes.c_int64()
-        self.call("moe_workspace_bytes", args, size)
+        self.call(f"{function}_workspace_bytes", args, size)
         return size.value
+
+    def moe_workspace_bytes(self, args: Any) -> int:
+        return self.workspace_bytes("moe", args)
 
     def complete_moe_plan(self, args: Any, multiprocessors: int, **given: Any) -> Any:
         plan = structure("moe_plan", **given)

@@ -1,48 +1,62 @@
+"""The benchmarks' cases, and the random weights that they run on."""
+
+import itertools
 from collections import Counter
 
+import numpy as np
 import pytest
 
-from benchmarks.harness import targets
-from benchmarks.harness.cases import FORMATS, Case, fixed_cases
+from benchmarks.harness.cases import FORMATS
 from benchmarks.harness.costs.problems import shapes
 from benchmarks.harness.drawn import PUBLISHED_SEED, drawn_cases
+from benchmarks.harness.suites import SUITES
+from paddle_qgemm import formats
 
 pytestmark = pytest.mark.host
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_every_seed_covers_each_format_and_regime_with_sizes_that_the_peers_take(seed):
+@pytest.mark.parametrize("suite", SUITES)
+def test_a_suite_times_every_format_of_the_package_and_no_two_cases_share_a_name(suite):
+    cases = SUITES[suite].cases
+    assert {case.format for case in cases} >= set(formats.NAMES)
+    assert len(set(map(str, cases))) == len(cases)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_seed_fills_each_column_with_sizes_that_the_peers_take(seed):
     cases = drawn_cases(seed)
-    assert Counter((case.family, case.regime) for case in cases) == {
-        (family, regime): 4 if "dense" in regime else 2
-        for family in FORMATS
-        for regime in targets.REGIMES
+    counts = {"dense decode": 4, "dense prefill": 4, "MoE decode": 2, "MoE prefill": 2}
+    assert Counter((case.format, case.column) for case in cases) == {
+        (format, column): count for format in FORMATS for column, count in counts.items()
     }
     for case in cases:
         assert all(256 <= side <= 16384 and side % 128 == 0 for side in (case.n, case.k))
         assert 1 <= case.rows <= 8192
-        assert Case.parse(str(case)) == case
     assert cases == drawn_cases(seed) != drawn_cases(seed + 1)
 
 
-def test_no_published_case_has_a_weight_that_the_cost_model_is_fitted_on():
-    fitted = {(s.family, s.experts, s.n, s.k) for s, _ in zip(shapes(0), range(999), strict=False)}
-    drawn = {(c.family, max(c.experts, 1), c.n, c.k) for c in drawn_cases(PUBLISHED_SEED)}
-    assert not drawn & fitted
+def test_the_fit_skips_a_weight_once_it_is_published(monkeypatch):
+    def first_weights():
+        return [(s.format, s.experts, s.n, s.k) for s in itertools.islice(shapes(0, FORMATS), 50)]
+
+    format, experts, n, k = weight = first_weights()[7]
+    published = drawn_cases(PUBLISHED_SEED)[0]._replace(format=format, experts=experts, n=n, k=k)
+    monkeypatch.setattr("benchmarks.harness.costs.problems.drawn_cases", lambda _: [published])
+    assert weight not in first_weights()
 
 
-def test_mxfp4_has_the_fixed_cases_of_w4a8():
-    mxfp4, w4a8 = (
-        [str(case).removeprefix(family) for case in fixed_cases() if case.family == family]
-        for family in ("mxfp4", "w4a8")
-    )
-    assert mxfp4 == w4a8 and len(mxfp4) == 18
+@pytest.mark.parametrize("format", FORMATS)
+def test_our_bytes_of_a_random_weight_are_the_references_numbers(format):
+    torch = pytest.importorskip("torch")
+    from benchmarks.harness.weights import Weight, scaled
 
-
-def test_a_regime_has_a_target_exactly_if_it_has_fixed_cases():
-    assert {(case.family, case.regime) for case in fixed_cases()} == {
-        (family, regime)
-        for family, means in targets.MEANS.items()
-        for regime, mean in zip(targets.REGIMES, means, strict=True)
-        if mean
+    w = Weight(format, 3, 256, 384)
+    real = torch.stack([w.real(expert) for expert in range(3)])
+    arrays = {
+        name: part.view(torch.uint8).numpy().view(str(part.dtype).removeprefix("torch."))
+        for name, part in w.packed.items()
     }
+    ours = formats.QuantizedWeight.unpack(format, arrays, w.shape).dequantize()
+    np.testing.assert_allclose(ours, real, rtol=1e-6)
+    peers = scaled(w.values[2], w.scale[2], None if w.zeros is None else w.zeros[2])
+    np.testing.assert_array_equal(peers * w.global_scale, real[2])

@@ -9,6 +9,7 @@ import pytest
 from benchmarks import fit_costs
 from benchmarks.harness.costs import fit, problems
 from build_support.c_interface import Refusal
+from paddle_qgemm import formats
 from support.c_interface import library, needs_kernels
 
 pytestmark = [pytest.mark.host, needs_kernels]
@@ -19,7 +20,7 @@ SMS = 132
 def listed(weights):
     """As benchmarks.time_plans writes them, with a time of 1."""
     found = []
-    for shape in itertools.islice(problems.shapes(0), weights):
+    for shape in itertools.islice(problems.shapes(0, formats.NAMES), weights):
         for rows in shape.rows:
             hint = -(-rows // shape.experts) if shape.grouping == "masked" else 0
             sizes = problems.sizes_of(shape, shape.experts * 2 * hint or rows, hint)
@@ -76,7 +77,7 @@ def test_the_constants_are_printed_as_the_sources_have_them():
 
 def test_times_of_another_build_or_too_few_are_refused():
     found = listed(2)
-    with pytest.raises(Refusal, match="at least 7 weights"):
+    with pytest.raises(Refusal, match="at least two weights"):
         fit_costs.report(library(), {"problems": found})
     found[0]["plans"][0]["variant"] = "fp8 1x1"
     with pytest.raises(Refusal, match="no variant 'fp8 1x1'"):

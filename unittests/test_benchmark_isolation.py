@@ -44,12 +44,12 @@ def test_a_case_runs_again_without_the_contender_that_ended_it(fault, monkeypatc
     ]
 
 
-def test_a_contender_that_keeps_crashing_sits_out_the_rest_of_that_family_only():
+def test_a_contender_that_keeps_crashing_sits_out_the_rest_of_that_format_only():
     crashing = [f"a {i}" for i in range(isolation.STRIKES)]
-    *_, same_family, other = outcome(
+    *_, same_format, other = outcome(
         [*crashing, "a last", "b 0"], {(case, "peer"): crash for case in crashing}
     )
-    assert same_family == ("a last", ["ours"], ["peer"])
+    assert same_format == ("a last", ["ours"], ["peer"])
     assert other == ("b 0", ["peer", "ours"], [])
 
 

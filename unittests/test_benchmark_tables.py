@@ -1,149 +1,117 @@
+"""From the benchmarks' rows to their tables, and to the manual."""
+
 import json
 import sys
 
 import pytest
 
-from benchmarks import report as report_command
-from benchmarks.harness import score, tables
-from benchmarks.harness.cases import fixed_cases
-from benchmarks.harness.drawn import drawn_cases
-from benchmarks.harness.moe import tables as moe_tables
-from benchmarks.harness.moe.cases import MODELS
+from benchmarks import report
 from benchmarks.harness.moe.cliffs import cliffs
+from benchmarks.harness.results import FAST_SUM
+from benchmarks.harness.suites import SUITES
+from benchmarks.harness.tables import Summary
 
 pytestmark = pytest.mark.host
 
 
-def report(*cases):
-    """Turns (case, times) pairs into Markdown. Each case's limit is 10 us."""
-    rows = [{"case": name, "us": us, "bytes": 31.3e6, "flop": 1} for name, us in cases]
-    return tables.sections([score.Result.of(row) for row in rows], seed=1, cases=True)
-
-
-def test_speed_up_is_the_geometric_mean_over_each_cases_best_peer():
-    text = report(
-        ("w4a8 e8 n256 k512 m4", {"a": 80, "b": 90, "ours": 10, "ours_sglang_layout": 5}),
-        ("w4a8 e8 n256 k512 m128", {"a": 30, "b": 20, "ours": 40}),
-        ("w4a8 e8 n256 k512 m129", {"a": 50, "ours": 25}),
-    )
-    assert "| w4a8 | MoE decode | 2 of 12 | 2.00 | 0.50 (0.97, missed) | 50% | 25% |" in text
-    assert "| w4a8 | MoE prefill | 1 of 6 | 2.00 | 2.00 (0.97) | 40% | 20% |" in text
-    assert "| E 8, N 256, K 512 | 128 | 40.0 | 25% | b | 20.0 | 0.50 |" in text
-
-
-def test_a_case_that_ours_failed_leaves_its_regime_without_a_figure():
-    text = report(
-        ("block e0 n256 k512 m1", {"a": 20, "ours": 10}),
-        ("block e0 n256 k512 m32", {"a": 20, "ours_batch_invariant": 10}),
-    )
-    assert "| block_fp8 | dense decode | 2 of 9 | - | - (0.97) | - | 50% |" in text
-
-
-def test_another_build_is_no_peer_and_gets_a_table_of_its_own():
-    text = report(
-        ("block e0 n256 k512 m1", {"a": 20, "ours": 10, "ours @old.so": 8}),
-        ("block e0 n256 k512 m32", {"a": 20, "ours": 10, "ours @old.so": 18}),
-    )
-    assert "| block_fp8 | dense decode | 2 of 9 | 2.00 |" in text
-    assert "### ours @old.so, against ours" in text
-    assert "| block_fp8 | dense decode | 2 | 1.20 | 0.80 | 1.80 |" in text
-
-
-def test_fixed_and_drawn_cases_are_summed_up_apart_and_each_beside_its_own_targets():
-    text = report(
-        *((str(case), {"a": 21, "ours": 20}) for case in fixed_cases()),
-        *((str(case), {"a": 19, "ours": 20}) for case in drawn_cases(1)),
-    )
-    fixed, fixed_in_short, drawn = text.split("###")[1:4]
-    assert "| `fp8` | 1.05 | 1.05 |  |  |" in fixed_in_short
-    assert "| block_fp8 | dense decode | 9 | 1.05 (1.1, missed) | 1.05 (0.97) |" in fixed
-    assert "| block_fp8 | MoE decode | 12 | 1.05 (1.03) | 1.05 (0.97) |" in fixed
-    assert "from seed 1" in drawn
-    assert "| block_fp8 | dense decode | 4 | 0.95 (1.0, missed) | 0.95 (0.92) |" in drawn
-
-
-def test_fastdeploys_kernel_is_never_the_best_peer_and_has_a_column_of_its_own():
-    sparse = [case for case in fixed_cases() if case.family == "sparse"]
-    times = {"a": 40, "ours": 20}
-    text = report(*((str(c), times | ({"fastdeploy": 23} if c.experts else {})) for c in sparse))
-    assert "| dense decode | 9 | 2.00 (1.25) | 2.00 (0.97) |  | 50% |" in text
-    assert "| MoE decode | 12 | 2.00 (1.55) | 2.00 (0.97) | 1.15 (1.12) | 50% |" in text
-    assert "| MoE prefill | 6 | 2.00 (1.55) | 2.00 (0.97) | 1.15 (1.2, missed) | 50% |" in text
-    assert "| E 8, N 7168, K 8192 | 4 | 20.0 | 50% | a | 40.0 | 2.00 | 1.15 |" in text
-    assert "| `sparse_fp8` | 2.00 | 2.00 | 2.00 | 2.00 | 1.15, 1.15 |" in text
-
-
-def test_row_major_scales_miss_their_target_by_taking_longer():
-    text = report(
-        ("block e0 n256 k512 m1", {"ours": 10, "ours_row_major_scales": 10.2}),
-        ("block e0 n256 k512 m512", {"ours": 10, "ours_row_major_scales": 11}),
-    )
-    assert "| block_fp8 | dense decode | 1 | 1.02 (1.03) |" in text
-    assert "| block_fp8 | dense prefill | 1 | 1.10 (1.03, missed) |" in text
-
-
-def test_our_w4a8_is_no_peer_of_mxfp4_which_must_beat_it_in_prefill_only():
-    times = {"a": 30, "ours": 10, "ours_w4a8": 8}
-    text = report(("mxfp4 e8 n256 k512 m4", times), ("mxfp4 e8 n256 k512 m512", times))
-    assert "| mxfp4 | MoE decode | 1 of 12 | 3.00 | 3.00 (0.98) |" in text
-    assert "| mxfp4 | MoE decode | 1 | 1.25 | 1.25 | 1.25 |" in text
-    assert "| mxfp4 | MoE prefill | 1 | 1.25 (1.0, missed) |" in text
-
-
-def block_rows(tokens, *times, family="block"):
-    """One row for each of the first models. Each case's limit is 10 us."""
+def rows_of(column, *times, suite="blocks", format="fp8", gpu="NVIDIA H100", failed=()):
+    """A row for each of a column's first cases. Each case's limit is 10 us."""
+    cases = [case for case in SUITES[suite].cases if (case.format, case.column) == (format, column)]
+    facts = {"suite": suite, "format": format, "column": column, "gpu": gpu, "limit_us": 10}
     return [
-        {"case": f"{family} {model} t{tokens}", "floor": 10, "us": us, "failed": {}}
-        for model, us in zip(MODELS, times, strict=False)
+        {"case": str(case), **facts, "us": us, "error": {}, "failed": dict.fromkeys(failed, "why")}
+        for case, us in zip(cases, times, strict=False)
     ]
 
 
-def test_a_blocks_speed_up_stands_beside_its_target_only_if_every_model_ran():
-    rows = [
-        *block_rows(1, *[{"a": 20, "b": 30, "ours": 10}] * 3, {"a": 20, "ours": 40}),
-        *block_rows(16, *[{"a": 20, "ours": 20, "ours plain": 10}] * 4),
-        *block_rows(256, {"a": 30, "ours": 10}),
-        *block_rows(4096, *[{"a": 30, "ours": 10}] * 3, {"a": 30}),
+def lines(table):
+    return [line for line in table.splitlines() if "--" not in line]
+
+
+def test_a_speed_up_is_the_geometric_mean_over_each_cases_best_peer():
+    others = {"bfloat16": 1, "ours @old.so": 1}  # neither is a peer
+    rows = rows_of("1", *[{"a": 20, "b": 30, "ours": 10, **others}] * 3, {"a": 20, "ours": 40})
+    assert lines(Summary("blocks", rows).speed_ups()) == [
+        "| Tokens | 1 | Worst case |",
+        "| `fp8` | 1.41 | 0.50 |",
     ]
-    text = moe_tables.sections(rows, cases=True)
-    speed_ups = "1.41 (1.25) | 1.00 (1.04, missed) | 3.00 (1 of 4 models) | - (1.2)"
-    assert f"| block_fp8 | {speed_ups} |" in text
-    assert "The worst case is 0.50, in block ernie-21b t1. 1 of 12 cases are below" in text
-    assert "| ernie-21b | 1 | 40.0 | 25% | a | 20.0 | 0.50 |" in text
-    assert "| block qwen-30b t16 | - | 20.0 | 10.0 | 2.00 |" in text
 
 
-def test_mxfp4_blocks_are_set_against_the_w4a8_blocks_of_the_same_model_and_tokens():
-    rows = [
-        *block_rows(16, {"ours": 10}, {"ours": 99}, family="w4a8"),
-        *block_rows(16, {"ours": 11}, {}, {"ours": 99}, family="mxfp4"),
-        *block_rows(4096, *[{"ours": 20}] * 4, family="w4a8"),
-        *block_rows(4096, *[{"ours": 18}] * 4, family="mxfp4"),
+def test_a_mean_says_if_cases_did_not_run_and_is_withheld_if_ours_failed_one():
+    rows = rows_of("16", {"a": 30, "ours": 10})
+    rows += rows_of("256", *[{"a": 30, "ours": 10}] * 3, {"a": 30})
+    assert "| `fp8` | 3.00 (1 of 4 cases) | - | - |" in Summary("blocks", rows).speed_ups()
+
+
+def test_the_fast_sum_has_a_column_only_where_it_differs():
+    rows = rows_of("1", *[{"a": 20, "ours": 10, FAST_SUM: 9.9}] * 4)
+    rows += rows_of("4,096", *[{"a": 20, "ours": 10, FAST_SUM: 8}] * 4)
+    rows += rows_of("4,096", *[{"a": 11, "ours": 10}] * 4, format="w4a8")
+    assert lines(Summary("blocks", rows).speed_ups()) == [
+        "| Tokens | 1 | 4,096 | 4,096, fast sum | Worst case |",
+        "| `fp8` | 2.00 | 2.00 | 2.50 | 2.00 |",
+        "| `w4a8` |  | 1.10 |  | 1.10 |",
     ]
-    text = moe_tables.sections(rows, cases=False)
-    assert "| mxfp4 | - | 1.10 (1 of 4 models) | - | 0.90 (1.0) |" in text
 
 
-def test_the_report_prints_several_runs_and_sums_up_each_form_of_a_masked_block(
-    tmp_path, monkeypatch, capsys
-):
-    masked = [
-        {"case": f"scaled qwen-30b m4 c{capacity}", "floor": 10, "us": us, "failed": {}}
-        for capacity, us in [
-            (128, {"a": 20, "ours": 10, "ours 1x128": 20}),
-            (2048, {"a": 80, "ours": 10, "ours 1x128": 20}),
-        ]
-    ]
-    lost = [{"case": "block e0 n256 k512 m1", "us": {}, "failed": {"ours": "the case was lost"}}]
-    runs = {"masked": masked, "compare": lost}
-    for name, rows in runs.items():
-        stored = {"benchmark": name, "gpu": "H100", "seed": 1, "rows": rows}
-        (tmp_path / name).write_text(json.dumps(stored))
-    monkeypatch.setattr(sys, "argv", ["report", *(str(tmp_path / name) for name in runs)])
-    report_command.main()
-    text = capsys.readouterr().out
-    assert "| fp8 | per token | 2 | 4.00 | 2.00 |\n| fp8 | 1x128 | 2 | 2.00 | 1.00 |" in text
-    assert "| block e0 n256 k512 m1 | ours |" in text
+def test_a_run_prints_targets_beside_whole_columns_and_sets_other_builds_against_ours():
+    rows = rows_of("1", *[{"a": 10, "ours": 20, "ours @old.so": 25}] * 4)
+    rows += rows_of("16", {"a": 10, "ours": 20})
+    text = Summary("blocks", rows).everything()
+    assert "| `fp8` | 0.50 (1.28, missed) | 0.50 (1 of 4 cases) | 0.50 (0.98, missed) |" in text
+    assert "| `fp8` | 50% (100%) |" in text
+    assert text.endswith(
+        "'ours @old.so' over ours\n\n| Tokens | 1 |\n| --- | --: |\n| `fp8` | 1.250 |"
+    )
+
+
+def test_another_card_has_no_share_of_an_h100s_limit():
+    rows = rows_of("1", *[{"a": 10, "ours": 20}] * 4, gpu="NVIDIA H200")
+    assert "limit" not in Summary("blocks", rows).everything()
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Runs the command on these runs. Returns the page, and the published rows."""
+    page, published = tmp_path / "page.md", tmp_path / "published.json"
+    page.write_text("before\n<!-- blocks: speed-up -->\nstale\n<!-- end -->\nafter\n")
+    published.write_text("[]")
+    monkeypatch.setattr(report, "PAGES", [page])
+    monkeypatch.setattr(report, "PUBLISHED", published)
+
+    def run(*runs):
+        paths = [tmp_path / f"{index}.json" for index in range(len(runs))]
+        for path, rows in zip(paths, runs, strict=True):
+            path.write_text(json.dumps(rows))
+        monkeypatch.setattr(sys, "argv", ["report", *map(str, paths)])
+        report.main()
+        return page.read_text(), json.loads(published.read_text())
+
+    return run
+
+
+def test_a_later_run_replaces_whole_rows_and_keeps_the_others(publish):
+    publish(rows_of("1", *[{"a": 20, "b": 5, "ours": 10}] * 4), rows_of("16", {"a": 7, "ours": 10}))
+    page, rows = publish(rows_of("1", *[{"a": 30, "ours": 10}] * 4, failed=["b"]))
+    assert "| `fp8` | 3.00 | 0.70 (1 of 4 cases) | 0.70 |" in page
+    assert "5 cases on NVIDIA H100. Did not run: `b` in 4." in page
+    assert page.startswith("before\n") and page.endswith("<!-- end -->\nafter\n")
+    assert "stale" not in page and "missed" not in page
+    assert rows[0]["us"] == {"a": 30, "ours": 10}
+
+
+def test_only_what_compares_our_default_with_a_peer_is_published(publish, capsys):
+    good = rows_of("1", {"a": 20, "ours": 10, "ours @/home/old.so": 9}, failed=["ours plain"])
+    other_seed = [good[0] | {"suite": "drawn", "case": "fp8 e0 n128 k128 m1"}]
+    _, rows = publish(good, rows_of("16", {"ours": 10}, {"a": 10}), other_seed)
+    assert [(row["us"], row["failed"]) for row in rows] == [({"a": 20, "ours": 10}, [])]
+    assert capsys.readouterr().err.count("left out") == 3
+
+
+@pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
+def test_the_manuals_tables_are_those_of_the_published_results(page):
+    text = page.read_text()
+    assert report.with_tables(text, report.read(report.PUBLISHED)) == text
 
 
 @pytest.mark.parametrize(
@@ -156,5 +124,8 @@ def test_the_report_prints_several_runs_and_sums_up_each_form_of_a_masked_block(
     ],
 )
 def test_a_cliff_is_a_step_that_the_work_does_not_explain(points, found):
-    line = [{"case": "", "floor": f, "us": {"ours": us}, "plan": {"ours": ""}} for f, us in points]
+    line = [
+        {"case": "", "limit_us": limit, "us": {"ours": us}, "plan": {"ours": ""}}
+        for limit, us in points
+    ]
     assert len(list(cliffs(line))) == found

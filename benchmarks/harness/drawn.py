@@ -6,7 +6,7 @@ import random
 
 from paddle_qgemm.cli.measure import method
 
-from .cases import FORMATS, MOST_DECODE_ROWS, Case
+from .cases import FORMATS, MOST_DECODE_ROWS, GemmCase
 
 PUBLISHED_SEED = 1  # the cost model is fitted on another
 DENSE_CASES, MOE_CASES = 4, 2  # for each format, in decode and again in prefill
@@ -21,7 +21,7 @@ MOST_ROWS, MOST_FLOP = 65536, 1e12
 MOST_ACTIVATION_BYTES = 3e9  # of one contender, over all its copies
 
 
-def is_affordable(case: Case) -> bool:
+def is_affordable(case: GemmCase) -> bool:
     experts = max(case.experts, 1)
     rows, weights = experts * case.rows, experts * case.n * case.k
     if case.n * case.k < SMALLEST_MATRIX or weights > MOST_WEIGHTS:
@@ -34,25 +34,25 @@ def is_affordable(case: Case) -> bool:
     return rows <= MOST_ROWS and flop <= MOST_FLOP and held <= MOST_ACTIVATION_BYTES
 
 
-def draw(rng: random.Random, family: str, moe: bool, rows: tuple[float, float]) -> Case:
+def draw(rng: random.Random, format: str, moe: bool, rows: tuple[float, float]) -> GemmCase:
     def between(low: float, high: float) -> float:
         return math.exp(rng.uniform(math.log(low), math.log(high)))
 
     while True:
         experts = round(between(*EXPERTS)) if moe else 0
         n, k = (128 * round(between(*SIDES) / 128) for _ in range(2))
-        case = Case(family, experts, round(between(*rows)), n, k, drawn=True)
+        case = GemmCase(format, experts, round(between(*rows)), n, k, drawn=True)
         if is_affordable(case):
             return case
 
 
-def drawn_cases(seed: int) -> list[Case]:
+def drawn_cases(seed: int) -> list[GemmCase]:
     """Each regime's rows are cut into equal parts on a log scale, and each part gets one case."""
     cases = []
-    for family in FORMATS:
-        rng = random.Random(f"{seed} {family}")  # a new format leaves the others' cases alone
+    for format in FORMATS:
+        rng = random.Random(f"{seed} {format}")  # a new format leaves the others' cases alone
         for moe, (low, high) in itertools.product((False, True), REGIMES):
             count = MOE_CASES if moe else DENSE_CASES
             edges = [low * (high / low) ** (part / count) for part in range(count + 1)]
-            cases += [draw(rng, family, moe, rows) for rows in itertools.pairwise(edges)]
+            cases += [draw(rng, format, moe, rows) for rows in itertools.pairwise(edges)]
     return cases

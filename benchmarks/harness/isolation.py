@@ -11,16 +11,17 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from .results import OURS, Row, is_ours
 
 FORK = multiprocessing.get_context("fork")
 
 OUR_PATIENCE, PATIENCE = 10.0, 120.0  # seconds for one turn, in which a peer may have to compile
-STRIKES = 3  # a contender that has ended so many processes in a family sits out the rest of it
+STRIKES = 3  # a contender that has ended so many processes in a format sits out the rest of it
 MOST_LOST_IN_A_ROW = 3  # then it is not the cases that are at fault
 
-Case = TypeVar("Case")
-Row = dict[str, Any]
+AnyCase = TypeVar("AnyCase")
 
 _contender = FORK.RawArray(ctypes.c_char, 4096)
 _since = FORK.RawValue(ctypes.c_double)
@@ -45,7 +46,7 @@ def in_a_child(function: Callable[[], str]) -> str:
 
 def _receive(rows: Connection) -> Row:
     while not rows.poll(0.1):
-        patience = OUR_PATIENCE if _contender.value.startswith(b"ours") else PATIENCE
+        patience = OUR_PATIENCE if is_ours(_contender.value.decode()) else PATIENCE
         if time.monotonic() - _since.value > patience:
             raise TimeoutError(f"it hung for {patience:g} s")
     try:
@@ -54,7 +55,7 @@ def _receive(rows: Connection) -> Row:
         raise ChildProcessError("it ended the process") from None
 
 
-def _from_one_child(cases: Sequence[Case], measure: Callable[[Case], Row]) -> Iterator[Row]:
+def _from_one_child(cases: Sequence[AnyCase], measure: Callable[[AnyCase], Row]) -> Iterator[Row]:
     receiver, sender = FORK.Pipe(duplex=False)
 
     def work() -> None:
@@ -77,17 +78,17 @@ def _from_one_child(cases: Sequence[Case], measure: Callable[[Case], Row]) -> It
 
 
 def measured(
-    cases: Sequence[Case], measure: Callable[[Case, Collection[str]], Row]
+    cases: Sequence[AnyCase], measure: Callable[[AnyCase, Collection[str]], Row]
 ) -> Iterator[Row]:
     """A row for each case. `measure` is also given the contenders that it must leave out.
 
-    A case's name starts with its family. After a crash, the case runs again without the culprit.
+    A case's name starts with its format. After a crash, the case runs again without the culprit.
     """
     crashes: dict[str, dict[str, str]] = collections.defaultdict(dict)  # by case, then contender
 
-    def barred(case: Case) -> dict[str, str]:
-        family = str(case).split()[0]
-        alike = [each for name, each in crashes.items() if name.split()[0] == family]
+    def barred(case: AnyCase) -> dict[str, str]:
+        format = str(case).split()[0]
+        alike = [each for name, each in crashes.items() if name.split()[0] == format]
         strikes = collections.Counter(contender for each in alike for contender in each)
         out = [contender for contender, count in strikes.items() if count >= STRIKES]
         return dict.fromkeys(out, "left out, after it crashed in other cases") | crashes[str(case)]
@@ -107,6 +108,6 @@ def measured(
                 crashes[case][culprit] = str(crash)
             elif done == first:  # otherwise an earlier case may have spoiled the process
                 done, lost_in_a_row = done + 1, lost_in_a_row + 1
-                yield {"case": case, "us": {}, "failed": {"ours": f"the case was lost: {crash}"}}
+                yield {"case": case, "us": {}, "failed": {OURS: f"the case was lost: {crash}"}}
             if lost_in_a_row == MOST_LOST_IN_A_ROW:
                 sys.exit(f"{lost_in_a_row} cases in a row could not be set up")

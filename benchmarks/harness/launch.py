@@ -11,8 +11,8 @@ from torch import Tensor
 from build_support.c_interface import Library, dtype_code, enumerator, structure
 
 from .isolation import in_a_child
-
-Weights = dict[str, Tensor]
+from .results import OURS
+from .weights import Packed
 
 STRIDED = ("fp8", "block_fp8")  # the formats whose scales are found by their strides
 
@@ -35,7 +35,7 @@ def add_library_option(parser: argparse.ArgumentParser) -> None:
 
 def name_of(library: Library) -> str:
     """The name under which another build competes."""
-    return f"ours @{library.path}"
+    return f"{OURS} @{library.path}"
 
 
 def _name_of_gpu() -> str:
@@ -68,15 +68,16 @@ def scales(view: Tensor) -> Any:
     )
 
 
-def weight_members(format: str, weights: Weights) -> dict[str, Any]:
+def weight_members(format: str, weights: Packed) -> dict[str, Any]:
     """The members that qgemm_matmul_args and qgemm_projection have in common."""
     data, scale = weights["data"], weights["scale"]
+    view = scale[..., None] if format == "fp8" else scale
     return {
         "format": enumerator(format),
         "w": data.data_ptr(),
         "w_pitch": data.shape[-1],
         "w_meta": weights["meta"].data_ptr() if "meta" in weights else None,
-        "w_scale": scales(scale) if format in STRIDED else (scale.data_ptr(),),
+        "w_scale": scales(view) if format in STRIDED else structure("scales", data=view.data_ptr()),
         "w_scale_dtype": dtype_code(scale.dtype),
     }
 

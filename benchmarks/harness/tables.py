@@ -1,17 +1,18 @@
-"""A comparison as Markdown tables. Every summary is a geometric mean over the cases."""
+"""One suite's rows as Markdown tables. Every summary is a geometric mean over the cases."""
 
-import operator
+import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean
-from typing import Any, NamedTuple
 
-from . import targets
-from .cases import FASTDEPLOY, FORMATS, Case, fixed_cases
-from .drawn import drawn_cases
-from .score import Result, Times, by_regime, group
+from . import results, targets
+from .cases import FORMATS
+from .results import FAST_SUM, OURS, UNQUANTIZED, Row
+from .suites import SUITES
 
-OVER_FASTDEPLOY = "Over FastDeploy's kernel"
+NOISE = 0.02  # a fast sum that is closer than this to the default gets no figure of its own
+
+Figure = Callable[[Row], float | None]
 
 
 def table_row(cells: Sequence[object]) -> str:
@@ -19,181 +20,130 @@ def table_row(cells: Sequence[object]) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    return "\n".join(map(table_row, [header, ["---"] * len(header), *rows]))
+    return "\n".join(map(table_row, [header, ["---", *["--:"] * (len(header) - 1)], *rows]))
 
 
-def cell(value: float | None, spec: str) -> str:
+def cell(value: float | None, spec: str = ".2f") -> str:
     return "-" if value is None else format(value, spec)
 
 
 def over_cases(
-    values: Iterable[float | None],
-    spec: str,
-    reduce: Callable[[list[float]], float] = geometric_mean,
-) -> str:
-    """A dash if any case lacks the value: leaving out a failed case would flatter the rest."""
-    each = list(values)
-    present = [value for value in each if value is not None]
-    return cell(reduce(present) if len(present) == len(each) else None, spec)
+    rows: list[Row], figure: Figure, reduce: Callable[[list[float]], float] = geometric_mean
+) -> float | None:
+    """None if any case lacks the figure: leaving out a failed case would flatter the rest."""
+    present = [value for value in map(figure, rows) if value is not None]
+    return reduce(present) if rows and len(present) == len(rows) else None
 
 
-def progress(row: dict[str, Any]) -> str:
+def progress(row: Row) -> str:
     """One line for a case that has just run. Ours in other forms have their ratio to "ours"."""
-    us, parts = row["us"], []
-    for name, time in us.items():
-        compared = name.startswith("ours") and name != "ours" and "ours" in us
-        parts.append(f"{name} {time:.1f}" + (f" ({time / us['ours']:.3f})" if compared else ""))
+    parts = []
+    for name, time in row["us"].items():
+        ratio = results.is_ours(name) and name != OURS and results.time_ratio(row, name, OURS)
+        parts.append(f"{name} {time:.1f}" + (f" ({ratio:.3f})" if ratio else ""))
     parts += (f"{name} FAILED: {why}" for name, why in row["failed"].items())
-    return f"{row['case']}: {', '.join(parts)}"
+    return f"{row['case']}: {'; '.join(parts)}"
 
 
-def beside_target(
-    values: Iterable[float | None],
-    target: float | None,
-    reduce: Callable[[list[float]], float] = geometric_mean,
-    meets: Callable[[float, float], bool] = operator.ge,
-) -> str:
-    """`over_cases`, with the target in brackets."""
-    each = list(values)
-    text = over_cases(each, ".2f", reduce)
-    if target is None:
+def beside_target(text: str, value: float | None, target: float | None) -> str:
+    if target is None or value is None:
         return text
-    missed = text != "-" and not meets(reduce([value for value in each if value]), target)
-    return f"{text} ({target}{', missed' if missed else ''})"
+    return f"{text} ({target}{', missed' if value < target else ''})"
 
 
-def summary(results: list[Result], every: list[Case]) -> str:
-    """A mean stands beside its target only if all the regime's cases, of `every`, have run."""
-    counts = Counter((case.family, case.regime) for case in every)
-    has_fastdeploy = any(r.entered(FASTDEPLOY) for r in results)
+class Summary:
+    """A suite's rows by format and column."""
 
-    def line(family: str, regime: str, cases: list[Result]) -> list[object]:
-        whole, drawn = len(cases) == counts[family, regime], cases[0].case.drawn
-        mean = targets.DRAWN_MEAN if drawn else targets.MEANS[family][targets.REGIMES.index(regime)]
-        worst, rival = targets.DRAWN_WORST if drawn else targets.WORST[family], ""
-        if any(r.entered(FASTDEPLOY) for r in cases):
-            ratios = (r.time_ratio(FASTDEPLOY, "ours") for r in cases)
-            rival = beside_target(ratios, targets.OVER_FASTDEPLOY[regime] if whole else None)
-        return [
-            FORMATS[family],
-            regime,
-            len(cases) if whole else f"{len(cases)} of {counts[family, regime]}",
-            beside_target((r.speed_up for r in cases), mean if whole else None),
-            beside_target((r.speed_up for r in cases), worst, min),
-            *([rival] if has_fastdeploy else []),
-            over_cases((r.share_of_limit("ours") for r in cases), ".0%"),
-            over_cases((r.share_of_limit(r.best_peer) for r in cases), ".0%"),
-        ]
+    def __init__(self, suite: str, rows: list[Row]) -> None:
+        self.suite, self.rows = suite, rows
+        self._counts = Counter((case.format, case.column) for case in SUITES[suite].cases)
+        self._columns = list(dict.fromkeys(column for _, column in self._counts))
+        self._formats = [each for each in FORMATS if any(row["format"] == each for row in rows)]
 
-    header = ["Format", "Regime", "Cases", "Speed-up", "Worst case"]
-    header += [OVER_FASTDEPLOY] if has_fastdeploy else []
-    header += ["Ours, share of limit", "Best peer, share of limit"]
-    return table(header, (line(*regime, cases) for regime, cases in by_regime(results).items()))
+    def _cases(self, format: str, column: str) -> list[Row]:
+        return [row for row in self.rows if (row["format"], row["column"]) == (format, column)]
 
+    def _entry(self, format: str, column: str, text: Callable[[list[Row]], str]) -> str:
+        cases, count = self._cases(format, column), self._counts[format, column]
+        part = f" ({len(cases)} of {count} cases)" if len(cases) < count else ""
+        return text(cases) + part if cases else ""
 
-def grid(results: list[Result]) -> str:
-    """The speed-ups alone, with a line for each format."""
-    regimes = by_regime(results)
-    rival = [r for r in results if r.entered(FASTDEPLOY)]
+    def _table(self, columns: dict[str, list[str]]) -> str:
+        """Each column has a cell for each format. An empty column is left out."""
+        shown = {title: cells for title, cells in columns.items() if any(cells)}
+        lines = zip((f"`{format}`" for format in self._formats), *shown.values(), strict=True)
+        return table([SUITES[self.suite].axis, *shown], lines)
 
-    def line(family: str) -> list[str]:
-        parts = (regimes.get((family, regime)) for regime in targets.REGIMES)
-        cells = [over_cases((r.speed_up for r in part), ".2f") if part else "" for part in parts]
-        over_rival = (
-            over_cases((r.time_ratio(FASTDEPLOY, "ours") for r in cases), ".2f")
-            for (of, _), cases in by_regime(rival).items()
-            if of == family
+    def _of_each(self, text: Callable[[list[Row]], str]) -> str:
+        return self._table(
+            {c: [self._entry(f, c, text) for f in self._formats] for c in self._columns}
         )
-        return [f"`{FORMATS[family]}`", *cells, *([", ".join(over_rival)] if rival else [])]
 
-    header = ["Format", *(regime[0].upper() + regime[1:] for regime in targets.REGIMES)]
-    if rival:
-        header.append(f"{OVER_FASTDEPLOY}: {', '.join(regime for _, regime in by_regime(rival))}")
-    return table(header, map(line, dict.fromkeys(family for family, _ in regimes)))
+    def speed_ups(self, with_targets: bool = False) -> str:
+        """Over the best peer of each case, with the fast sum's beside it where that differs."""
 
+        def default(format: str, column: str) -> str:
+            cases = self._cases(format, column)
+            mean = over_cases(cases, results.speed_up)
+            text = self._entry(format, column, lambda _: cell(mean))
+            aims = targets.MEANS.get(self.suite, {}).get(format)
+            if with_targets and aims and len(cases) == self._counts[format, column]:
+                return beside_target(text, mean, aims[self._columns.index(column)])
+            return text
 
-class Ratio(NamedTuple):
-    """How many times as long one contender takes as another, and the most that it may."""
+        def fast(cases: list[Row]) -> str:
+            gain = over_cases(cases, lambda row: results.time_ratio(row, OURS, FAST_SUM))
+            if gain is None or abs(gain - 1) < NOISE:
+                return ""
+            return cell(over_cases(cases, functools.partial(results.speed_up, name=FAST_SUM)))
 
-    title: str
-    name: str
-    other: str
-    most: Mapping[str, float] = {}  # by regime
+        def worst(format: str) -> str:
+            own = [row for row in self.rows if row["format"] == format]
+            least = over_cases(own, results.speed_up, min)
+            aim = targets.WORST_CASE.get(self.suite) if with_targets else None
+            return beside_target(cell(least), least, aim)
 
+        columns = {}
+        for column in self._columns:
+            columns[column] = [default(format, column) for format in self._formats]
+            columns[f"{column}, fast sum"] = [fast(self._cases(f, column)) for f in self._formats]
+        return self._table(columns | {"Worst case": list(map(worst, self._formats))})
 
-RATIOS = [
-    Ratio("Our mxfp4, against our w4a8", "ours", "ours_w4a8", targets.MXFP4_OVER_W4A8),
-    Ratio(
-        "Row-major block scales, against column-major",
-        "ours_row_major_scales",
-        "ours",
-        targets.ROW_MAJOR_OVER_COLUMN_MAJOR,
-    ),
-    Ratio("Ours on SGLang's W4A8 layout, against SGLang", "ours_sglang_layout", "sgl_w4a8"),
-    Ratio("The batch-invariant mode, against the default", "ours_batch_invariant", "ours"),
-]
+    def shares(self) -> str:
+        """Our share of the limit, with the best peer's in brackets."""
 
+        def text(cases: list[Row]) -> str:
+            ours = over_cases(cases, results.share_of_limit)
+            peer = over_cases(cases, lambda r: results.share_of_limit(r, results.best_peer(r)))
+            return f"{cell(ours, '.0%')} ({cell(peer, '.0%')})"
 
-def time_against(results: list[Result], ratio: Ratio) -> str:
-    """Over the cases, fixed and drawn, that both contenders entered."""
+        return self._of_each(text)
 
-    def line(family: str, regime: str, cases: list[Result]) -> list[object]:
-        ratios = [r.time_ratio(ratio.name, ratio.other) for r in cases]
-        extremes = (over_cases(ratios, ".2f", reduce) for reduce in (min, max))
-        mean = beside_target(ratios, ratio.most.get(regime), meets=operator.le)
-        return [FORMATS[family], regime, len(cases), mean, *extremes]
+    def time_of(self, name: str, spec: str = ".2f") -> str:
+        """That contender's time over our default's, in the cases that it entered."""
+        entered = Summary(self.suite, [r for r in self.rows if name in {*r["us"], *r["failed"]}])
+        ratio = functools.partial(results.time_ratio, name=name, other=OURS)
+        return entered._of_each(lambda cases: cell(over_cases(cases, ratio), spec))
 
-    regimes = by_regime(r for r in results if r.entered(ratio.name) and r.entered(ratio.other))
-    header = ["Format", "Regime", "Cases", "Time ratio", "Smallest", "Largest"]
-    return table(header, (line(*regime, cases) for regime, cases in regimes.items()))
+    def provenance(self) -> str:
+        """The cards, and the contenders that are absent from some cases."""
+        cards = " and ".join(sorted({row["gpu"] for row in self.rows}))
+        failures = Counter(name for row in self.rows for name in row["failed"])
+        absent = ", ".join(f"`{name}` in {count}" for name, count in failures.items())
+        return f"{len(self.rows)} cases on {cards}." + (
+            f" Did not run: {absent}." if absent else ""
+        )
 
-
-def every_case(results: list[Result]) -> str:
-    has_fastdeploy = any(r.entered(FASTDEPLOY) for r in results)
-
-    def line(r: Result) -> list[object]:
-        rival = cell(r.time_ratio(FASTDEPLOY, "ours"), ".2f") if r.entered(FASTDEPLOY) else ""
-        return [
-            r.case.shape,
-            r.case.rows,
-            cell(r.us.get("ours"), ".1f"),
-            cell(r.share_of_limit("ours"), ".0%"),
-            r.best_peer or "-",
-            cell(r.us.get(r.best_peer or ""), ".1f"),
-            cell(r.speed_up, ".2f"),
-            *([rival] if has_fastdeploy else []),
-        ]
-
-    header = ["Weights", "Tokens per weight", "Ours, µs", "Share of limit"]
-    header += ["Best peer", "Its µs", "Speed-up"]
-    header += [OVER_FASTDEPLOY] if has_fastdeploy else []
-    return table(header, map(line, results))
-
-
-def other_builds(results: Iterable[Times]) -> list[str]:
-    return list(dict.fromkeys(name for r in results for name in r.us if name.startswith("ours @")))
-
-
-def headed(tables: dict[str, str]) -> str:
-    return "\n\n".join(f"### {title}\n\n{body}" for title, body in tables.items())
-
-
-def sections(results: list[Result], seed: int, cases: bool) -> str:
-    """All the tables, each under its heading; `cases` adds those that only the docs need."""
-    tables, parts = {}, group(results, lambda case: case.drawn)
-    for drawn, part in parts.items():
-        which = f"the cases drawn from seed {seed}" if drawn else "the fixed cases"
-        title = f"Speed-up over the best peer in {which}, with the target in brackets"
-        tables[title] = summary(part, drawn_cases(seed) if drawn else fixed_cases())
-        if cases:
-            tables[f"The same speed-ups in short, in {which}"] = grid(part)
-    builds = (Ratio(f"{name}, against ours", name, "ours") for name in other_builds(results))
-    for ratio in (*RATIOS, *builds):
-        if any(r.time_ratio(ratio.name, ratio.other) for r in results):
-            tables[ratio.title] = time_against(results, ratio)
-    if failures := [[r.case, name] for r in results for name in r.failed]:
-        tables["Failed to run, or gave a wrong result"] = table(["Case", "Contender"], failures)
-    for drawn, part in parts.items() if cases else ():
-        for format, members in group(part, lambda case: case.format).items():
-            tables[f"Every {'drawn' if drawn else 'fixed'} case: {format}"] = every_case(members)
-    return headed(tables)
+    def everything(self) -> str:
+        """What a run prints at its end."""
+        tables = {}
+        if any(map(results.best_peer, self.rows)):
+            title = "Speed-up over the best peer, with the target in brackets"
+            tables[title] = self.speed_ups(with_targets=True)
+        if any(map(results.share_of_limit, self.rows)):
+            tables["Share of the limit, with the best peer's in brackets"] = self.shares()
+        for name in dict.fromkeys(name for row in self.rows for name in row["us"]):
+            if name == UNQUANTIZED or (results.is_ours(name) and name != OURS):
+                tables[f"The time of '{name}' over ours"] = self.time_of(name, ".3f")
+        parts = (f"### {title}\n\n{body}" for title, body in tables.items())
+        return "\n\n".join([f"## {self.suite}", self.provenance(), *parts])

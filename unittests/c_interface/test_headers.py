@@ -21,7 +21,7 @@ def test_sizes_offsets_and_values_are_the_compilers():
             facts.append(f"offsetof({name}, {member}) == {getattr(kind, member).offset}")
             facts.append(f"sizeof((({name}*)0)->{member}) == {getattr(kind, member).size}")
     assert "QGEMM_MAX_ROWS == 67108864" in facts and "qgemm_moe_plan" in read.members
-    lines = [f"#include <{header}>" for header in ("stddef.h", *c_interface.HEADERS)]
+    lines = [f"#include <{header}>" for header in ("stddef.h", *c_interface.headers())]
     lines += [f'_Static_assert({fact}, "{fact}");' for fact in facts]
     command = [
         *libraries.CXX.split(),
@@ -38,7 +38,7 @@ def test_sizes_offsets_and_values_are_the_compilers():
 def test_the_library_has_every_function():
     names = [name.removeprefix("qgemm_") for name in c_interface.declarations().prototypes]
     assert "moe_planned" in names
-    assert [name for name in names if not library().has(name)] == []
+    assert all(map(library().function, names))
 
 
 def test_a_misspelt_member_or_a_declaration_that_is_not_understood_is_an_error():

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -147,10 +148,12 @@ class Timings:
 def hold_out(problems: list[Any], one_in: int) -> tuple[list[Any], list[Any]]:
     """The problems to fit, and those to judge by. The two share no weight."""
 
-    def weight(problem: dict[str, Any]) -> list[Any]:
-        return [problem["sizes"][name] for name in ("format", "promote", "experts", "n", "k")]
+    def weight(problem: dict[str, Any]) -> tuple[Any, ...]:
+        return tuple(problem["sizes"][name] for name in ("format", "fast_sum", "experts", "n", "k"))
 
     parts: tuple[list[Any], list[Any]] = [], []
-    for index, (_, same) in enumerate(itertools.groupby(problems, weight)):
-        parts[index % one_in == one_in - 1].extend(same)
+    seen: Counter[tuple[Any, ...]] = Counter()  # the weights of each kind
+    for key, same in itertools.groupby(problems, weight):
+        seen[key[:2]] += 1
+        parts[seen[key[:2]] % one_in == 2].extend(same)
     return parts

@@ -4,23 +4,14 @@ import dataclasses
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from build_support.c_interface import enumerator, structure
 
-from ..cases import FORMATS, fixed_cases
+from ..cases import WITH_FAST_SUM, gemm_cases
 from ..drawn import PUBLISHED_SEED, drawn_cases
 
-# Each has constants of its own: the family, the weights' layout, and promote.
-KINDS = [
-    *((family, format, False) for family, format in FORMATS.items()),
-    ("scaled", "fp8", False),  # these two come twice, since they have the most variants
-    ("block", "block_fp8", False),
-    ("scaled", "fp8", True),
-    ("w4a8", "w4a8_sglang", False),
-    ("mxfp4", "mxfp4", True),
-]
 ROW_COUNTS = 6  # for each weight, since drawing one takes longer than timing it
 SKEWED_SHARE = 0.3
 FEWEST_WEIGHTS, MOST_WEIGHTS = 2e6, 1e9  # a small weight needs many copies to defeat the L2
@@ -31,9 +22,9 @@ MOST_FLOP = 6e11  # about 0.5 ms; longer GEMMs only repeat the same waves
 class Shape:
     """One weight, and the numbers of rows, over all its experts, that it is timed with."""
 
-    family: str
+    format: str
     layout: str
-    promote: bool
+    fast_sum: bool
     grouping: str
     skewed: bool
     experts: int
@@ -42,16 +33,28 @@ class Shape:
     rows: tuple[int, ...]
 
 
-def shapes(seed: int) -> Iterator[Shape]:
+def kinds(formats: Sequence[str]) -> Iterator[tuple[str, str, bool]]:
+    """Each has constants of its own: the format, the weights' layout, and the way of summing."""
+    for format in formats:
+        yield format, format, False
+        if format in WITH_FAST_SUM:
+            yield format, format, True
+        if format == "block_fp8":  # it has the most variants
+            yield format, format, False
+        if format == "w4a8":
+            yield format, "w4a8_sglang", False
+
+
+def shapes(seed: int, formats: Sequence[str]) -> Iterator[Shape]:
     """Without end, and each kind in turn, but for the weights of the published cases."""
     rng = random.Random(seed)
-    judged = [*fixed_cases(), *drawn_cases(PUBLISHED_SEED)]
-    published = {(case.family, max(case.experts, 1), case.n, case.k) for case in judged}
+    judged = [*gemm_cases(), *drawn_cases(PUBLISHED_SEED)]
+    published = {(case.format, max(case.experts, 1), case.n, case.k) for case in judged}
 
     def between(low: float, high: float) -> int:
         return round(math.exp(rng.uniform(math.log(low), math.log(high))))
 
-    for family, layout, promote in itertools.cycle(KINDS):
+    for format, layout, fast_sum in itertools.cycle(kinds(formats)):
         grouping = rng.choice(["dense", "dense", "dense", "offsets", "offsets", "masked"])
         grouping = "spans" if layout == "w4a8_sglang" else grouping
         experts = n = k = 0
@@ -61,9 +64,9 @@ def shapes(seed: int) -> Iterator[Shape]:
         most = min(MOST_FLOP / (2 * n * k), 8192 if experts == 1 else 1024 * experts, 65536)
         rows = {between(max(experts / 16, 1), most) for _ in range(ROW_COUNTS)}
         skewed = rng.random() < SKEWED_SHARE
-        if (family, experts, n, k) not in published:
+        if (format, experts, n, k) not in published:
             yield Shape(
-                family, layout, promote, grouping, skewed, experts, n, k, tuple(sorted(rows))
+                format, layout, fast_sum, grouping, skewed, experts, n, k, tuple(sorted(rows))
             )
 
 
@@ -71,12 +74,14 @@ def sizes_of(shape: Shape, rows: int, expected_rows: int = 0) -> dict[str, Any]:
     """What a plan depends on, as it is kept in the JSON."""
     sizes = {"format": shape.layout, "grouping": shape.grouping, "experts": shape.experts}
     sizes |= {"rows": rows, "n": shape.n, "k": shape.k}
-    return sizes | {"expected_rows": expected_rows, "promote": shape.promote}
+    return sizes | {"expected_rows": expected_rows, "fast_sum": shape.fast_sum}
 
 
 def arguments(sizes: dict[str, Any]) -> Any:
     named = {name: enumerator(sizes[name]) for name in ("format", "grouping")}
-    return structure("matmul_args", **sizes | named)
+    members = sizes | named
+    members["promote"] = not members.pop("fast_sum") and sizes["format"] in ("fp8", "mxfp4")
+    return structure("matmul_args", **members)
 
 
 def plan_members(plan: Any) -> dict[str, Any]:

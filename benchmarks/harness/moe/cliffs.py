@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from .tables import Row
+from ..results import FAST_SUM, Row
 
 # Neighbouring points are at most 1.5 times apart, and a smooth curve stays inside these ratios.
 DROP = 0.8  # of the share of the limit, from one point to the next
@@ -14,7 +14,7 @@ REGRET = 1.05  # of the time, against a forced plan's
 def share_line(line: dict[int, Row], columns: list[int], contender: str) -> str:
     def entry(row: Row | None) -> str:
         if row and contender in row["us"]:
-            return f"{100 * row['floor'] / row['us'][contender]:4.0f}"
+            return f"{100 * row['limit_us'] / row['us'][contender]:4.0f}"
         return "FAIL" if row and contender in row["failed"] else "   -"
 
     return " ".join(entry(line.get(tokens)) for tokens in columns)
@@ -23,7 +23,9 @@ def share_line(line: dict[int, Row], columns: list[int], contender: str) -> str:
 def cliffs(line: list[Row]) -> Iterator[str]:
     for before, after in itertools.pairwise(row for row in line if "ours" in row["us"]):
         first, second = before["us"]["ours"], after["us"]["ours"]
-        more_work = after["floor"] / before["floor"]  # below 1 if fewer experts happen to be used
+        more_work = (
+            after["limit_us"] / before["limit_us"]
+        )  # below 1 if fewer experts happen to be used
         drops = second * DROP > first * max(more_work, 1)
         if drops or first * min(more_work, 1) > second * INVERSION:
             yield "cliff: " + "\n   to: ".join(
@@ -35,7 +37,7 @@ def cliffs(line: list[Row]) -> Iterator[str]:
 def regrets(line: list[Row]) -> Iterator[str]:
     """The points at which another form of ours is clearly faster than the default."""
     for row in line:
-        us = row["us"]
-        if "ours" in us and us["ours"] > REGRET * us[best := min(us, key=us.get)]:
+        us = {name: time for name, time in row["us"].items() if name != FAST_SUM}
+        if "ours" in us and us["ours"] > REGRET * us[best := min(us, key=us.__getitem__)]:
             chosen = row["plan"]["ours"].split(";")[0]
             yield f"slower: {row['case']}: {chosen} {us['ours']:.1f} µs, {best} {us[best]:.1f} µs"

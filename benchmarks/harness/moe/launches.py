@@ -22,6 +22,7 @@ def end_to_end_us(rotation: Rotation) -> list[tuple[str, float]]:
     """For each launch of a call, the µs from the end of the one before to its own end.
 
     A kernel starts while the one before it runs, so its own duration would count that time twice.
+    The first launch is the ordinary kernel between calls.
     """
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for _ in range(REPLAYS // 2):

@@ -1,76 +1,42 @@
 """A block's seeded random weights and inputs, its float32 reference, and the hardware's limit."""
 
-import dataclasses
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from paddle_qgemm.cli.measure import method
 
-from ..cases import FORMATS
-from ..launch import Weights
-from ..packing import pack
-from ..problem import BF16, FP8, draw_mx_scales, draw_values, scaled
-from .cases import MODELS
+from ..cases import MODELS, WEIGHT_ONLY
+from ..contender import Call, checked_error
+from ..results import is_ours
+from ..weights import BF16, FP8, Weight
 
 CALLS = 8  # in a graph, each with a routing of its own, so that the weights are cold
 ROUTINGS = ("uniform", "skewed", "foreign")
 RANKS, RANK = 8, 3  # with foreign ids, the router chooses among the experts of so many GPUs
 
+# Rounding the activations to FP8 twice costs about 0.047. With bfloat16 it is about 0.006.
+FP8_ERROR_BOUND, BF16_ERROR_BOUND = 0.07, 0.02
+ROW_ERROR_FACTOR = 3  # any one of our rows may have so much more; it could hide among thousands
 
-@dataclasses.dataclass
-class Weight:
-    """values [E,N,K] and scale are as a Problem's, but every FP8 family has scale [E,N/128,K/128].
 
-    In the sparse and scaled families the scales are constant along K and over 128 channels, which
-    suits per-channel and block kernels alike. So every FP8 peer competes there.
-    """
-
-    family: str
-    values: Tensor
-    scale: Tensor
-
-    @classmethod
-    def draw(cls, family: str, e: int, n: int, k: int, blank: bool) -> "Weight":
-        """The scales keep the variance of the input."""
-        values = draw_values(family, (e, n, k), blank)
-        if family == "mxfp4":
-            return cls(family, values, draw_mx_scales(e, n, k))
-        if family == "w4a8":
-            scale = (torch.rand(e, n, k // 128) + 0.5) / (4.6 * k**0.5)
-            return cls(family, values, scale.to(BF16))
-        scale = (torch.rand(e, n // 128, k // 128 if family == "block" else 1) + 0.5) / k**0.5
-        return cls(family, values, scale.expand(e, n // 128, k // 128).contiguous())
-
-    def channel_scale(self) -> Tensor:
-        return self.scale[..., :1].repeat_interleave(128, 1)
-
-    @functools.cached_property
-    def real(self) -> list[Tensor]:
-        """Each expert in float32."""
-        return list(map(scaled, self.values, self.scale))
-
-    @functools.cached_property
-    def packed(self) -> Weights:
-        scale = self.channel_scale() if self.family in ("sparse", "scaled") else self.scale
-        parts = pack(FORMATS[self.family], self.values, scale)
-        return {name: part.contiguous() for name, part in parts.items()}
+Forward = Callable[..., Tensor]  # takes one of a problem's calls
 
 
 class Experts:
-    """One model's weights, in one family."""
+    """One model's weights, in one format. Every FP8 peer can multiply by those of any FP8 one."""
 
-    def __init__(self, family: str, model: str, blank: bool = False) -> None:
+    def __init__(self, format: str, model: str) -> None:
         torch.manual_seed(0)
-        self.family, self.format = family, FORMATS[family]
-        self.e, self.top_k, self.h, self.i = MODELS[model]
-        self.gate_up = Weight.draw(family, self.e, 2 * self.i, self.h, blank)
-        self.down = Weight.draw(family, self.e, self.h, self.i, blank)
+        self.format, (self.e, self.top_k, self.h, self.i) = format, MODELS[model]
+        self.gate_up = Weight(format, self.e, 2 * self.i, self.h, coarse=True)
+        self.down = Weight(format, self.e, self.h, self.i, coarse=True)
 
     def apply(self, e: int, x: Tensor) -> Tensor:
-        gate, up = (x.float() @ self.gate_up.real[e].T).chunk(2, 1)
-        return gate * gate.sigmoid() * up @ self.down.real[e].T
+        gate, up = (x.float() @ self.gate_up.real(e).T).chunk(2, 1)
+        return gate * gate.sigmoid() * up @ self.down.real(e).T
 
     def limit_us(self, counts: Tensor, token_bytes: float) -> float:
         """The used experts' bytes and the tokens', or the arithmetic. counts is [calls, E]."""
@@ -78,11 +44,20 @@ class Experts:
         moved = used * method.weight_bytes(self.format, 1, 3 * self.i, self.h) + token_bytes
         return method.limit_us(self.format, moved, 6 * rows * self.i * self.h)
 
+    def check(self, contender: str, result: Tensor, reference: Tensor) -> float:
+        bound = BF16_ERROR_BOUND if self.format in WEIGHT_ONLY else FP8_ERROR_BOUND
+        if is_ours(contender):
+            errors = (result.float() - reference).norm(dim=1)
+            is_right = errors <= ROW_ERROR_FACTOR * bound * reference.norm(dim=1)
+            if wrong := (~is_right).nonzero().ravel().tolist():
+                raise ValueError(f"wrong in {len(wrong)} of {len(errors)} rows, first {wrong[:8]}")
+        return checked_error(result, reference, bound)
+
 
 @functools.lru_cache(maxsize=1)
-def experts_of(family: str, model: str) -> Experts:
+def experts_of(format: str, model: str) -> Experts:
     """Neighbouring cases share their weights."""
-    return Experts(family, model)
+    return Experts(format, model)
 
 
 class Routed:
@@ -93,12 +68,13 @@ class Routed:
     """
 
     def __init__(self, experts: Experts, tokens: int, routing: str = "uniform") -> None:
+        torch.manual_seed(tokens)  # a case is the same whichever others are chosen
         self.experts, self.tokens, self.slots = experts, tokens, tokens * experts.top_k
         self.total_experts = experts.e * (RANKS if routing == "foreign" else 1)
         self.first_expert = experts.e * RANK if routing == "foreign" else 0
-        # The first call is the one that is checked, so it must have work to do.
+        # The last call is the one that is checked, so it must have work to do.
         calls = [self._draw_call(routing) for _ in range(CALLS)]
-        self.calls = sorted(calls, key=lambda call: -int(self._counts(call[1]).sum()))
+        self.calls = sorted(calls, key=lambda call: int(self._counts(call[1]).sum()))
         self.counts = torch.stack([self._counts(ids) for _, ids, _ in self.calls])
         self.limit_us = experts.limit_us(self.counts, 4 * tokens * experts.h)
 
@@ -116,23 +92,24 @@ class Routed:
 
     @functools.cached_property
     def reference(self) -> Tensor:
-        x, ids, weights = self.calls[0]
-        counts, first = self.counts[0].tolist(), int((ids < self.first_expert).sum())
+        x, ids, weights = self.calls[-1]
+        counts, first = self.counts[-1].tolist(), int((ids < self.first_expert).sum())
         slots = ids.ravel().argsort()[first : first + sum(counts)]
         tokens = slots // self.experts.top_k
         groups = enumerate(x[tokens].split(counts))
         rows = torch.cat([self.experts.apply(e, group) for e, group in groups if len(group)])
         return torch.zeros(x.shape).index_add_(0, tokens, rows * weights.ravel()[slots, None])
 
-    def checked_rows(self, out: Tensor) -> Tensor:
-        return out
+    def check(self, contender: str, result: Tensor) -> float:
+        return self.experts.check(contender, result, self.reference)
 
 
 class Masked:
-    """FP8 [E, capacity, H] in, and the experts' bfloat16 rows out. A call is (x, counts).
+    """[E, capacity, H] in, and the experts' bfloat16 rows out. A call is (x, counts).
 
-    The counts are those of `mean` rows an expert, routed at random. The block family has a scale
-    for each 1 x 128. The others have one for each row, which `block_scales` repeats along H.
+    The counts are those of `mean` rows an expert, routed at random. x is bfloat16 for a weight-only
+    format. Otherwise it is FP8, and `scales` has one for each 1 x 128 in block_fp8 and one for each
+    row in the others, which `block_scales` repeats along H.
     """
 
     def __init__(self, experts: Experts, mean: int, capacity: int) -> None:
@@ -141,12 +118,14 @@ class Masked:
         e, h, self.slots = experts.e, experts.h, mean * experts.e
         counts = torch.randint(e, (mean * e,)).bincount(minlength=e).clamp(max=capacity).int()
         self._used = torch.arange(capacity) < counts[:, None]
-        rows = int(counts.sum())
-        x = torch.zeros(e, capacity, h, dtype=torch.uint8)
-        x[self._used] = torch.randn(rows, h).to(FP8).view(torch.uint8)
-        self.scales = torch.rand(e, h // 128 if experts.family == "block" else 1, capacity).mT + 0.5
-        self.calls: list[tuple[Tensor, ...]] = [(x.view(FP8), counts)] * CALLS
-        self.limit_us = experts.limit_us(counts[None], 3 * rows * h)
+        self.is_fp8 = experts.format not in WEIGHT_ONLY
+        rows, dtype = int(counts.sum()), FP8 if self.is_fp8 else BF16
+        x = torch.zeros(e, capacity, h * dtype.itemsize, dtype=torch.uint8)
+        x[self._used] = torch.randn(rows, h).to(dtype).view(torch.uint8)
+        groups = h // 128 if experts.format == "block_fp8" else 1
+        self.scales = torch.rand(e, groups, capacity).mT + 0.5
+        self.calls: list[tuple[Tensor, ...]] = [(x.view(dtype), counts)] * CALLS
+        self.limit_us = experts.limit_us(counts[None], (dtype.itemsize + BF16.itemsize) * rows * h)
 
     @functools.cached_property
     def block_scales(self) -> Tensor:
@@ -155,11 +134,15 @@ class Masked:
 
     @functools.cached_property
     def reference(self) -> Tensor:
-        (x, counts), rows = self.calls[0], []
+        (x, counts), rows = self.calls[-1], []
         for e, count in enumerate(counts.tolist()):
-            scales = self.block_scales[e, :count].repeat_interleave(128, 1)
+            scales = self.block_scales[e, :count].repeat_interleave(128, 1) if self.is_fp8 else 1
             rows.append(self.experts.apply(e, x[e, :count].float() * scales))
         return torch.cat(rows)
 
-    def checked_rows(self, out: Tensor) -> Tensor:
-        return out[self._used]
+    def check(self, contender: str, result: Tensor) -> float:
+        return self.experts.check(contender, result[self._used], self.reference)
+
+
+def calls_of(b: Routed | Masked, forward: Forward) -> list[Call]:
+    return [Call(functools.partial(forward, *call)) for call in b.calls]

@@ -1,19 +1,16 @@
 """The steps between the GEMMs that several peers share. Most are SGLang's kernels."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..peers import sgl
-from ..problem import BF16, FP8
+from ..libraries import sgl
+from ..weights import BF16, FP8
 from . import glue
 from .problem import Routed
 
 I32, F32 = torch.int32, torch.float32
-
-Forward = Callable[..., Tensor]  # takes one of a problem's calls
 
 
 def empty(*shape: int, dtype: torch.dtype = BF16) -> Tensor:
@@ -40,12 +37,6 @@ def sort_slots(b: Routed, ids: Tensor) -> list[Tensor]:
 def by_group(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     q, scale = empty(*x.shape, dtype=FP8), empty(len(x), x.shape[1] // 128, dtype=F32)
     sgl().sgl_per_token_group_quant_8bit(x, q, scale, 128, 1e-10, -448, 448, False)
-    return q, scale
-
-
-def by_token(x: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-    q, scale = empty(*x.shape, dtype=FP8), empty(len(x), 1, dtype=F32)
-    sgl().sgl_per_token_quant_fp8(x, q, scale)
     return q, scale
 
 

@@ -7,11 +7,11 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from ..peers import load_deep_gemm
-from ..problem import FP8
+from ..libraries import load_deep_gemm
+from ..weights import FP8
 from . import glue
-from .problem import Masked, Routed
-from .steps import F32, I32, Forward, align, combine, empty
+from .problem import Forward, Masked, Routed
+from .steps import F32, I32, align, combine, empty
 
 ROW_PROGRAMS = 64  # the most that share an expert's rows in the masked activation
 
@@ -34,7 +34,7 @@ def deepgemm_contiguous(b: Routed) -> Forward:
             )
             x = empty(room, n)
             load_deep_gemm().m_grouped_fp8_gemm_nt_contiguous(
-                (q, scale.T), (w.values, w.scale), x, index
+                (q, scale.T), (w.values, w.block_scale), x, index
             )
         return combine(b, x, weights, rows)
 
@@ -55,7 +55,7 @@ def deepgemm_mega(b: Routed) -> Forward:
             alone, experts.e, b.tokens, experts.top_k, experts.h, experts.i
         )
     layers = deep_gemm.transform_weights_for_mega_moe_sm90(
-        *((w.values, w.scale) for w in (experts.gate_up, experts.down))
+        *((w.values, w.block_scale) for w in (experts.gate_up, experts.down))
     )
 
     def forward(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ def deepgemm_mega(b: Routed) -> Forward:
 def deepgemm_masked(b: Masked) -> Forward:
     gemm, experts = load_deep_gemm().fp8_m_grouped_gemm_nt_masked, b.experts
     e, capacity, inner = experts.e, b.capacity, experts.i
-    gate_up, down = ((w.values, w.scale) for w in (experts.gate_up, experts.down))
+    gate_up, down = ((w.values, w.block_scale) for w in (experts.gate_up, experts.down))
     x_scale = load_deep_gemm().get_mn_major_tma_aligned_tensor(b.block_scales)
     y, out = empty(e, capacity, 2 * inner), empty(e, capacity, experts.h)
     q, scale = empty(e, capacity, inner, dtype=FP8), empty(e, inner // 128, capacity, dtype=F32)

@@ -11,10 +11,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..peers import sgl
+from ..libraries import by_token, sgl
 from ..timing import Rotation
-from .problem import Routed, Weight
-from .steps import Forward, align, by_group, by_token, combine, empty, sort_slots, swiglu
+from ..weights import Weight
+from .problem import Forward, Routed
+from .steps import align, by_group, combine, empty, sort_slots, swiglu
 
 TRITON_MODULE = "fused_moe_triton_kernels"
 # What that module imports from the rest of SGLang: these modules, and these queries among others.
@@ -37,7 +38,7 @@ def sglang_cutlass(b: Routed) -> Forward:
     def gemm(q: Tensor, scale: Tensor, w: Weight, sizes: Tensor, offsets: Tensor) -> Tensor:
         n, k = w.values.shape[1:]
         out = empty(b.slots, n)
-        operands = q, w.values.mT, scale, w.scale.mT, strides[k], strides[k], strides[n]
+        operands = q, w.values.mT, scale, w.block_scale.mT, strides[k], strides[k], strides[n]
         sgl().es_fp8_blockwise_scaled_grouped_mm(out, *operands, sizes, offsets[:-1], workspace)
         return out
 
@@ -73,10 +74,8 @@ def triton_gemm() -> Any:
 
 def sglang_triton(b: Routed) -> Forward:
     """Tuned for each case over a few tiles."""
-    experts, gemm, block = b.experts, triton_gemm(), b.experts.family == "block"
-    first, second = (
-        (w.values, w.scale if block else w.channel_scale()) for w in (experts.gate_up, experts.down)
-    )
+    experts, gemm, block = b.experts, triton_gemm(), b.experts.format == "block_fp8"
+    first, second = ((w.values, w.scale) for w in (experts.gate_up, experts.down))
 
     def forward(config: dict[str, int], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         order, out = align(b, ids, config["BLOCK_SIZE_M"]), empty(b.tokens, experts.h)

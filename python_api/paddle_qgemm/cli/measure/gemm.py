@@ -1,4 +1,4 @@
-"""Measures `matmul` as a Paddle user calls it, by the method of benchmarks.compare."""
+"""Measures `matmul` as a Paddle user calls it, by the method of benchmarks.gemms."""
 
 import functools
 from collections.abc import Iterator, Sequence

@@ -23,6 +23,8 @@ def activation_bytes(rows: int, n: int, k: int) -> int:
 def limit_us(format: str, moved_bytes: float, flop: float) -> float:
     """The least time that a GEMM can take: its bytes' or its arithmetic's, whichever is longer."""
     flop_per_us = _SPARSE_FLOP_PER_US if formats.get(format).sparse else _DENSE_FLOP_PER_US
+    if formats.get(format).weight_only:
+        flop_per_us /= 2  # a 16-bit wgmma covers half as much of K
     return max(moved_bytes / BYTES_PER_US, flop / flop_per_us)
 
 

@@ -70,7 +70,7 @@ class RandomGemm:
         self._codes = _spread(e4m3.encode(_normal(self._k, rng)), self._rows, rng)
         self._scales = rng.uniform(0.5, 1.5, (self._rows, blocks)).astype(np.float32)
         self._x, self._x_scale = to_paddle(self._codes), to_paddle(self._scales)
-        if by_block:  # column-major, as in benchmarks.compare
+        if by_block:  # column-major, as in benchmarks.gemms
             self._x_scale = to_paddle(self._scales.T.copy()).transpose([1, 0])
         offsets = np.cumsum([0, *counts], dtype=np.int32)
         self._offsets = to_paddle(offsets) if len(weight.shape) == 3 else None

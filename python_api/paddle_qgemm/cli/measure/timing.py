@@ -14,7 +14,7 @@ Call = Callable[[], object]
 
 _BURST_US = 2000  # long enough for the noise of the host's clock to vanish
 # The GPU's clock drops after some 40 ms of arithmetic. So many calls bring a long GEMM there,
-# as the peers' turns do in benchmarks.compare.
+# as the peers' turns do in benchmarks.gemms.
 _WARM_CALLS = 500
 _EAGER_CALLS = 32  # far fewer than fill the launch queue, so the host never waits
 

@@ -1,0 +1,1 @@
+"""One GEMM, dense or grouped, on activations that are quantized already."""

@@ -1,0 +1,1 @@
+"""A whole linear layer: bfloat16 in and out, with its quantizer if it has one."""
