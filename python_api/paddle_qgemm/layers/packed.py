@@ -103,7 +103,8 @@ class PackedLayer(UncastLayer):
         return f"format={self.format}, shape={list(self.shape)}"
 
     def _apply(self, func: Callable[..., Any], device: Any, *rest: Any) -> None:
-        self._device = self._device if device is None else str(device)
+        if self._awaited and device is not None:
+            self._device = device
         super()._apply(func, device, *rest)
 
     def _state_dict_impl(
@@ -134,24 +135,26 @@ class PackedLayer(UncastLayer):
 
     def _load(self, name: str, key: str, value: Any) -> None:
         state.check_mark(name, value, self._mark())
-        if key not in self._awaited:
-            self._buffers[key].set_value(value)
+        buffer = self._buffers.get(key)
+        if buffer is not None and dtype_name(buffer.dtype) == dtype_name(value.dtype):
+            buffer.set_value(value)
             return
-        tensor = paddle.to_tensor(value, place=self._device)
-        if key == "bias":
-            check_dtype(name, tensor, *BIAS_DTYPES)
-        elif key == "data":
-            check_dtype(name, tensor, "uint8")
-        else:
-            check_dtype(name, tensor, *formats.get(self.format).layout(self.shape)[key].dtypes)
+        tensor = paddle.to_tensor(value, place=self._device if buffer is None else buffer.place)
+        # Scales and biases come in several dtypes, and casting would round them.
+        layout = formats.get(self.format).layout(self.shape)
+        dtypes = {"data": ("uint8",), "bias": BIAS_DTYPES}.get(key) or layout[key].dtypes
+        check_dtype(name, tensor, *dtypes)
         self._keep(key, tensor)
 
     def _keep(self, key: str, tensor: Any) -> None:
         # As plain bytes: FP8 would come back from paddle.save as int8, and then be refused.
         buffer = (as_bytes(tensor) if key == "data" else tensor).detach()
         buffer.name = self._name_of(key)
-        del vars(self)[key], self._awaited[key]
+        self.__dict__.pop(key, None)
+        self._awaited.pop(key, None)
         self.register_buffer(key, buffer)
+        if not self._awaited:
+            self._device = None  # a place cannot be pickled
 
     def _name_of(self, key: str) -> str:
         """A saved model tells tensors apart by name."""

@@ -1,7 +1,6 @@
 """A weight in the byte layout that the kernels read."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from ..storage.parts import Entry
 from ..storage.shards import Shard
 from .arguments import check_contiguous, check_dtype, check_shape, integer
 from .static import untranslated
-from .tensors import to_numpy
+from .tensors import as_bytes, to_numpy
 
 
 class Loading(NamedTuple):
@@ -72,10 +71,16 @@ class PackedWeight:
         if (self.entry.format, self.entry.shape) != (format, self.shape):
             raise ValueError(f"entry must be that of a {format} weight of {list(self.shape)}")
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Paddle cannot unpickle FP8."""
+        return vars(self) | {"tensors": self.tensors | {"data": as_bytes(self.tensors["data"])}}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The pickles of 0.1.0 and 0.2.0 have no entry."""
         vars(self).update(entry=Entry.whole(state["format"], state["shape"]), bias=None)
         vars(self).update(state)
+        dtype = formats.get(self.format).layout(self.shape)["data"].dtypes[0]
+        self.tensors["data"] = self.tensors["data"].view(getattr(paddle, dtype))
 
     @property
     def shard(self) -> Shard:
@@ -99,8 +104,8 @@ class PackedWeight:
 
     def with_entry(self, **fields: Any) -> "PackedWeight":
         """Return a weight that shares this one's memory, with these fields of its entry changed."""
-        twin = copy(self)
-        twin.entry = replace(self.entry, **fields)
+        twin = object.__new__(PackedWeight)
+        vars(twin).update(vars(self), entry=replace(self.entry, **fields))
         return twin
 
     def dequantize(self) -> np.ndarray:
