@@ -9,14 +9,19 @@ CXX_SOURCES = $(shell find $(CXX_FOLDERS) -type f -regex '.*\.\(cc\|cu\|cuh\|h\)
 demo: build
 	$(BIN)/python examples/demo.py
 
+# A worker on each core, but on a GPU no more than its memory bears. ARGS=-n0 is one process.
+WORKERS ?= $(if $(filter --gpu,$(ARGS))$(filter test-plugin,$(MAKECMDGOALS)),12,1024)
+PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
+  $(BIN)/python -m pytest -n auto --maxprocesses $(WORKERS) --dist worksteal
+
 # On a GPU: make test ARGS=--gpu. Otherwise the GPUs are hidden, since paddlepaddle-gpu would choose
 # one in every process that a test starts, whether or not the kernels run on it.
 test: build $(VENV)/.has-test
 ifeq ($(filter --gpu,$(ARGS)),)
 	@echo "Testing on the CPU, as ARGS=--gpu is not given."
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(PYTEST) $(ARGS)
 else
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 endif
 
 # A CUDA device for Paddle's CPU wheel, and the GPU tests on it.
@@ -24,7 +29,7 @@ plugin: build
 	$(BIN)/python -m build_support.cuda_plugin
 
 test-plugin: plugin $(VENV)/.has-test
-	CUSTOM_DEVICE_ROOT='$(abspath build/plugin)' $(BIN)/python -m pytest --gpu -m 'not host' $(ARGS)
+	CUSTOM_DEVICE_ROOT='$(abspath build/plugin)' $(PYTEST) --gpu -m 'not host' $(ARGS)
 
 sanitize: build $(VENV)/.has-test
 	$(BIN)/python -m build_support.for_racecheck

@@ -1,6 +1,7 @@
-"""The kernels' C interface for ctypes, read from its headers. The tests and benchmarks share it.
+"""The kernels' C interface, read from its headers. The tests and benchmarks share it.
 
-Names leave out the `qgemm_` that they have in C.
+cffi parses the headers. The calls go through ctypes, which takes a number or None for an address on
+the device. Names leave out the `qgemm_` that they have in C.
 """
 
 import ctypes
@@ -11,72 +12,26 @@ import re
 from pathlib import Path
 from typing import Any
 
+import cffi
+
 from .libraries import IN_TREE, ROOT
 
 BUILT = IN_TREE / "libqgemm.so"
 MAX_PLANS = 1024  # far more than any problem has
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-_STATEMENT = re.compile(
-    r"(?:typedef )?(?P<kind>enum|struct) \{(?P<body>[^{}]*)\} ?(?P<type>\w*);"
-    r"|(?P<result>\w+\*?) (?P<function>\w+)\((?P<parameters>[^()]*)\);"
-)
+_SCALARS = {
+    "int32_t": ctypes.c_int32,
+    "int64_t": ctypes.c_int64,
+    "float": ctypes.c_float,
+    "double": ctypes.c_double,
+    "char *": ctypes.c_char_p,
+    "void *": ctypes.c_void_p,
+}
 
 
 class Refusal(ValueError):
     """The message that a C function returned."""
-
-
-class Declarations:
-    def __init__(self, source: str) -> None:
-        self.types: dict[str, Any] = {
-            "int32_t": ctypes.c_int32,
-            "int64_t": ctypes.c_int64,
-            "float": ctypes.c_float,
-            "double": ctypes.c_double,
-            "char*": ctypes.c_char_p,
-            "void*": ctypes.c_void_p,
-        }
-        self.enumerators: dict[str, int] = {}
-        self.members: dict[str, dict[str, str]] = {}  # of each structure, with their C types
-        self.prototypes: dict[str, list[Any]] = {}  # the result's type, then the parameters'
-
-        source = re.sub(r"(?s)#ifdef __cplusplus.*?#endif", "", source)
-        source = " ".join(re.sub(r"//.*|#.*|\bconst\b", "", source).split())
-        if unread := _STATEMENT.sub("", source).strip():
-            raise SyntaxError(f"cannot read this part of the C headers: {unread}")
-        for statement in _STATEMENT.finditer(source):
-            if statement["kind"] == "enum":
-                self._add_enumeration(statement["type"], statement["body"])
-            elif statement["kind"] == "struct":
-                self._add_structure(statement["type"], statement["body"])
-            else:
-                self._add_function(*statement.group("function", "result", "parameters"))
-
-    def _add_enumeration(self, name: str, body: str) -> None:
-        self.types[name], value = ctypes.c_int32, -1
-        for entry in body.strip(" ,").split(","):
-            word, _, given = entry.partition("=")
-            number, _, shift = given.partition("<<")
-            value = int(number) << int(shift or 0) if given else value + 1
-            self.enumerators[word.strip()] = value
-
-    def _add_structure(self, name: str, body: str) -> None:
-        lines = [line.replace(",", " ").split() for line in body.strip(" ;").split(";")]
-        self.members[name] = {member: kind for kind, *names in lines for member in names}
-        fields = [
-            # A member that points to data takes an address on the device.
-            (member, self.types.get(kind, ctypes.c_void_p) if "*" in kind else self.types[kind])
-            for member, kind in self.members[name].items()
-        ]
-        # Empty slots make a misspelt member an error.
-        self.types[name] = type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
-
-    def _add_function(self, name: str, result: str, parameters: str) -> None:
-        kinds = [result, *(parameter.split()[0] for parameter in parameters.split(","))]
-        self.prototypes[name] = [
-            self.types.get(kind) or ctypes.POINTER(self.types[kind[:-1]]) for kind in kinds
-        ]
 
 
 def headers() -> dict[str, str]:
@@ -87,22 +42,46 @@ def headers() -> dict[str, str]:
 
 
 @functools.cache
-def declarations() -> Declarations:
-    return Declarations("".join(headers().values()))
+def declarations() -> cffi.FFI:
+    ffi, source = cffi.FFI(), "".join(headers().values())
+    # cffi has no preprocessor.
+    ffi.cdef(re.sub(r"(?s:#ifdef __cplusplus.*?#endif)|#.*", "", source))
+    return ffi
+
+
+@functools.cache
+def _ctype(declared: Any) -> Any:
+    """The ctypes type for one of cffi's."""
+    if declared.cname in _SCALARS:
+        return _SCALARS[declared.cname]
+    if declared.kind == "enum":
+        return ctypes.c_int32
+    if declared.kind == "pointer":
+        return ctypes.POINTER(_ctype(declared.item))
+    fields = [
+        # A member that points to numbers takes an address on the device.
+        (name, _SCALARS.get(field.type.cname, ctypes.c_void_p))
+        if field.type.kind == "pointer"
+        else (name, _ctype(field.type))
+        for name, field in declared.fields
+    ]
+    # Empty slots make a misspelt member an error.
+    return type(declared.cname, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
 
 
 def structure(name: str, /, **members: Any) -> Any:
-    return declarations().types[f"qgemm_{name}"](**members)
+    return _ctype(declarations().typeof(f"qgemm_{name}"))(**members)
 
 
 def members(name: str, of_type: str) -> list[str]:
     """The names of a structure's members that have one C type, such as "qgemm_choice"."""
-    declared = declarations().members[f"qgemm_{name}"]
-    return [member for member, kind in declared.items() if kind == of_type]
+    fields = declarations().typeof(f"qgemm_{name}").fields
+    return [member for member, field in fields if field.type.cname == of_type]
 
 
+@functools.cache
 def enumerator(name: str) -> int:
-    return declarations().enumerators[f"QGEMM_{name.upper()}"]
+    return getattr(declarations().dlopen(None), f"QGEMM_{name.upper()}")
 
 
 def dtype_code(dtype: object) -> int:
@@ -140,10 +119,13 @@ class Library:
     def __init__(self, path: Path = BUILT) -> None:
         self.path = path
         self._loaded = ctypes.CDLL(str(path.resolve()))
+        self._declared = declarations().dlopen(str(path.resolve()))
 
     def function(self, name: str) -> Any:
         function = getattr(self._loaded, f"qgemm_{name}")
-        function.restype, *function.argtypes = declarations().prototypes[f"qgemm_{name}"]
+        if function.argtypes is None:
+            declared = declarations().typeof(getattr(self._declared, f"qgemm_{name}"))
+            function.restype, *function.argtypes = map(_ctype, (declared.result, *declared.args))
         return function
 
     def call(self, name: str, *arguments: Any) -> None:
@@ -165,7 +147,7 @@ class Library:
         return self.variant_names[index], splits.value
 
     def list_plans(self, args: Any, multiprocessors: int) -> list[Any]:
-        plans = (declarations().types["qgemm_plan"] * MAX_PLANS)()
+        plans = (type(structure("plan")) * MAX_PLANS)()
         count = ctypes.c_int32(MAX_PLANS)
         self.call("list_plans", args, multiprocessors, plans, count)
         return plans[: count.value]

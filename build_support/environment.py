@@ -5,9 +5,7 @@ import sys
 import venv
 from pathlib import Path
 
-from paddle_qgemm import _requirements
-
-from . import toolchain
+from . import requirements, toolchain
 
 
 def create(folder: Path) -> None:
@@ -19,12 +17,12 @@ def create(folder: Path) -> None:
         return
 
     paddle = toolchain.find_paddle()
-    if paddle and not _requirements.unusable_paddle(paddle.version):
+    if paddle and not requirements.unusable_paddle(paddle.version):
         print(f"Using Paddle {paddle.version} from {paddle.folder}")
         # Unlike --system-site-packages, this also reaches a Paddle in another virtual environment.
         (site_packages / "installed_paddle.pth").write_text(f"{paddle.folder.parent}\n")
     else:
-        wheel = _requirements.paddle_wheel(_requirements.has_nvidia_gpu())
+        wheel = requirements.paddle_wheel(requirements.has_nvidia_gpu())
         if subprocess.run([python, "-m", "pip", "install", *wheel]).returncode:
             sys.exit(f"error: pip could not install {wheel[0]}; install it, then run make again")
 

@@ -10,9 +10,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from paddle_qgemm import _requirements
-
-from . import eager_entry, toolchain
+from . import eager_entry, requirements, toolchain
 from .toolchain import BuildError, Cuda, Paddle
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -70,7 +68,7 @@ class Library:
 def kernels(cuda: Cuda) -> Library:
     cutlass = toolchain.find_cutlass()
     if cutlass is None:
-        command = _requirements.pip("install", toolchain.CUTLASS_REQUIREMENT)
+        command = requirements.pip("install", toolchain.CUTLASS_REQUIREMENT)
         raise BuildError(f"the kernels need CUTLASS's headers. Run:\n  {command}")
     return Library(
         name="libqgemm",
@@ -122,7 +120,7 @@ def operators(paddle: Paddle, cuda: Cuda | None, kernel_library: Path | None) ->
 
 def require_paddle() -> Paddle:
     paddle = toolchain.find_paddle()
-    if problem := _requirements.unusable_paddle(paddle.version if paddle else None):
+    if problem := requirements.unusable_paddle(paddle.version if paddle else None):
         raise BuildError(problem)
     assert paddle
     return paddle

@@ -11,14 +11,13 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 # Hatchling loads this file by its path, outside any package.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from build_support import libraries, toolchain  # isort: skip
-from paddle_qgemm import _requirements
+from build_support import libraries, requirements, toolchain
 
 
 class BuildLibraries(BuildHookInterface):
     def dependencies(self) -> list[str]:
         """With no Paddle installed, build for the one that the `cpu` extra brings."""
-        needed = [] if toolchain.find_paddle() else _requirements.paddle_wheel(gpu=False)
+        needed = [] if toolchain.find_paddle() else requirements.paddle_wheel(gpu=False)
         if toolchain.find_cuda() and not toolchain.find_cutlass():
             needed.append(toolchain.CUTLASS_REQUIREMENT)
         return needed

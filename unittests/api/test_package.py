@@ -64,16 +64,21 @@ def test_the_benchmarks_method_needs_only_numpy():
 
 
 def test_an_editor_sees_each_public_name_where_it_is_defined():
-    tree = ast.parse((PACKAGE / "__init__.py").read_text())
+    tree = ast.parse((PACKAGE / "__init__.pyi").read_text())
     declared = {
         alias.name: f"paddle_qgemm.{node.module}"
         for node in ast.walk(tree)
         if isinstance(node, ast.ImportFrom) and node.level
         for alias in node.names
-        if alias.asname is None
+        if node.module
     }
     assert declared == {name: getattr(pq, name).__module__ for name in pq.__all__}
     assert (PACKAGE / "py.typed").exists()
+
+
+def test_the_build_runs_before_any_dependency_is_installed():
+    script = "import build_support.environment, setup_ops"
+    subprocess.run([sys.executable, "-S", "-E", "-c", script], cwd=PACKAGE.parents[1], check=True)
 
 
 def test_registering_the_operators_is_enough_to_run_a_saved_model():

@@ -11,16 +11,21 @@ from support.c_interface import library, needs_kernels
 pytestmark = pytest.mark.host
 
 
+def declared(prefix):
+    names = dir(c_interface.declarations().dlopen(None))
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+
 def test_sizes_offsets_and_values_are_the_compilers():
-    read = c_interface.declarations()
-    facts = [f"{name} == {value}" for name, value in read.enumerators.items()]
-    for name, members in read.members.items():
-        kind = read.types[name]
+    ffi = c_interface.declarations()
+    facts = [f"QGEMM_{name} == {c_interface.enumerator(name)}" for name in declared("QGEMM_")]
+    for name in (name for name in ffi.list_types()[0] if ffi.typeof(name).kind == "struct"):
+        kind = type(c_interface.structure(name.removeprefix("qgemm_")))
         facts.append(f"sizeof({name}) == {ctypes.sizeof(kind)}")
-        for member in members:
+        for member, _ in kind._fields_:
             facts.append(f"offsetof({name}, {member}) == {getattr(kind, member).offset}")
             facts.append(f"sizeof((({name}*)0)->{member}) == {getattr(kind, member).size}")
-    assert "QGEMM_MAX_ROWS == 67108864" in facts and "qgemm_moe_plan" in read.members
+    assert {"QGEMM_MAX_ROWS == 67108864", "offsetof(qgemm_plan, variant) == 0"} <= set(facts)
     lines = [f"#include <{header}>" for header in ("stddef.h", *c_interface.headers())]
     lines += [f'_Static_assert({fact}, "{fact}");' for fact in facts]
     command = [
@@ -36,13 +41,11 @@ def test_sizes_offsets_and_values_are_the_compilers():
 
 @needs_kernels
 def test_the_library_has_every_function():
-    names = [name.removeprefix("qgemm_") for name in c_interface.declarations().prototypes]
+    names = declared("qgemm_")
     assert "moe_planned" in names
     assert all(map(library().function, names))
 
 
-def test_a_misspelt_member_or_a_declaration_that_is_not_understood_is_an_error():
+def test_a_misspelt_member_is_an_error():
     with pytest.raises(AttributeError, match="split"):
         c_interface.structure("plan", split=2)
-    with pytest.raises(SyntaxError, match="typedef int32_t qgemm_id"):
-        c_interface.Declarations("typedef int32_t qgemm_id;")

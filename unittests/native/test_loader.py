@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import lazy_loader
 import pytest
 
 from paddle_qgemm import _requirements
@@ -29,6 +30,7 @@ class Environment:
         self.folder, self.site = folder, folder / "site"
         package, built = Path(native.__file__).parents[1], shutil.ignore_patterns("_lib")
         shutil.copytree(package, self.site / "paddle_qgemm", ignore=built)
+        (self.site / "lazy_loader").symlink_to(Path(lazy_loader.__file__).parent)
         self.write("paddle_qgemm/_lib/build.json", '{"paddle": "3.3.1", "paddle_gpu": false}')
         self.write("paddle_qgemm-0.1.0.dist-info/METADATA", "Name: paddle-qgemm\n")
 

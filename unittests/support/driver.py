@@ -3,30 +3,18 @@
 Paddle's allocator would hide an overrun, and compute-sanitizer is slow to start Paddle.
 """
 
-import ctypes
-import functools
-from ctypes import byref, c_size_t, c_void_p
+from ctypes import c_void_p
 
 import numpy as np
-
-_MULTIPROCESSOR_COUNT, _NON_BLOCKING, _RELAXED_CAPTURE, _KERNEL_NODE = 16, 1, 2, 0  # from cuda.h
-
-
-@functools.cache
-def _driver():
-    return ctypes.CDLL("libcuda.so.1")
+from cuda.bindings import driver
 
 
-def _call(name, *arguments):
-    if status := _driver()[name](*arguments):
-        raise RuntimeError(f"{name} failed with CUDA error {status}")
-
-
-def _result(kind, name, *arguments):
-    """Calls a function whose first parameter is where it writes."""
-    result = kind()
-    _call(name, byref(result), *arguments)
-    return result
+def checked(returned):
+    """What a driver function returned after its status: nothing, one value or several."""
+    status, *values = returned
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the CUDA driver returned {status.name}")
+    return values[0] if len(values) == 1 else values
 
 
 class Array(c_void_p):
@@ -35,21 +23,21 @@ class Array(c_void_p):
     def __init__(self, array, guard):
         self._like, self._guard = array, guard
         padded = np.pad(np.ravel(array).view(np.uint8), guard, constant_values=0xFF)
-        self._size = c_size_t(padded.size)
-        self._base = _result(c_void_p, "cuMemAlloc_v2", self._size)
-        _call("cuMemcpyHtoD_v2", self._base, c_void_p(padded.ctypes.data), self._size)
-        self.value = self._base.value + guard
+        self._size = padded.size
+        self._base = checked(driver.cuMemAlloc(self._size))
+        checked(driver.cuMemcpyHtoD(self._base, padded.ctypes.data, self._size))
+        self.value = int(self._base) + guard
 
     def read(self):
         __tracebackhide__ = True
-        padded = np.empty(self._size.value, np.uint8)
-        _call("cuMemcpyDtoH_v2", c_void_p(padded.ctypes.data), self._base, self._size)
+        padded = np.empty(self._size, np.uint8)
+        checked(driver.cuMemcpyDtoH(padded.ctypes.data, self._base, self._size))
         before, values, after = np.split(padded, [self._guard, padded.size - self._guard])
         assert (before == 0xFF).all() and (after == 0xFF).all(), "stores outside an array"
         return values.view(self._like.dtype).reshape(self._like.shape)
 
     def free(self):
-        _call("cuMemFree_v2", self._base)
+        checked(driver.cuMemFree(self._base))
 
 
 class Gpu:
@@ -60,10 +48,11 @@ class Gpu:
 
     def __init__(self, guard=256 + 16):
         self._guard, self._arrays = guard, []
-        _call("cuInit", 0)
-        _call("cuCtxSetCurrent", _result(c_void_p, "cuDevicePrimaryCtxRetain", 0))
-        count = _result(ctypes.c_int, "cuDeviceGetAttribute", _MULTIPROCESSOR_COUNT, 0)
-        self.multiprocessors = count.value
+        checked(driver.cuInit(0))
+        device = checked(driver.cuDeviceGet(0))
+        checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(device))))
+        count = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        self.multiprocessors = checked(driver.cuDeviceGetAttribute(count, device))
 
     def upload(self, array):
         if array is None:
@@ -76,7 +65,7 @@ class Gpu:
         return self.upload(np.full(shape, -1, f"i{np.dtype(dtype).itemsize}").view(dtype))
 
     def synchronize(self):
-        _call("cuCtxSynchronize")
+        checked(driver.cuCtxSynchronize())
 
     def close(self):
         while self._arrays:
@@ -84,23 +73,23 @@ class Gpu:
 
     def grids(self, enqueue):
         """The CTAs and dynamic shared bytes of each kernel of `enqueue(stream)`. None is run."""
-        stream, graph = _result(c_void_p, "cuStreamCreate", _NON_BLOCKING), c_void_p()
-        _call("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
+        stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        checked(driver.cuStreamBeginCapture(stream, relaxed))
         try:
-            enqueue(stream)
+            enqueue(c_void_p(int(stream)))
         finally:
-            _call("cuStreamEndCapture", stream, byref(graph))
-        nodes, count, found = (c_void_p * 256)(), c_size_t(256), []
-        _call("cuGraphGetNodes", graph, nodes, byref(count))
-        for node in map(c_void_p, nodes[: count.value]):
-            kind, words = ctypes.c_int(), (ctypes.c_uint32 * 32)()
-            _call("cuGraphNodeGetType", node, byref(kind))
-            if kind.value == _KERNEL_NODE:
-                # These parameters begin with a pointer, the grid, the block and the shared bytes.
-                _call("cuGraphKernelNodeGetParams_v2", node, words)
-                found.append((words[2] * words[3] * words[4], words[8]))
-        _call("cuGraphDestroy", graph)
-        _call("cuStreamDestroy_v2", stream)
+            graph = checked(driver.cuStreamEndCapture(stream))
+        _, count = checked(driver.cuGraphGetNodes(graph))
+        nodes, _ = checked(driver.cuGraphGetNodes(graph, count))
+        kernel, found = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL, []
+        for node in nodes:
+            if checked(driver.cuGraphNodeGetType(node)) == kernel:
+                launch = checked(driver.cuGraphKernelNodeGetParams(node))
+                ctas = launch.gridDimX * launch.gridDimY * launch.gridDimZ
+                found.append((ctas, launch.sharedMemBytes))
+        checked(driver.cuGraphDestroy(graph))
+        checked(driver.cuStreamDestroy(stream))
         return found
 
 
