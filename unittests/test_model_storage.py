@@ -1,6 +1,8 @@
 """save_model and load_model, with their own checkpoints and with the converter's."""
 
 import json
+from dataclasses import make_dataclass
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -347,9 +349,25 @@ def test_the_config_and_the_methods_are_saved_with_a_model(tmp_path):
     pq.save_model(model, tmp_path / "saved")
     assert json.loads((tmp_path / "saved" / "config.json").read_text()) == model.config
     assert {w["method"] for w in describe_checkpoint(tmp_path / "saved")["weights"]} == {"gptq"}
-    model.config = object()
-    with pytest.warns(UserWarning, match="config is not saved"):
+    model.config = make_dataclass("Config", ["text"])(SimpleNamespace(hidden_size=8))
+    pq.save_model(model, tmp_path / "saved", force=True)
+    saved = json.loads((tmp_path / "saved" / "config.json").read_text())
+    assert saved == {"text": {"hidden_size": 8}}
+    model.config = {"dtype": object()}
+    with pytest.raises(ValueError, match="config=False"):
         pq.save_model(model, tmp_path / "other")
+    pq.save_model(model, tmp_path / "other", config=False)
+    assert not (tmp_path / "other" / "config.json").exists()
+
+
+def test_the_static_input_scale_of_a_packed_layer_needs_no_place(tmp_path):
+    tensors = {
+        "0.weight": np.ones((8, HIDDEN), np.float32),
+        "0.input_scale": np.ones(1, np.float32),
+    }
+    model = nn.Sequential(nn.Linear(HIDDEN, 8, bias_attr=False))
+    pq.load_model(model, converted(tmp_path, tensors, "fp8"))
+    np.testing.assert_allclose(model(paddle.ones([1, HIDDEN])).numpy(), HIDDEN, rtol=0.01)
 
 
 def test_a_plain_tensor_with_no_place_is_an_error_unless_it_is_excluded(tmp_path):

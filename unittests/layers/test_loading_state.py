@@ -94,6 +94,26 @@ def test_a_filled_layer_owns_its_memory_and_joins_a_graph(rng, tmp_path):
     assert_same_bits(download(paddle.jit.load(str(tmp_path / "layer"))(x)), expected)
 
 
+def test_layers_that_were_built_from_one_weight_each_get_their_own_state(rng):
+    saved = nn.LayerList([full_model(rng, "fp8")[0] for _ in range(3)])
+    weight, bias = packed(rng, "fp8", 24, H), upload(np.zeros(24, BF16))
+    first = pq.QuantLinear(weight, bias)
+    model = nn.LayerList([first, pq.QuantLinear(weight, bias), pq.QuantLinear(first.weight, bias)])
+    model.set_state_dict(saved.state_dict())
+    x = upload(rng.standard_normal((2, H), FP32))
+    for got, wanted in zip(model, saved, strict=True):
+        assert_same_bits(download(got(x)), download(wanted(x)))
+
+
+def test_a_layer_with_memory_of_its_own_loads_in_place(rng):
+    """A CUDA graph that was captured before then sees the new weights."""
+    model, saved = full_model(rng, "fp8"), full_model(rng, "fp8")
+    before = [buffer.data_ptr() for buffer in model.buffers()]
+    model.set_state_dict(saved.state_dict())
+    assert [buffer.data_ptr() for buffer in model.buffers()] == before
+    assert_same_bits(results(model), results(saved))
+
+
 @pytest.mark.filterwarnings("ignore:Skip loading")
 def test_no_format_loads_into_another(rng, tmp_path):
     layers = {name: pq.QuantLinear(packed(rng, name, 128, 128)) for name in formats.NAMES}

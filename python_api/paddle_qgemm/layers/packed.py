@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import paddle
 from paddle import nn
@@ -19,6 +20,7 @@ from ..storage.shards import Shard
 from . import migration, state
 
 BIAS_DTYPES = ("float32", "bfloat16", "float16")
+_HOLDERS = "_qgemm_holders"
 
 
 class UncastLayer(nn.Layer):
@@ -57,7 +59,7 @@ class PackedLayer(UncastLayer):
         tensors = {**weight.tensors, "bias": bias}
         self.entry, self._awaited = entry, {}
         for key in state.KEYS:
-            self._buffers.pop(key, None)
+            self._drop(key)
             setattr(self, key, None)
             if (tensor := tensors.get(key)) is not None:
                 dtype = "uint8" if key == "data" else dtype_name(tensor.dtype)
@@ -87,6 +89,7 @@ class PackedLayer(UncastLayer):
         layout = formats.get(self.format).layout(self.shape)
         tensors = {key: self._buffers[key] for key in layout}
         tensors["data"] = tensors["data"].view(getattr(paddle, layout["data"].dtypes[0]))
+        setattr(tensors["data"], _HOLDERS, _holders_of(self.data))
         bias = self.bias if len(self.shape) == 3 else None
         return PackedWeight(self.format, self.shape, tensors, self.entry, bias)
 
@@ -134,13 +137,15 @@ class PackedLayer(UncastLayer):
         return tensors
 
     def _load(self, name: str, key: str, value: Any) -> None:
+        """Write in place, unless that would round the value or change another layer."""
         state.check_mark(name, value, self._mark())
         buffer = self._buffers.get(key)
-        if buffer is not None and dtype_name(buffer.dtype) == dtype_name(value.dtype):
-            buffer.set_value(value)
-            return
+        if buffer is not None:
+            is_shared = any(layer is not self for layer in _holders_of(buffer))
+            if not is_shared and dtype_name(buffer.dtype) == dtype_name(value.dtype):
+                buffer.set_value(value)
+                return
         tensor = paddle.to_tensor(value, place=self._device if buffer is None else buffer.place)
-        # Scales and biases come in several dtypes, and casting would round them.
         layout = formats.get(self.format).layout(self.shape)
         dtypes = {"data": ("uint8",), "bias": BIAS_DTYPES}.get(key) or layout[key].dtypes
         check_dtype(name, tensor, *dtypes)
@@ -150,11 +155,18 @@ class PackedLayer(UncastLayer):
         # As plain bytes: FP8 would come back from paddle.save as int8, and then be refused.
         buffer = (as_bytes(tensor) if key == "data" else tensor).detach()
         buffer.name = self._name_of(key)
-        self.__dict__.pop(key, None)
+        self._drop(key)
+        setattr(buffer, _HOLDERS, _holders_of(tensor))
+        _holders_of(buffer).add(self)
         self._awaited.pop(key, None)
         self.register_buffer(key, buffer)
         if not self._awaited:
             self._device = None  # a place cannot be pickled
+
+    def _drop(self, key: str) -> None:
+        self.__dict__.pop(key, None)
+        if (buffer := self._buffers.pop(key, None)) is not None:
+            _holders_of(buffer).discard(self)
 
     def _name_of(self, key: str) -> str:
         """A saved model tells tensors apart by name."""
@@ -168,6 +180,11 @@ class PackedLayer(UncastLayer):
             f"{self.full_name()} has no {' or '.join(self._awaited)} yet; fill it with load_model "
             "or set_state_dict"
         )
+
+
+def _holders_of(tensor: paddle.Tensor) -> WeakSet[PackedLayer]:
+    """Return the layers that were built from this tensor, and so share its memory."""
+    return tensor.__dict__.setdefault(_HOLDERS, WeakSet())
 
 
 def placeholder(shape: Sequence[int], dtype: str = "float32") -> paddle.Tensor:

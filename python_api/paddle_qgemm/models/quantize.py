@@ -21,10 +21,10 @@ from ..operators.tensors import to_numpy
 from ..storage.formula import ROLES
 from ..storage.selection import Selection
 from . import stacked
-from .blocks import in_blocks
 from .inputs import Recorder, RoutedInputs, RoutedRecorder, record
 from .linears import Linears, obstacle
 from .moe import is_stacked, stacks_of
+from .replay import in_blocks
 
 _log = logging.getLogger("paddle_qgemm")
 

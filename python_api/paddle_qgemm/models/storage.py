@@ -3,9 +3,12 @@
 import json
 import os
 import tempfile
-import warnings
-from collections.abc import Iterable
+from argparse import Namespace
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import paddle
@@ -19,7 +22,7 @@ from ..operators.tensors import dtype_name, to_numpy, to_paddle
 from ..operators.weight import PackedWeight
 from ..storage.formula import ROLES
 from ..storage.manifest import read_manifest
-from ..storage.names import KV_GROUPS, role_of, some
+from ..storage.names import KV_GROUPS, layer_of, role_of, some
 from .checkpoint import Checkpoint, load, write
 from .linears import Linears, check_whole, kv_groups, obstacle
 from .moe import take_blocks, tuning_of
@@ -27,12 +30,18 @@ from .state import check_shape, plain_values, tie_error
 from .unfusing import Finder, fit_packed
 
 
-def save_model(model: nn.Layer, path: str | os.PathLike[str], *, force: bool = False) -> None:
+def save_model(
+    model: nn.Layer, path: str | os.PathLike[str], *, force: bool = False, config: bool = True
+) -> None:
     """Write a model's packed weights, all its other state and its `config` to the folder `path`.
 
-    A tied weight is written once. `force` replaces the weights of an existing folder.
+    A tied weight is written once.
+
+    Args:
+        force: replace the weights of an existing folder.
+        config: write `model.config` too, if there is one.
     """
-    files, model = _config_files(model), _enclosed(model)
+    files, model = _config_files(model) if config else {}, _enclosed(model)
     weights: dict[str, PackedWeight | paddle.Tensor] = {}
     written = set()
     layers = dict(model.named_sublayers(include_self=True))
@@ -78,10 +87,19 @@ def _config_files(model: nn.Layer) -> dict[str, bytes]:
             config.save_pretrained(folder)
             return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
     try:
-        return {"config.json": json.dumps(dict(config), indent=2).encode()}
-    except (TypeError, ValueError):
-        warnings.warn("model.config is not saved: it is no dict that JSON can hold", stacklevel=3)
-        return {}
+        return {"config.json": json.dumps(config, indent=2, default=_fields_of).encode()}
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"cannot save model.config: {error}; pass config=False") from None
+
+
+def _fields_of(config: object) -> dict[str, Any]:
+    if isinstance(config, Mapping):
+        return dict(config)
+    if is_dataclass(config):
+        return {field.name: getattr(config, field.name) for field in fields(config)}
+    if isinstance(config, SimpleNamespace | Namespace):
+        return vars(config)
+    raise TypeError(f"JSON cannot hold a {type(config).__name__}")
 
 
 def load_model(
@@ -103,6 +121,10 @@ def load_model(
     if (ranks := read_manifest(Path(path)).ranks) > 1:
         raise ValueError(f"{path} is cut for {ranks} ranks; load each rank's part with load()")
     checkpoint, finder = load(path, exclude=exclude), Finder(linears)
+    # A packed layer finds the scale of its input on each call, and needs none from its source.
+    for source in (source for sources in checkpoint.sources.values() for source in sources):
+        for suffix in "input_scale", "input_global_scale":
+            checkpoint.tensors.pop(f"{layer_of(source)}.{suffix}", None)
     blocks = take_blocks(checkpoint, linears.mixtures)
     packed = _packed_weights(checkpoint, finder)
     state = _plain_state(model, linears, checkpoint, [*packed, *blocks])

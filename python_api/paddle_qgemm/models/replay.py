@@ -20,7 +20,7 @@ from ..operators.tensors import to_numpy
 _REPLAY_TOLERANCE = 0.01  # of the output's norm: a GPU's own operators need not repeat exactly
 
 
-class Block(NamedTuple):
+class Pass(NamedTuple):
     linears: list[str]
     run: Callable[[], object]  # passes every sample through these linears
 
@@ -36,7 +36,7 @@ class _Stop(BaseException):
     """Ends a forward pass early. A model's own `except Exception` must not catch it."""
 
 
-def in_blocks(model: nn.Layer, linears: Sequence[str], samples: Sequence[Any]) -> Iterator[Block]:
+def in_blocks(model: nn.Layer, linears: Sequence[str], samples: Sequence[Any]) -> Iterator[Pass]:
     """Yield the linears by block. What the caller does to one shapes the next one's inputs."""
     places = {name: _place_of(model, name) for name in linears}
     whole_passes = partial(_run_all, model, samples)
@@ -47,13 +47,13 @@ def in_blocks(model: nn.Layer, linears: Sequence[str], samples: Sequence[Any]) -
                 members.setdefault(index, []).append(name)
         last = max(members)
         if stack is None or not _is_chain(model, stack, members, samples[0]):
-            yield from (Block(names, whole_passes) for names in members.values())
+            yield from (Pass(names, whole_passes) for names in members.values())
             continue
         progress = [_Progress()] * len(samples)
         for index in range(last + 1):
             step = partial(_advance, model, stack, index)
             if index in members:
-                yield Block(members[index], partial(_step_all, step, samples, progress))
+                yield Pass(members[index], partial(_step_all, step, samples, progress))
             if index < last:
                 for number, sample in enumerate(samples):
                     progress[number] = step(sample, progress[number])
