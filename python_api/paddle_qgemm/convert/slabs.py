@@ -44,6 +44,9 @@ class Slab:
     prune: str | None
     runs: list[Run]
     columns: dict[int, tuple[range, int]]  # by cut: its columns, and its width with padding
+    is_exact: bool = (
+        False  # the whole weight only changes its layout, so it has no error to measure
+    )
 
 
 def slabs_of(target: Target) -> Iterator[Slab]:
@@ -54,6 +57,7 @@ def slabs_of(target: Target) -> Iterator[Slab]:
         sharing.setdefault(key, {})[index] = cut.shard.columns, cut.shape[-1]
     step = max(1, SLAB_WEIGHTS // target.stack.shape[-1] // TILE) * TILE
     matrices = target.solved.experts if target.solved else target.stack.experts
+    is_exact = target.action == "repack" and formats.get(target.format).weight_only
     seen: set[tuple[range, range]] = set()
     for (experts, sections, n), columns in sharing.items():
         repeats = {section for section in sections if (experts, section) in seen}
@@ -61,7 +65,8 @@ def slabs_of(target: Target) -> Iterator[Slab]:
         for expert in experts:
             runs = list(_runs(matrices[expert], sections, repeats, n))
             for start in range(0, n, step):
-                yield Slab(target.format, target.prune, _window(runs, start, step), columns)
+                window = _window(runs, start, step)
+                yield Slab(target.format, target.prune, window, columns, is_exact)
 
 
 def _runs(
@@ -93,7 +98,7 @@ def convert_slab(slab: Slab) -> Result:
     for run in slab.runs:
         quantized, original = _quantize(run, slab)
         quantized, count = quantized.fit()  # on whole rows, so that the cuts agree
-        if not run.is_repeat:
+        if original is not None and not run.is_repeat:
             difference = quantized.dequantize()
             difference -= original
             error += _squared_norm(difference)
@@ -108,14 +113,16 @@ def convert_slab(slab: Slab) -> Result:
     return Result(arrays, error, norm, rounded)
 
 
-def _quantize(run: Run, slab: Slab) -> tuple[QuantizedWeight, np.ndarray]:
-    """Return the run's rows in the slab's format, and the source's as floats."""
+def _quantize(run: Run, slab: Slab) -> tuple[QuantizedWeight, np.ndarray | None]:
+    """Return the run's rows in the slab's format, and the source's as floats if they may differ."""
     matrix, rows, format = run.matrix, run.rows, formats.get(slab.format)
     if not rows:
         zeros = np.zeros((run.height, matrix.shape[1]), np.float32)
         return QuantizedWeight.quantize(format, zeros), zeros
     source = matrix.read(range(rows.start // TILE, tiles(rows.stop)))
     wanted = range(rows.start % TILE, rows.start % TILE + len(rows))
+    if slab.is_exact and isinstance(source, QuantizedWeight) and _has_tame_scales(source):
+        return source.cut(wanted).to(format), None
     original = as_floats(source)[wanted.start : wanted.stop]
     _refuse(~np.isfinite(original), run, "holds NaN or Inf at {}")
     keep = _choose_two_of_four(original, run, slab.prune) if format.sparse else None
@@ -130,6 +137,12 @@ def _quantize(run: Run, slab: Slab) -> tuple[QuantizedWeight, np.ndarray]:
     if keep is not None:
         same = replace(same, values=(same.values.view(np.uint8) * keep).view(same.values.dtype))
     return same, original
+
+
+def _has_tame_scales(weight: QuantizedWeight) -> bool:
+    """Integers and FP4 have no NaN, so with such scales every weight is finite."""
+    factors = weight.scales, weight.global_scales
+    return all(np.abs(scales).max() < 1e15 for scales in factors if scales is not None)
 
 
 def _choose_two_of_four(weight: np.ndarray, run: Run, prune: str | None) -> np.ndarray:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from . import e2m1, e4m3
+from . import e2m1, e4m3, fragments
 from .checks import check_packed, check_weight, finite_rows, first_position
 from .tiling import TILE, ArraySpec, Rows, Shape, bands, in_groups, pad, row_chunks, tiles
 from .traits import Format, Quantized, ScaleBlock
@@ -20,11 +20,7 @@ _LARGEST_SCALE = 256  # of the first candidates, which leaves room for the other
 _FINE = 128
 
 _VALUE_BYTES, _SCALE_BYTES = TILE * TILE // 2, TILE * TILE // GROUP
-# A band's values are [slab, warp, h, g, tile, step / 4, step % 4, j, q] in the weight, as pairs
-# along K, and [j, h, tile, slab, step / 4, warp, g, q, step % 4] on their way into words.
-_AXES = (2, 4, 2, 8, -1, 2, 4, 2, 4)
-_TO_FRAGMENT_ORDER = (7, 2, 4, 0, 5, 1, 3, 8, 6)
-_SIGN_BITS = (13, 12, 15, 14)  # by 2 j + h
+_SIGN_BITS = (13, 12, 15, 14)  # by r = 2 j + h
 
 scale_shape = _SCALE_BLOCK.shape
 
@@ -90,8 +86,8 @@ def pack(
         if stored.max() > 0x7F:  # the kernel takes no negative scale, so the values get its sign
             codes = codes ^ (stored >> 4 & 8).repeat(GROUP, axis=1)
         data[band][:, :_VALUE_BYTES] = _pack_values(codes)
-        by_quad = (stored & 0x7F).reshape(8, 2, 8, -1, 4, 2).transpose(3, 0, 2, 4, 1, 5)
-        data[band][:, _VALUE_BYTES:] = by_quad.reshape(-1, _SCALE_BYTES)
+        by_quad = fragments.by_quad((stored & 0x7F).view(np.uint16), k // TILE)  # two steps at once
+        data[band][:, _VALUE_BYTES:] = by_quad.reshape(k // TILE, -1).view(np.uint8)
     return {"data": data, "scale": pad(global_scales, data.shape[-3] * TILE)}
 
 
@@ -106,22 +102,21 @@ def _scale_codes(scales: np.ndarray, rows: Rows) -> np.ndarray:
 
 
 def _pack_values(codes: np.ndarray) -> np.ndarray:
-    pairs = codes.view(np.uint16).reshape(_AXES).transpose(_TO_FRAGMENT_ORDER)
-    registers = np.ascontiguousarray(pairs).view(np.uint8).reshape(4, -1).astype(np.uint16)
-    halves = np.zeros_like(registers[0])
-    for index, own in enumerate(registers):
-        halves |= (own & 7) << 3 * index | (own & 8) << _SIGN_BITS[index] - 3
-    return halves.view(np.uint8).reshape(-1, _VALUE_BYTES)
+    by_h = [fragments.split_j(half) for half in fragments.split_h(codes)]
+    halves = np.zeros(by_h[0][0].shape, np.uint16)
+    for r, sign in enumerate(_SIGN_BITS):
+        own = by_h[r % 2][r // 2].astype(np.uint16)
+        halves |= (own & 7) << 3 * r | (own & 8) << sign - 3
+    return fragments.to_tiles(halves, codes.shape[1] // TILE)
 
 
 def _unpack_values(data: np.ndarray) -> np.ndarray:
-    halves = np.ascontiguousarray(data).view(np.uint16)
+    halves = fragments.from_tiles(data)
     codes = [
-        halves >> 3 * index & 7 | halves >> bit - 3 & 8 for index, bit in enumerate(_SIGN_BITS)
+        (halves >> 3 * r & 7 | halves >> sign - 3 & 8).astype(np.uint8)
+        for r, sign in enumerate(_SIGN_BITS)
     ]
-    pairs = np.array(codes, np.uint8).view(np.uint16)
-    pairs = pairs.reshape([_AXES[axis] for axis in _TO_FRAGMENT_ORDER])
-    return pairs.transpose(np.argsort(_TO_FRAGMENT_ORDER)).reshape(TILE, -1).view(e2m1.DTYPE)
+    return fragments.merge_h(*(fragments.merge_j(*codes[h::2]) for h in (0, 1))).view(e2m1.DTYPE)
 
 
 def unpack(arrays: Mapping[str, np.ndarray], shape: Shape) -> Quantized:
@@ -130,8 +125,8 @@ def unpack(arrays: Mapping[str, np.ndarray], shape: Shape) -> Quantized:
     for band, rows in bands(shape):
         data, (n, k) = arrays["data"][band], values[rows].shape
         values[rows] = _unpack_values(data[:, :_VALUE_BYTES])[:n, :k]
-        codes = data[:, _VALUE_BYTES:].reshape(-1, 8, 8, 4, 2, 2).transpose(1, 4, 2, 0, 3, 5)
-        scales[rows] = e4m3.decode(codes.reshape(TILE, -1))[:n, : scales.shape[-1]]
+        codes = fragments.by_channel(data[:, _VALUE_BYTES:].view(np.uint16))
+        scales[rows] = e4m3.decode(codes)[:n, : scales.shape[-1]]
     return values, scales, arrays["scale"][..., : shape[-2]]
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from . import fragments
 from .checks import check_integers, check_packed, check_weight, finite_rows
 from .e4m3 import MIN_AMAX
 from .scales import narrowest, round_up_to
@@ -23,13 +24,6 @@ _REACHES = {4: (15, 14.5, 15.25, 15.5, 16, 16.5, 17.25, 18), 8: (255, 256)}
 # The search measures errors in whole 64ths of a step. Their squares then add up exactly, in any
 # order, so that the GPU chooses as NumPy does.
 _FINE = 64
-
-# A band's axes are [slab, warp, h, g, tile, ...]. With k = 16 step + 8 j + 2 q + c, its values
-# go on with [step / 4, step % 4, j, q, c] in four bits, and [step / 2, step % 2, j, q, c] in eight.
-_VALUE_ORDER = {
-    4: (2, 4, 0, 5, 1, 3, 8, 6, 9, 7),  # [h, tile, slab, step / 4, warp, g, q, step % 4, c, j]
-    8: (2, 4, 0, 5, 1, 3, 8, 6, 7, 9),  # [h, tile, slab, step / 2, warp, g, q, step % 2, j, c]
-}
 
 
 @dataclass(frozen=True)
@@ -128,50 +122,50 @@ class Integers:
         count = data.shape[-2]
         for band, rows in bands(values.shape):
             padded = pad_groups(values[rows], zeros[rows], self.group, TILE, count * TILE)
-            by_thread = padded.reshape(self._axes).transpose(_VALUE_ORDER[self.bits])
-            data[band][:, :split] = self._to_bytes(by_thread).reshape(count, -1)
-            data[band][:, split:] = self._to_bytes(self._by_quad(zeros[rows], count)).reshape(
-                count, -1
+            data[band][:, :split] = fragments.to_tiles(self._to_halves(padded), count)
+            own_zeros, own_scales = (
+                fragments.by_quad(
+                    pad(groups[rows], TILE, count * TILE // self.group), count
+                ).reshape(count, -1)
+                for groups in (zeros, scales)
             )
-            scale[band] = np.moveaxis(self._by_quad(scales[rows], count), 0, -1).reshape(count, -1)
+            codes = self._unsigned(own_zeros)
+            data[band][:, split:] = codes if self.bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
+            scale[band] = own_scales
         return {"data": data, "scale": narrowest(scale, SCALE_DTYPES)}
 
     def unpack(self, arrays: Mapping[str, np.ndarray], shape: Shape) -> Quantized:
         check_packed(arrays, self.layout(shape))
         values, scales = np.empty(shape, np.int8), np.empty(self.scale_shape(shape), np.float32)
         zeros, split = np.empty(scales.shape, np.int8), TILE * TILE * self.bits // 8
-        order = _VALUE_ORDER[self.bits]
         for band, rows in bands(shape):
             data, (n, k), groups = arrays["data"][band], values[rows].shape, scales.shape[-1]
-            by_thread = self._from_bytes(data[:, :split]).reshape([self._axes[a] for a in order])
-            values[rows] = by_thread.transpose(np.argsort(order)).reshape(TILE, -1)[:n, :k]
-            zeros[rows] = self._by_channel(self._from_bytes(data[:, split:]))[:n, :groups]
-            halves = arrays["scale"][band].reshape(-1, 2).T
-            scales[rows] = self._by_channel(halves)[:n, :groups]
+            values[rows] = self._from_halves(fragments.from_tiles(data[:, :split]))[:n, :k]
+            codes = data[:, split:]
+            codes = codes if self.bits == 8 else np.stack([codes & 15, codes >> 4], axis=-1)
+            zeros[rows] = self._signed(fragments.by_channel(codes))[:n, :groups]
+            scales[rows] = fragments.by_channel(arrays["scale"][band])[:n, :groups]
         return values, scales, zeros
 
-    @property
-    def _axes(self) -> Shape:
-        return 2, 4, 2, 8, -1, self.bits // 2, 16 // self.bits, 2, 4, 2
+    def _unsigned(self, values: np.ndarray) -> np.ndarray:
+        return values.view(np.uint8) + np.uint8(-self.lowest)
 
-    def _by_quad(self, groups: np.ndarray, count: int) -> np.ndarray:
-        """[channel, group] -> [h, tile, slab and warp, g, group]."""
-        width = TILE // self.group
-        padded = pad(groups, TILE, count * width)
-        return padded.reshape(8, 2, 8, count, width).transpose(1, 3, 0, 2, 4)
+    def _signed(self, codes: np.ndarray) -> np.ndarray:
+        return (codes - np.uint8(-self.lowest)).view(np.int8)
 
-    def _by_channel(self, halves: np.ndarray) -> np.ndarray:
-        by_quad = halves.reshape(2, -1, 8, 8, TILE // self.group)
-        return by_quad.transpose(2, 0, 3, 1, 4).reshape(TILE, -1)
+    def _to_halves(self, values: np.ndarray) -> np.ndarray:
+        """Half a word has h in its two bytes; or in four bits, j there and h in their nibbles."""
+        low, high = fragments.split_h(self._unsigned(values))
+        if self.bits == 4:
+            low, high = fragments.split_j(low | high * np.uint8(16))
+        return low | high.astype(np.uint16) << 8
 
-    def _to_bytes(self, halves: np.ndarray) -> np.ndarray:
-        """Put channels g and g + 8, the first axis, side by side as unsigned numbers."""
-        low, high = halves.view(np.uint8) + np.uint8(-self.lowest)
-        return low | high << 4 if self.bits == 4 else np.stack([low, high], axis=-1)
-
-    def _from_bytes(self, data: np.ndarray) -> np.ndarray:
-        halves = (data & 15, data >> 4) if self.bits == 4 else (data[:, ::2], data[:, 1::2])
-        return (np.stack(halves) - np.uint8(-self.lowest)).view(np.int8)
+    def _from_halves(self, halves: np.ndarray) -> np.ndarray:
+        low, high = halves.astype(np.uint8), (halves >> 8).astype(np.uint8)
+        if self.bits == 4:
+            pairs = fragments.merge_j(low, high)
+            low, high = pairs & 15, pairs >> 4
+        return self._signed(fragments.merge_h(low, high))
 
 
 def _format(name: str, bits: int, group: int) -> Format:
