@@ -27,24 +27,26 @@ SIGNATURES = {
     fastdeploy.wfp8afp8_gemm_sparse_idx_convert: "sparse_idx, batch, M, K",
     fastdeploy.cutlass_scaled_mm: "a, b, scale_a, scale_b, out_dtype, bias=None",
     sglang.fp8_scaled_mm: "mat_a, mat_b, scales_a, scales_b, out_dtype, bias=None",
-    sglang.sgl_per_tensor_quant_fp8: "input, output_q, output_s, is_static",
+    sglang.sgl_per_tensor_quant_fp8: "input, output_q, output_s, is_static=False",
     sglang.sgl_per_token_quant_fp8: "input, output_q, output_s",
     sglang.cutlass_w4a8_moe_mm: "d, a, b, a_scales, b_scales, experts_offsets, problem_sizes, "
     "a_strides, b_strides, d_strides, s_strides, chunk_size=128, topk=8",
     flashinfer.gemm_fp8_nt_groupwise: "a, b, a_scale, b_scale, scale_major_mode=None, mma_sm=1, "
-    f"{GRANULARITY}, {OUTPUT}, backend='cutlass'",
+    f"{GRANULARITY}, {OUTPUT}, backend='cutlass', batch_invariant=False",
     flashinfer.gemm_fp8_nt_blockscaled: "a, b, a_scale, b_scale, scale_major_mode='MN', "
     f"mma_sm=1, {OUTPUT}",
     flashinfer.group_gemm_fp8_nt_groupwise: f"a, b, a_scale, b_scale, m_indptr, {GRANULARITY}, "
-    f"scale_major_mode='MN', mma_sm=1, {OUTPUT}, backend='trtllm'",
+    f"scale_major_mode='MN', mma_sm=1, {OUTPUT}, backend='trtllm', segment_alignment=1",
     flashinfer.group_deepgemm_fp8_nt_groupwise: "a, b, a_scale, b_scale, m_indices, "
     f"{GRANULARITY}, {OUTPUT}",
     flashinfer.batch_deepgemm_fp8_nt_groupwise: "a, b, a_scale, b_scale, masked_m, expected_m, "
-    f"{GRANULARITY}, {OUTPUT}",
-    deep_gemm.fp8_gemm_nt: f"a, w, out, c=None, {RECIPES}, bias=None",
+    f"{GRANULARITY}, {OUTPUT}, backend='deepgemm'",
+    deep_gemm.fp8_gemm_nt: f"a, w, out, c=None, {RECIPES}, alpha=None, epilogue=None, bias=None",
     deep_gemm.m_grouped_fp8_gemm_nt_contiguous: f"a, w, out, m_indices, {RECIPES}, "
-    "use_psum_layout=False",
-    deep_gemm.m_grouped_fp8_gemm_nt_masked: f"a, w, out, masked_m, expected_m, {RECIPES}",
+    "use_psum_layout=False, ensure_zero_padding=True, expected_m_for_psum_layout=None, "
+    "epilogue=None",
+    deep_gemm.m_grouped_fp8_gemm_nt_masked: f"a, w, out, masked_m, expected_m, {RECIPES}, "
+    "epilogue=None",
 }
 
 
@@ -209,6 +211,9 @@ def test_to_static_equals_eager(function):
         ],
         (flashinfer.batch_deepgemm_fp8_nt_groupwise, {"expected_m": np.int32([3])}, "expected_m"),
         (deep_gemm.fp8_gemm_nt, {"a": np.ones((2, K), FP8)}, "a"),
+        (flashinfer.batch_deepgemm_fp8_nt_groupwise, {"backend": "trtllm"}, "backend"),
+        (deep_gemm.fp8_gemm_nt, {"alpha": 2.0}, "alpha"),
+        (deep_gemm.m_grouped_fp8_gemm_nt_masked, {"epilogue": "swiglu"}, "epilogue"),
         (deep_gemm.fp8_gemm_nt, {"out": None}, "out"),
         (deep_gemm.fp8_gemm_nt, {"c": np.zeros((M, N), BF16)}, "c"),
         (deep_gemm.fp8_gemm_nt, {"recipe": (1, 1, 128)}, "recipe"),
@@ -256,6 +261,66 @@ def test_a_missing_mode_is_taken_from_the_shapes_unless_they_are_square():
     square, scale = upload(np.ones((256, 256), FP8)), upload(np.ones((2, 2), FP32))
     with pytest.raises(ValueError, match=r"^scale_major_mode .* square"):
         flashinfer.gemm_fp8_nt_blockscaled(square, square, scale, scale, None)
+
+
+@pytest.mark.parametrize("n, k", [(256, 256), (256, 384), (128, 256), (256, 128)])
+def test_trtllms_weight_scales_may_be_the_transposed_view_that_it_documents(rng, n, k):
+    a, b = (random_values(rng, "integers", (rows, k)) for rows in (M, n))
+    scales = np.exp2(np.arange(n * k // 128**2, dtype=FP32) - 3).reshape(n // 128, k // 128)
+    expected = a.astype(FP32) @ (b.astype(FP32) * scales.repeat(128, 0).repeat(128, 1)).T
+    operands = [upload(each) for each in (a, b, np.ones((M, k // 128), FP32))]
+    for b_scale in upload(scales), transposed(upload(scales)):
+        result = flashinfer.gemm_fp8_nt_groupwise(*operands, b_scale, backend="trtllm")
+        assert_same_bits(download(result), expected.astype(BF16))
+
+
+@pytest.mark.cpu
+def test_a_static_graph_does_not_guess_which_way_trtllms_square_scales_lie():
+    square, scales = upload(np.ones((256, 256), FP8)), upload(np.ones((256, 2), FP32))
+
+    def multiply(b_scale):
+        return flashinfer.gemm_fp8_nt_groupwise(square, square, scales, b_scale, backend="trtllm")
+
+    with pytest.raises(ValueError, match="b_scale is square"):
+        paddle.jit.to_static(multiply, full_graph=True)(upload(np.ones((2, 2), FP32)))
+
+
+@pytest.mark.parametrize(
+    "function, keywords",
+    [
+        *[
+            (flashinfer.gemm_fp8_nt_groupwise, {"backend": backend})
+            for backend in ("auto", "cute-dsl", "specialized")
+        ],
+        (flashinfer.gemm_fp8_nt_groupwise, {"backend": "auto", "scale_major_mode": None}),
+        (flashinfer.group_gemm_fp8_nt_groupwise, {"segment_alignment": 128}),
+        (flashinfer.batch_deepgemm_fp8_nt_groupwise, {"backend": "cake"}),
+        (deep_gemm.m_grouped_fp8_gemm_nt_contiguous, {"ensure_zero_padding": False}),
+    ],
+)
+def test_a_keyword_that_picks_among_the_peers_kernels_changes_nothing(function, keywords):
+    assert_same_bits(result_of(function, **keywords), result_of(function))
+
+
+def test_flashinfers_batch_invariance_is_ours(rng):
+    """On a GPU, one row of so long a K would otherwise be split among SMs."""
+    weight = pq.pack_weight(rng.standard_normal((256, 8192), FP32), "block_fp8")
+    x = rng.standard_normal((300, 8192), FP32)
+
+    def first_row(rows):
+        a, a_scale = pq.quantize(upload(x[:rows]), "block")
+        operands = a, weight.tensors["data"], a_scale, weight.tensors["scale"], "K"
+        options = {"backend": "auto", "batch_invariant": True, "out_dtype": "float16"}
+        return download(flashinfer.gemm_fp8_nt_groupwise(*operands, **options))[0]
+
+    assert_same_bits(first_row(1), first_row(300))
+
+
+def test_sglangs_tensor_scale_is_dynamic_by_default():
+    arguments = arguments_of(sglang.sgl_per_tensor_quant_fp8)
+    sglang.sgl_per_tensor_quant_fp8(*list(arguments.values())[:3])
+    largest = abs(download(arguments["input"]).astype(FP32)).max()
+    assert download(arguments["output_s"]) == largest / FP32.type(448)
 
 
 @pytest.mark.parametrize("max_tokens", [-1, 0, 1, 1 << 40])

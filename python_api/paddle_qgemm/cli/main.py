@@ -1,5 +1,6 @@
 """The `paddle-qgemm` command, put together from its subcommands."""
 
+import warnings
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +11,7 @@ from .bench import bench
 from .check import check
 from .convert import convert
 from .inspect import inspect
+from .terminal import printable, say
 
 
 class _OneLineErrors(TyperGroup):
@@ -17,15 +19,17 @@ class _OneLineErrors(TyperGroup):
 
     def invoke(self, ctx: Any) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: say("warning", message)
+                return super().invoke(ctx)
         except BrokenPipeError:  # a reader such as `head` has had enough; Typer ends quietly
             raise
         except (ValueError, OSError) as error:
-            typer.echo(f"error: {' '.join(str(error).splitlines())}", err=True)
+            say("error", error)
         except MemoryError:
-            typer.echo("error: out of memory; raise `ulimit -v`, or try fewer --jobs", err=True)
+            say("error", "out of memory; raise `ulimit -v`, or try fewer --jobs")
         except ImportError as error:  # its lines hold the command that fixes it
-            typer.echo(f"error: {error}", err=True)
+            typer.echo("\n".join(map(printable, f"error: {error}".splitlines())), err=True)
         raise typer.Exit(1)
 
 

@@ -12,6 +12,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 
 from ..convert.report import Report
+from .terminal import printable
 
 _WORST_SHOWN = 8
 
@@ -65,7 +66,7 @@ def _print(
     columns = (Column(header, no_wrap=header != "Reason") for header in headers)
     table = Table(Column("Layer", overflow="fold"), *columns, box=None, pad_edge=False)
     for cells in rows:
-        table.add_row(*(cell if cell.isprintable() else ascii(cell) for cell in cells))
+        table.add_row(*map(printable, cells))
     # Names are the user's text, and a file or a pipe has no width to fold them to.
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:

@@ -49,6 +49,7 @@ def block_gemm(
     groups: Any = None,
     expected_rows: int = 0,
     bias: Any = None,
+    batch_invariant: bool = False,
 ) -> Any:
     """The block_fp8 format on a plain weight. `modes` are those of x's and of w's scales."""
     *experts, n, k = axes_of("w", w, *("NK" if grouping == "dense" else "ENK"))
@@ -71,6 +72,7 @@ def block_gemm(
         x_scale_rows=x_scale_rows,
         w_scale_axes=w_axes,
         expected_rows=expected_rows,
+        batch_invariant=bool(batch_invariant),
     )
     if grouping != "dense":
         groups = contiguous(_GROUPS_NAME[grouping], groups)

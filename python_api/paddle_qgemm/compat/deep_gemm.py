@@ -1,7 +1,8 @@
 """DeepGEMM's block-FP8 calls, under its names and those of earlier FastDeploy releases.
 
 Each writes `out` and returns it. DeepGEMM's keywords `b`, `d` and `grouped_layout` stand for `w`,
-`out` and `m_indices`. `compiled_dims` and `disable_ue8m0_cast` change no result on Hopper.
+`out` and `m_indices`. `compiled_dims` and `disable_ue8m0_cast` change no result on Hopper, and
+`ensure_zero_padding` and `expected_m_for_psum_layout` none without `use_psum_layout`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -51,6 +52,8 @@ def fp8_gemm_nt(
     recipe_b: _Sizes = None,
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
+    alpha: None = None,
+    epilogue: None = None,
     bias: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
     """`a` is ([M, K], [M, K/128]) and `w` is ([N, K], [N/128, K/128]); scales have any strides."""
@@ -59,6 +62,7 @@ def fp8_gemm_nt(
             "c must be None: on Hopper, DeepGEMM too adds to no product of 128x128 weight scales. "
             "For a vector, pass bias="
         )
+    _check_absent(alpha=alpha, epilogue=epilogue)
     return _multiply(a, w, out, _scale_rows(recipe, recipe_a, recipe_b), bias=bias)
 
 
@@ -75,10 +79,14 @@ def m_grouped_fp8_gemm_nt_contiguous(
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
     use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+    epilogue: None = None,
 ) -> paddle.Tensor:
     """`w` has a leading E axis, and int32 `m_indices` gives each row's expert, -1 for padding."""
     if use_psum_layout:
         raise ValueError("use_psum_layout must be False: give each row's expert")
+    _check_absent(epilogue=epilogue)
     rows = _scale_rows(recipe, recipe_a, recipe_b)
     return _multiply(a, w, out, rows, grouping="row_index", groups=m_indices)
 
@@ -96,8 +104,10 @@ def m_grouped_fp8_gemm_nt_masked(
     recipe_b: _Sizes = None,
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
+    epilogue: None = None,
 ) -> paddle.Tensor:
     """`a`, `w` and `out` have a leading E axis, and int32 `masked_m` counts each expert's rows."""
+    _check_absent(epilogue=epilogue)
     rows, hint = _scale_rows(recipe, recipe_a, recipe_b), row_hint("expected_m", expected_m)
     return _multiply(a, w, out, rows, grouping="masked", groups=masked_m, expected_rows=hint)
 
@@ -108,6 +118,12 @@ fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 gemm_fp8_fp8_bf16_nt = fp8_gemm_nt
 m_grouped_gemm_fp8_fp8_bf16_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
 m_grouped_gemm_fp8_fp8_bf16_nt_masked = m_grouped_fp8_gemm_nt_masked
+
+
+def _check_absent(**options: Any) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"{name} must be None: these kernels store the plain product")
 
 
 def _scale_rows(recipe: _Sizes, recipe_a: _Sizes, recipe_b: _Sizes) -> int:

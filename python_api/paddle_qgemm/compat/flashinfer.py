@@ -1,7 +1,7 @@
 """FlashInfer's groupwise FP8 GEMMs, on Hopper.
 
 In mode "K" the scales are [M, K/128] and [(E,) N/128, K/128]; mode "MN" swaps the last two axes of
-each. `mma_sm` chooses among Blackwell's instructions and has no effect here.
+each. `mma_sm` and `segment_alignment` choose among its kernels, and have no effect here.
 """
 
 from collections.abc import Sequence
@@ -46,16 +46,21 @@ def gemm_fp8_nt_groupwise(
     out: paddle.Tensor | None = None,
     out_dtype: Any = None,
     backend: str = "cutlass",
+    *,
+    batch_invariant: bool = False,
 ) -> paddle.Tensor:
-    """[M, K] times [N, K]. With `backend="trtllm"`, `b_scale` is [N/128, K/128] in either mode."""
-    _check_backend(backend, "cutlass", "trtllm", "cutile")
+    """[M, K] times [N, K]. With `backend="trtllm"`, the mode is that of `a_scale` alone."""
+    _check_backend(backend, "cutlass", "trtllm", "cutile", "cute-dsl", "specialized", "auto")
     if scale_major_mode is None:
-        scale_major_mode = "K" if backend != "cutlass" else _evident_mode(b, a_scale, b_scale)
+        is_implied = backend in ("trtllm", "cutile")
+        scale_major_mode = "K" if is_implied else _evident_mode(b, a_scale, b_scale)
     mode = _checked_mode(scale_major_mode)
-    modes = (mode, "K" if backend == "trtllm" else mode)
-    rows = rows_per_scale("scale_granularity_mnk", scale_granularity_mnk)
     return block_gemm(
-        a, b, a_scale, b_scale, out, out_dtype=out_dtype, modes=modes, x_scale_rows=rows
+        *(a, b, a_scale, b_scale, out),
+        out_dtype=out_dtype,
+        modes=(mode, _trtllm_mode(b, b_scale) if backend == "trtllm" else mode),
+        x_scale_rows=rows_per_scale("scale_granularity_mnk", scale_granularity_mnk),
+        batch_invariant=batch_invariant,
     )
 
 
@@ -88,6 +93,7 @@ def group_gemm_fp8_nt_groupwise(
     out: paddle.Tensor | None = None,
     out_dtype: Any = None,
     backend: str = "trtllm",
+    segment_alignment: int = 1,
 ) -> paddle.Tensor:
     """[M, K] times [E, N, K]; expert e has rows `m_indptr[e]` to `m_indptr[e + 1]`."""
     _check_backend(backend, "trtllm", "cutile")
@@ -136,8 +142,10 @@ def batch_deepgemm_fp8_nt_groupwise(
     scale_granularity_mnk: Sequence[int] = (1, 128, 128),
     out: paddle.Tensor | None = None,
     out_dtype: Any = None,
+    backend: str = "deepgemm",
 ) -> paddle.Tensor:
     """[E, capacity, K] times [E, N, K] in mode "K"; `masked_m` counts each expert's rows."""
+    _check_backend(backend, "deepgemm", "cake")
     return block_gemm(
         *(a, b, a_scale, b_scale, out),
         out_dtype=out_dtype,
@@ -157,6 +165,20 @@ def _checked_mode(mode: Any) -> str:
     if mode not in ("K", "MN"):
         raise ValueError(f"scale_major_mode must be 'K' or 'MN'; got {mode!r}")
     return mode
+
+
+def _trtllm_mode(b: Any, b_scale: Any) -> str:
+    """That back end reads [N/128, K/128] from memory, and documents the transposed view of it."""
+    n, k = map(tiles, axes_of("b", b, "N", "K"))
+    shape = axes_of("b_scale", b_scale, "N/128", "K/128")
+    if n != k or n == 1:
+        return "MN" if tuple(shape) == (k, n) else "K"
+    if not paddle.in_dynamic_mode():
+        raise ValueError(
+            "b_scale is square, and a static graph has no strides to tell it from its transposed "
+            "view; use backend='cutlass' with a scale_major_mode"
+        )
+    return "MN" if b_scale.strides[0] < b_scale.strides[1] else "K"
 
 
 def _evident_mode(b: Any, a_scale: Any, b_scale: Any) -> str:

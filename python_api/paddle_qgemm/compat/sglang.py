@@ -52,7 +52,7 @@ def fp8_scaled_mm(
 
 
 def sgl_per_tensor_quant_fp8(
-    input: paddle.Tensor, output_q: paddle.Tensor, output_s: paddle.Tensor, is_static: bool
+    input: paddle.Tensor, output_q: paddle.Tensor, output_s: paddle.Tensor, is_static: bool = False
 ) -> None:
     """Write `output_q`, and unless `is_static` its one scale, amax / 448, to `output_s`."""
     _quantize(input, output_q, output_s, "static" if is_static else "tensor")
