@@ -9,10 +9,10 @@ from .layers.parallel import RowParallelQuantLinear as RowParallelQuantLinear
 from .models.checkpoint import Checkpoint as Checkpoint
 from .models.checkpoint import load as load
 from .models.checkpoint import save as save
+from .models.loading import load_model as load_model
 from .models.quantize import quantize_model as quantize_model
 from .models.recording import record as record
-from .models.storage import load_model as load_model
-from .models.storage import save_model as save_model
+from .models.saving import save_model as save_model
 from .operators.joining import join_weights as join_weights
 from .operators.joining import stack_experts as stack_experts
 from .operators.matmul import matmul as matmul

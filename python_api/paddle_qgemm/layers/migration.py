@@ -6,6 +6,7 @@ Their `promote=False` was the default, and nobody's choice, so it gives way to t
 from typing import Any
 
 from ..storage.parts import Entry
+from .state import mark_of
 
 _RENAMED = {
     "_shard": "shard",
@@ -24,7 +25,8 @@ def packed_layer(fields: dict[str, Any]) -> dict[str, Any]:
     if "entry" in fields:
         return fields
     entry = Entry.whole(fields["_format"], fields["_shape"])
-    return renamed(fields) | {"entry": entry, "_awaited": {}}
+    mark = mark_of(entry, "bias" in fields["_buffers"])
+    return renamed(fields) | {"entry": entry, "_awaited": {}, "_mark": mark}
 
 
 def linear_options(fields: dict[str, Any]) -> dict[str, Any] | None:

@@ -49,7 +49,7 @@ class PackedLayer(UncastLayer):
         super().__setstate__(migration.packed_layer(fields))
         for key, buffer in self._buffers.items():  # a pickle drops the names of tensors
             if key in state.KEYS:
-                buffer.name = state.marked(buffer.name, self._mark())
+                buffer.name = state.marked(buffer.name, self._mark)
 
     def hold(self, weight: PackedWeight, bias: paddle.Tensor | None) -> None:
         """Take this weight and bias in place of any others."""
@@ -57,7 +57,7 @@ class PackedLayer(UncastLayer):
         if not entry.shard.is_whole():
             entry = replace(entry, shard=Shard.whole(entry.shape), sources=())
         tensors = {**weight.tensors, "bias": bias}
-        self.entry, self._awaited = entry, {}
+        self.entry, self._awaited, self._mark = entry, {}, state.mark_of(entry, bias is not None)
         for key in state.KEYS:
             self._drop(key)
             setattr(self, key, None)
@@ -138,8 +138,10 @@ class PackedLayer(UncastLayer):
 
     def _load(self, name: str, key: str, value: Any) -> None:
         """Write in place, unless that would round the value or change another layer."""
-        state.check_mark(name, value, self._mark())
-        buffer = self._buffers.get(key)
+        state.check_mark(name, value, self._mark)
+        buffer, entry = self._buffers.get(key), self.entry
+        # How the old values were chosen says nothing of the new.
+        self.entry = replace(entry, method=None, error=None, output_error=None, refused_error=None)
         if buffer is not None:
             is_shared = any(layer is not self for layer in _holders_of(buffer))
             if not is_shared and dtype_name(buffer.dtype) == dtype_name(value.dtype):
@@ -170,10 +172,7 @@ class PackedLayer(UncastLayer):
 
     def _name_of(self, key: str) -> str:
         """A saved model tells tensors apart by name."""
-        return state.marked(f"{self.full_name()}.{key}", self._mark())
-
-    def _mark(self) -> str:
-        return state.mark_of(self.entry, self.has_bias)
+        return state.marked(f"{self.full_name()}.{key}", self._mark)
 
     def _unloaded(self) -> RuntimeError:
         return RuntimeError(

@@ -27,11 +27,15 @@ def check_eager(model: nn.Layer) -> None:
             raise ValueError("model must be eager; call paddle.jit.to_static afterwards")
 
 
-def check_whole(model: nn.Layer) -> None:
+def whole_model(model: nn.Layer) -> nn.Layer:
+    """Refuse one rank's part of a model. A model that is one quantized layer gets a name for it."""
     check_model(model)
+    if isinstance(model, QuantLinear | QuantMoE):
+        model = nn.LayerDict({"layer": model})
     for name, layer in model.named_sublayers():
         if isinstance(layer, ColumnParallelQuantLinear | RowParallelQuantLinear | ParallelQuantMoE):
             raise ValueError(f"model must be whole, but {name} holds one rank's shard")
+    return model
 
 
 class Linears:
