@@ -1,7 +1,7 @@
 """A format is its module and its line in `formats/table.py`: no other code knows its name.
 
-Each format is added a second time, under a new name, to a copy of the package. The twin must then
-behave as the original does. Only the operators, whose table is in C++, are given the old name.
+A format with a new kind of scales and a new layout is added to a copy of the package, as
+docs/package.md says. All of Python must then take it. Only the operators need more, in C++.
 """
 
 import ast
@@ -39,13 +39,11 @@ def test_a_new_format_works_everywhere(tmp_path):
     shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("_lib"))
     (copy / "_lib").symlink_to(PACKAGE / "_lib")
     registry = copy / "formats/table.py"
-    for name in formats.NAMES:
-        module = (copy / f"formats/{name}.py").read_text()
-        (copy / f"formats/twin_{name}.py").write_text(module.replace(f'"{name}"', f'"twin_{name}"'))
-        entry = f"from . import twin_{name}\nALL += (twin_{name}.FORMAT,)\n"
-        registry.write_text(registry.read_text().replace("\n_BY_NAME =", f"{entry}\n_BY_NAME ="))
+    shutil.copy(Path(__file__).with_name("blocked_int8.py"), copy / "formats")
+    entry = "from . import blocked_int8\nALL += (blocked_int8.FORMAT,)\n"
+    registry.write_text(registry.read_text().replace("\n_BY_NAME =", f"\n{entry}_BY_NAME ="))
 
-    cases = Path(__file__).with_name("twin_format_cases.py")
+    cases = Path(__file__).with_name("new_format_cases.py")
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases],
         env={**os.environ, "PYTHONPATH": str(tmp_path)},

@@ -1,4 +1,4 @@
-"""A program written against release 0.1.0: every public name, keyword and flag.
+"""A program written against the manual of release 0.2.0: every name, keyword and flag it shows.
 
 A failure here is a broken promise. Mend the package, and leave these calls as they are.
 """
@@ -55,6 +55,22 @@ def test_packing():
         np.testing.assert_array_equal(again.dequantize(), W * 448)
 
 
+def test_joining_and_mxfp4():
+    codes = np.uint8([0, 2, 10])[W.astype(int)]  # e2m1's 0, 1 and -1
+    exponents = np.full((N, K // 32), 127, np.uint8)
+    first, second = (
+        pq.pack_quantized(
+            values=each[:, ::2] | each[:, 1::2] << 4, scales=exponents, format="mxfp4"
+        )
+        for each in codes
+    )
+    joined = pq.join_weights(weights=[first, second])
+    np.testing.assert_array_equal(joined.dequantize(), W.reshape(-1, K))
+    stacked = pq.stack_experts(weights=[first, second])
+    y = pq.matmul(fp8(X), ones(1), stacked, offsets=upload(OFFSETS), promote=False, max_sms=8)
+    assert_equal(y, GROUPED)
+
+
 def test_quantize():
     x = upload(X * 448)
     xq, xs = pq.quantize(x=x, granularity="block", scale_order="column", power_of_two=True)
@@ -104,12 +120,33 @@ def test_layers(rng):
     assert relative_error(download(moe(**call)), expected) < 0.035
 
 
+def test_the_blocks_options_and_other_inputs(rng):
+    weights, call, expected = moe_case(rng)
+    biases = {"gate_up_bias": upload(np.zeros((E, N), FP32)), "down_bias": ones(E, K)}
+    moe = pq.QuantMoE(**weights, **biases, activation="swiglu", limit=1e4, max_sms=112)
+    assert moe.max_sms == 112
+    moe.max_sms = None
+    expected += download(call["topk_weights"]).sum(1, keepdims=True)
+    xq, xs = pq.quantize(call["x"], "token")
+    y = moe(**call | {"x": xq}, x_scale=xs, out_dtype="float32")
+    assert relative_error(download(y), expected) < 0.035
+    np.testing.assert_array_equal(download(moe.down.bias), np.ones((E, K)))
+
+    x, counts = download(call["x"]), upload(np.int32([8, 8]))
+    y = moe.masked(upload(x.reshape(E, 8, K)), counts, None, expected_rows=8, out_dtype="float16")
+    ids = np.arange(16)[:, None] // 8
+    expected = 1 + mixture(x, ids, np.ones(ids.shape), W / 16, W[..., :64])
+    assert relative_error(download(y).reshape(16, K), expected) < 0.035
+
+
 @pytest.mark.host
 @pytest.mark.cpu
 def test_checkpoints_and_parallel_layers(rng, tmp_path):
     weights, call, expected = moe_case(rng)
-    pq.save(weights={**weights, "w": packed(W[0]), "norm": ones(K)}, path=tmp_path, force=True)
-    loaded = pq.load(path=tmp_path, rank=0, include="*")
+    pq.save(weights={**weights, "w": packed(W[0]), "norm": ones(K)}, path=tmp_path, layout="kn")
+    pq.save(pq.load(tmp_path).copy() | {}, tmp_path, force=True)
+    loaded = pq.load(path=tmp_path, rank=0, include="*", verify=True)
+    assert loaded.layouts == {}
     assert (loaded.layout, list(loaded.tensors), loaded.sources["w"]) == ("kn", ["norm"], ("w",))
     shard = loaded.shards["w"]
     assert (shard.full_shape, shard.experts) == ((N, K), range(1))
@@ -138,6 +175,7 @@ def test_models(rng, tmp_path):
         layer_formats={"1": "sparse_fp8"},
         prune="wanda",
         calibration=[x],
+        steps=0,
     )
     assert {name: (r.format, r.method, r.note) for name, r in report.items()} == {
         "0": ("w4a8", "gptq", ""),
@@ -255,7 +293,7 @@ def test_the_converters_commands(tmp_path):
     flags = (
         "--format w4a8 --include *_proj --exclude other --layer-format experts=sparse_fp8 "
         "--prune magnitude --requantize --layout nk --tensor-parallel 1 --expert-parallel 2 "
-        "--jobs 1 --force --json"
+        "--qkv-order sections --jobs 1 --force --json"
     )
     convert = "convert", source, dest, *flags.split()
     for arguments in (*convert, "--dry-run"), convert, ("inspect", dest, "--json"):
@@ -266,6 +304,22 @@ def test_the_converters_commands(tmp_path):
         ]
         assert [tensor["name"] for tensor in report["copied"]] == ["mlp.other.weight"]
         assert (report["version"], report["layout"], report["expert_parallel"]) == (1, "nk", 2)
+
+
+@pytest.mark.host
+def test_recording_and_calibrated_conversion(rng, tmp_path):
+    weights, _, _ = moe_case(rng)
+    model = paddle.nn.LayerDict({"experts": pq.QuantMoE(**weights)})
+    source, samples = tmp_path / "fp8", tmp_path / "samples"
+    pq.save_model(model, source)
+    with pq.record(model=model, folder=samples, tokens=256, include="experts", exclude=()):
+        model.experts(*map(upload, (rng.standard_normal((300, K), FP32), *routing(rng, 300, E, 2))))
+    flags = "--format sparse_fp8 --prune calibrated --steps 2 --max-error 0.9 --device cpu --json"
+    dest = tmp_path / "pruned"
+    report = json.loads(command("convert", source, dest, "--calibration", samples, *flags.split()))
+    assert [w["format"] for w in report["weights"]] == ["sparse_fp8"] * 2
+    assert all(0 <= w["output_error"] < 0.9 for w in report["weights"])
+    assert "experts.down_proj.weight" in command("inspect", dest, "--all", "--no-verify")
 
 
 @pytest.mark.host
