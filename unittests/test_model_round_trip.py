@@ -75,7 +75,7 @@ def draw_block(rng, format):
             limit=[None, 0.5, 7],
             first_expert=[0, 1],
             total_experts=[4, 64],
-            max_sms=[None, 17],
+            max_sms=[None, 17, np.int64(3)],
         ),
     )
     blanks = [

@@ -84,6 +84,33 @@ def test_an_empty_layer_takes_no_memory_and_refuses_to_run_until_it_is_whole(rng
         results(model)
 
 
+@pytest.mark.parametrize(
+    ("build", "complaint"),
+    [
+        (lambda: pq.QuantLinear.empty(8, "fp8"), r"shape must be \(N, K\); got 8"),
+        (lambda: pq.QuantLinear.empty((0, 8), "fp8"), "shape"),
+        (lambda: pq.QuantLinear.empty((8, 8), "int3"), "format must be one of"),
+        (lambda: pq.QuantMoE.empty((8, 8), "fp8"), r"shape must be \(E, H, I\)"),
+        (lambda: pq.QuantMoE.empty((2, 8, 8), ["fp8"]), "one name or two"),
+        (
+            lambda: empty_model("fp8").set_state_dict(empty_model("fp8").state_dict()),
+            "never loaded",
+        ),
+    ],
+)
+def test_bad_empty_layers(build, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        build()
+
+
+@pytest.mark.parametrize("format", formats.NAMES)
+def test_paddle_saves_a_packed_weight(rng, tmp_path, format):
+    weight = packed(rng, format, 24, H)
+    paddle.save({"weight": weight}, str(tmp_path / "weight"))
+    again = paddle.load(str(tmp_path / "weight"))["weight"]
+    np.testing.assert_array_equal(again.dequantize(), weight.dequantize())
+
+
 def test_a_filled_layer_owns_its_memory_and_joins_a_graph(rng, tmp_path):
     saved, layer = full_model(rng, "fp8")[0], empty_model("fp8")[0]
     layer.set_state_dict(saved.state_dict())

@@ -42,7 +42,7 @@ class QuantLinear(PackedLayer):
         cls, shape: Sequence[int], format: str, *, bias: bool = False, **options: Any
     ) -> "QuantLinear":
         """Make a layer of shape (N, K) for `load_model` or `set_state_dict` to fill."""
-        weight = empty_weight(format, shape)
+        weight = empty_weight(format, shape, "N", "K")
         return cls(weight, placeholder(weight.shape[:1]) if bias else None, **options)
 
     def __setstate__(self, fields: dict[str, Any]) -> None:

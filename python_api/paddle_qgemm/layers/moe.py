@@ -114,10 +114,12 @@ class QuantMoE(nn.Layer):
             format: one, or that of gate_up and that of down.
             bias: whether both have one.
         """
+        if not isinstance(format, str) and len(format) != 2:
+            raise ValueError(f"format must be one name or two; got {format!r}")
         first, second = (format, format) if isinstance(format, str) else format
-        down = empty_weight(second, shape)
-        experts, hidden, inner = weight_shape("shape", down, "E", "H", "I")
-        gate_up = empty_weight(first, (experts, 2 * inner, hidden))
+        down = empty_weight(second, shape, "E", "H", "I")
+        experts, hidden, inner = down.shape
+        gate_up = empty_weight(first, (experts, 2 * inner, hidden), "E", "2 I", "H")
         for role, weight in zip(ROLES, (gate_up, down), strict=True):
             options.setdefault(f"{role}_bias", placeholder(weight.shape[:2]) if bias else None)
         return cls(gate_up, down, **options)
@@ -138,7 +140,7 @@ class QuantMoE(nn.Layer):
     def options(self) -> dict[str, Any]:
         """The keywords that build this layer again, but for its biases."""
         computed = {"activation": self.formula.activation, "limit": self.formula.limit}
-        return computed | self._settings | {"max_sms": self.max_sms}
+        return computed | self._settings | {"max_sms": self.max_sms and int(self.max_sms)}
 
     @property
     def first_expert(self) -> int:

@@ -13,7 +13,7 @@ from paddle.base import core
 from .. import formats
 from ..formats import checks
 from ..operators.arguments import check_dtype, check_shape, contiguous, integer
-from ..operators.tensors import as_bytes, dtype_name
+from ..operators.tensors import as_bytes, dtype_name, to_numpy, to_paddle
 from ..operators.weight import PackedWeight
 from ..storage.parts import Entry
 from ..storage.shards import Shard
@@ -139,6 +139,8 @@ class PackedLayer(UncastLayer):
     def _load(self, name: str, key: str, value: Any) -> None:
         """Write in place, unless that would round the value or change another layer."""
         state.check_mark(name, value, self._mark)
+        if isinstance(value, paddle.Tensor) and not value._is_initialized():
+            raise ValueError(f"{name} of the state dict has no value: its layer was never loaded")
         buffer, entry = self._buffers.get(key), self.entry
         # How the old values were chosen says nothing of the new.
         self.entry = replace(entry, method=None, error=None, output_error=None, refused_error=None)
@@ -147,7 +149,7 @@ class PackedLayer(UncastLayer):
             if not is_shared and dtype_name(buffer.dtype) == dtype_name(value.dtype):
                 buffer.set_value(value)
                 return
-        tensor = paddle.to_tensor(value, place=self._device if buffer is None else buffer.place)
+        tensor = to_paddle(to_numpy(value), self._device if buffer is None else buffer.place)
         layout = formats.get(self.format).layout(self.shape)
         dtypes = {"data": ("uint8",), "bias": BIAS_DTYPES}.get(key) or layout[key].dtypes
         check_dtype(name, tensor, *dtypes)
@@ -192,8 +194,10 @@ def placeholder(shape: Sequence[int], dtype: str = "float32") -> paddle.Tensor:
     return core.eager.Tensor(getattr(paddle, dtype), list(shape), "", dense, True)
 
 
-def empty_weight(format: str, shape: Sequence[int]) -> PackedWeight:
+def empty_weight(format: str, shape: Sequence[int], *axes: str) -> PackedWeight:
     """Return a weight of placeholders. Its layer refuses to run until it is loaded."""
+    if not isinstance(shape, Sequence) or len(shape) != len(axes):
+        raise ValueError(f"shape must be ({', '.join(axes)}); got {shape!r}")
     shape = tuple(integer("shape", size) for size in shape)
     checks.check_shape("shape", shape)
     layout = formats.get(format).layout(shape)

@@ -79,6 +79,9 @@ class PackedWeight:
         """The pickles of 0.1.0 and 0.2.0 have no entry."""
         vars(self).update(entry=Entry.whole(state["format"], state["shape"]), bias=None)
         vars(self).update(state)
+        for key, tensor in self.tensors.items():
+            if isinstance(tensor, tuple):  # `paddle.save` leaves a name and an array
+                self.tensors[key] = paddle.to_tensor(tensor[1])
         dtype = formats.get(self.format).layout(self.shape)["data"].dtypes[0]
         self.tensors["data"] = self.tensors["data"].view(getattr(paddle, dtype))
 
