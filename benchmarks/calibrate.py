@@ -112,7 +112,7 @@ class Case:
         for expert in range(experts):
             for role, (n, k) in shapes.items():
                 name = f"{LAYER}.{expert}.{role}_proj.weight"
-                tensors[name] = to_fp8(self._normal(n, k))[0]
+                tensors[name] = to_fp8(self._normal(n, k)).values
                 scales = np.full((tiles(n), tiles(k)), 0.003 / k**0.5, np.float32)
                 tensors[f"{name}_scale_inv"] = scales
         source = self.folder / "source"

@@ -6,10 +6,11 @@ import pytest
 
 from paddle_qgemm import formats
 from paddle_qgemm.calibration import methods
-from paddle_qgemm.formats import w4a8
+from paddle_qgemm.formats import QuantizedWeight, w4a8, wna16
 
 pytestmark = pytest.mark.host
 
+WEIGHT_ONLY = "w4a16", "w4a16_g64", "w4a16_g32"
 FORMAT_OF = {"gptq": "w4a8", "sparsegpt": "sparse_fp8", "wanda": "sparse_fp8"}
 
 
@@ -24,14 +25,14 @@ def inputs_of(x):
 
 
 def through_the_bytes(outcome, format):
-    module = formats.get(format)
-    arrays = module.pack(outcome.values, outcome.scales)
-    return module.dequantize(*module.unpack(arrays, outcome.values.shape))
+    weight = outcome.weight
+    return QuantizedWeight.unpack(format, weight.pack(), weight.shape).dequantize()
 
 
-def calibrated(weight, method, x):
-    outcome = methods.calibrate(weight, method, inputs_of(x))
-    return through_the_bytes(outcome, FORMAT_OF[method]), outcome
+def calibrated(weight, method, x, format=None):
+    format = format or FORMAT_OF[method]
+    outcome = methods.calibrate(weight, format, method, inputs_of(x))
+    return through_the_bytes(outcome, format), outcome
 
 
 def uncalibrated(weight, format):
@@ -39,15 +40,20 @@ def uncalibrated(weight, format):
     return through_the_bytes(methods.quantize(weight, format, method), format)
 
 
-def optimal_brain_surgeon(weight, x, method):
+def optimal_brain_surgeon(weight, x, format):
     """Fix one channel at a time in float64, inverting the Hessian of the rest at every step."""
     weight, hessian = weight.astype(np.float64), x.T.astype(np.float64) @ x
-    k, span = len(hessian), 128 if method == "gptq" else 4
+    k, span = len(hessian), formats.get(format).group_size or 4
     hessian += 0.01 * hessian.diagonal().mean() * np.eye(k)
     inverse_rows = [np.linalg.inv(hessian[j:, j:])[0] for j in range(k)]
     scale = 4 * np.abs(weight).max(axis=1) / 448
     for j, row in enumerate(inverse_rows):
-        if method == "gptq":
+        if format in WEIGHT_ONLY:
+            if j % span == 0:
+                group = weight[:, j : j + span].astype(np.float32)
+                scale, zero = wna16.Integers(4, span).choose_grid(group.T)
+            fixed = (np.clip(np.rint(weight[:, j] / scale) + zero, -8, 7) - zero) * scale
+        elif format == "w4a8":
             if j % span == 0:
                 scale = w4a8.choose_scales(weight[:, j : j + span].astype(np.float32))
             fixed = np.clip(np.rint(weight[:, j] / scale), -8, 7) * scale
@@ -61,24 +67,27 @@ def optimal_brain_surgeon(weight, x, method):
     return weight
 
 
-@pytest.mark.parametrize("method", ["gptq", "sparsegpt"])
-def test_the_solver_is_the_optimal_brain_surgeon_with_the_strongest_channels_first(rng, method):
-    k, span = 256, 128 if method == "gptq" else 4
+@pytest.mark.parametrize("format", ["w4a8", "sparse_fp8", *WEIGHT_ONLY])
+def test_the_solver_is_the_optimal_brain_surgeon_with_the_strongest_channels_first(rng, format):
+    k, span = 256, formats.get(format).group_size or 4
+    method = "sparsegpt" if format == "sparse_fp8" else "gptq"
     x = correlated(rng, 1024, k)
     x *= np.linspace(3, 1, k, dtype=np.float32) / np.linalg.norm(x, axis=0)
     weight = rng.normal(size=(40, k)).astype(np.float32)
     shuffle = rng.permuted(rng.permutation(np.arange(k).reshape(-1, span)), axis=1).ravel()
 
-    got, _ = calibrated(weight[:, shuffle], method, x[:, shuffle])
+    got, _ = calibrated(weight[:, shuffle], method, x[:, shuffle], format)
 
-    wanted = optimal_brain_surgeon(weight, x, method)[:, shuffle]
+    wanted = optimal_brain_surgeon(weight, x, format)[:, shuffle]
     # A near tie may round the other way in float32, and then the rest of that row differs too.
     assert np.isclose(got, wanted, rtol=1e-5, atol=1e-7).all(axis=1).mean() >= 0.9
 
 
 def test_wanda_weighs_each_weight_by_the_norm_of_its_input():
     weight = np.array([[4, 3, 2, 1], [64, -1, 1, -8]], np.float32)
-    outcome = methods.calibrate(weight, "wanda", methods.Inputs(1, np.float32([1, 1, 4, 25]) ** 2))
+    outcome = methods.calibrate(
+        weight, "sparse_fp8", "wanda", methods.Inputs(1, np.float32([1, 1, 4, 25]) ** 2)
+    )
     assert (through_the_bytes(outcome, "sparse_fp8") != 0).tolist() == [[0, 0, 1, 1], [1, 0, 0, 1]]
 
 
@@ -96,6 +105,19 @@ def test_on_unseen_inputs_each_method_beats_the_simpler_one(rng, k):
     assert wanda < 0.9 * error(uncalibrated(weight, "sparse_fp8"))
 
 
+@pytest.mark.parametrize("format", WEIGHT_ONLY)
+@pytest.mark.parametrize("k", [96, 190, 576])
+def test_gptq_with_zero_points_beats_rounding_on_unseen_inputs(rng, format, k):
+    seen, unseen = np.split(correlated(rng, 8 * k, k), 2)
+    weight = rng.normal(0.5, 1, (48, k)).astype(np.float32)
+    solved, outcome = calibrated(weight, "gptq", seen, format)
+    np.testing.assert_array_equal(outcome.dequantize(), solved)
+    after, before = (
+        np.linalg.norm(unseen @ (w - weight).T) for w in (solved, uncalibrated(weight, format))
+    )
+    assert after < 0.7 * before
+
+
 @pytest.mark.parametrize("method", FORMAT_OF)
 @pytest.mark.parametrize("k", [1, 3, 129])
 def test_zero_weights_stay_zero_at_any_width(rng, method, k):
@@ -103,7 +125,7 @@ def test_zero_weights_stay_zero_at_any_width(rng, method, k):
     weight[1] = 0
     original = weight.copy()
     got, outcome = calibrated(weight, method, correlated(rng, 512, k))
-    assert np.isfinite(outcome.scales).all()
+    assert np.isfinite(outcome.weight.scales).all()
     assert got.any(axis=1).tolist() == [True, False, True]
     np.testing.assert_array_equal(weight, original)
 
@@ -146,7 +168,7 @@ def test_dead_channels_are_reported_and_keep_their_weights(rng, method):
     assert outcome.method == method
     assert "4 of 256 input channels" in outcome.note
     if method == "gptq":
-        half_a_step = np.abs(outcome.scales[:, :1]) / 2
+        half_a_step = np.abs(outcome.weight.scales[:, :1]) / 2
         assert (np.abs(got - weight)[:, 8:12] <= half_a_step).all()
     else:
         np.testing.assert_allclose(got[:, 8:12], [[0, -2, 0, 1.5]] * 16, rtol=1 / 16)
@@ -154,5 +176,5 @@ def test_dead_channels_are_reported_and_keep_their_weights(rng, method):
 
 def test_a_hessian_that_cannot_be_factored_falls_back(rng):
     indefinite = methods.Inputs(100, np.float32([[1, 2], [2, 1]]))
-    outcome = methods.calibrate(rng.normal(size=(4, 2)), "gptq", indefinite)
+    outcome = methods.calibrate(rng.normal(size=(4, 2)), "w4a8", "gptq", indefinite)
     assert outcome.note == "gptq could not factor the inputs' Hessian, and fell back to rounding"

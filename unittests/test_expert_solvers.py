@@ -13,6 +13,13 @@ from paddle_qgemm.formats import e4m3, fp8, sparse_fp8, two_four, w4a8
 pytestmark = pytest.mark.host
 
 
+FORMAT_OF = {"gptq": "w4a8", "sparsegpt": "sparse_fp8", "admm": "sparse_fp8"}
+
+
+def formats_of(chosen):
+    return {name: FORMAT_OF[method] for name, method in chosen.items()}
+
+
 def expert_of(rng, hidden=32, inner=24, dtype=np.float32, **options):
     gate_up, down = (
         rng.normal(0, 0.2, s).astype(dtype) for s in ((2 * inner, hidden), (hidden, inner))
@@ -37,19 +44,20 @@ def test_the_gradient_is_that_of_finite_differences(rng, activation, limit):
 
 def test_the_grids_round_as_the_formats_do(rng):
     weight = (rng.normal(size=(500, 128)) * rng.lognormal(0, 4, (500, 1))).astype(np.float32)
-    int4 = grids.Int4Grid(weight.T[None])
+    int4 = grids.Int4Grid(w4a8.FORMAT, weight.T[None])
     int4.begin_span(0, weight.T[None], np.ones((1, 128)))
     np.testing.assert_array_equal(
-        int4.result(0, np.arange(128))[1][:, 0], w4a8.choose_scales(weight)
+        int4.result(0, np.arange(128)).scales[:, 0], w4a8.choose_scales(weight)
     )
 
-    values, scales = grids.to_fp8(weight)
     np.testing.assert_array_equal(
-        grids.dequantize(values, scales, np), fp8.dequantize(*fp8.quantize(weight))
+        grids.dequantize(grids.to_fp8(weight), np), fp8.dequantize(*fp8.quantize(weight))
     )
 
     numbers = np.arange(0x7F80, dtype=np.uint16).view(ml_dtypes.bfloat16).astype(np.float32)
-    sparse = grids.SparseFp8Grid(np.full((1, 4, len(numbers)), e4m3.MAX / 4, np.float32))
+    sparse = grids.SparseFp8Grid(
+        sparse_fp8.FORMAT, np.full((1, 4, len(numbers)), e4m3.MAX / 4, np.float32)
+    )
     sparse.begin_span(0, np.ones((1, 4, len(numbers))), np.ones((1, 4)))
     with np.errstate(over="ignore"):
         for x in numbers, -numbers, np.nextafter(numbers, np.float32(0)):
@@ -78,8 +86,11 @@ def test_admm_beats_sparsegpt(rng, k):
     x, weight = correlated(rng, 2048, k), rng.normal(size=(48, k)).astype(np.float32)
     weight[1] = 0
     inputs = mixtures._inputs(x, routing.Rows(np.arange(2048), np.ones(2048)))
-    ours, theirs = (methods.calibrate(weight, method, inputs) for method in ("admm", "sparsegpt"))
-    sparse_fp8.pack(ours.values, ours.scales)  # refuses what is not 2:4
+    ours, theirs = (
+        methods.calibrate(weight, FORMAT_OF[method], method, inputs)
+        for method in ("admm", "sparsegpt")
+    )
+    ours.weight.pack()  # refuses what is not 2:4
     assert not ours.dequantize()[1].any()
     ours, theirs = (np.linalg.norm(x @ (each.dequantize() - weight).T) for each in (ours, theirs))
     assert ours < 0.97 * theirs
@@ -92,10 +103,10 @@ def test_a_group_is_solved_as_its_members_are_alone(rng, method):
         (rng.normal(size=(24, 200)).astype(np.float32), methods.Inputs(len(x), x.T @ x))
         for x in samples
     ]
-    together = methods.calibrate_group(group, method)
+    together = methods.calibrate_group(group, FORMAT_OF[method], method)
     assert [outcome.method == method for outcome in together] == [True, False, True, True]
     for (weight, inputs), outcome in zip(group, together, strict=True):
-        alone = methods.calibrate(weight, method, inputs)
+        alone = methods.calibrate(weight, FORMAT_OF[method], method, inputs)
         np.testing.assert_array_equal(outcome.dequantize(), alone.dequantize())
 
 
@@ -136,7 +147,9 @@ def test_rows_count_by_their_routing_weight(rng, method):
 
     def error(weights):
         rows = routing.Rows(np.arange(800), np.float32(weights).repeat(400))
-        (outcomes,) = mixtures.compress([(expert, rows)], chosen, lambda tokens: x[tokens], 0)
+        (outcomes,) = mixtures.compress(
+            [(expert, rows)], formats_of(chosen), chosen, lambda tokens: x[tokens], 0
+        )
         solved = replace(expert, **{name: each.dequantize() for name, each in outcomes.items()})
         return np.linalg.norm(solved(heavy) - expert(heavy))
 
@@ -147,7 +160,7 @@ def test_a_pruned_expert_keeps_the_norm_of_its_outputs(rng):
     expert, (x, unseen) = expert_of(rng), rng.normal(size=(2, 4096, 32)).astype(np.float32)
     group = [(expert, routing.Rows(np.arange(len(x)), np.ones(len(x), np.float32)))]
     chosen = {"gate_up": "admm", "down": "admm"}
-    (outcomes,) = mixtures.compress(group, chosen, lambda tokens: x[tokens], 0)
+    (outcomes,) = mixtures.compress(group, formats_of(chosen), chosen, lambda tokens: x[tokens], 0)
     got = replace(expert, **{name: each.dequantize() for name, each in outcomes.items()})(unseen)
     norm = np.linalg.norm(expert(unseen))
     assert np.linalg.norm(got - expert(unseen)) > 0.4 * norm  # least squares would lose 8% or more
@@ -163,7 +176,10 @@ def test_the_steps_move_only_the_weights_that_pruning_kept(rng, chosen):
     expert, x = expert_of(rng), correlated(rng, 8192, 32)
     group = [(expert, routing.Rows(np.arange(4096), np.ones(4096, np.float32)))]
     before, after = (
-        mixtures._solved(expert, mixtures.compress(group, chosen, lambda rows: x[rows], steps)[0])
+        mixtures._solved(
+            expert,
+            mixtures.compress(group, formats_of(chosen), chosen, lambda rows: x[rows], steps)[0],
+        )
         for steps in (0, 100)
     )
     for name, method in chosen.items():

@@ -114,8 +114,8 @@ def calibrate_by_whole_passes(model, samples, format, method):
                 for x in calls
             )
             seen_by_it = methods.Inputs(sum(map(len, calls)), moments)
-            outcome = methods.calibrate(linear.weight.numpy().T, method, seen_by_it)
-            weight = pq.pack_quantized(outcome.values, outcome.scales, format)
+            outcome = methods.calibrate(linear.weight.numpy().T, format, method, seen_by_it)
+            weight = pq.pack_quantized(*outcome.weight.arrays, format)
             setattr(block, key, pq.QuantLinear(weight, linear.bias))
 
 
@@ -256,9 +256,9 @@ def test_every_use_of_a_shared_layer_is_calibrated_on(monkeypatch, wrapped):
     model = nn.Sequential(*(nn.Sequential(each) if wrapped else each for each in (a, b, a)))
     rows, calibrate = [], methods.calibrate
 
-    def spy(weight, method, inputs):
+    def spy(weight, format, method, inputs):
         rows.append(inputs.rows)
-        return calibrate(weight, method, inputs)
+        return calibrate(weight, format, method, inputs)
 
     monkeypatch.setattr(methods, "calibrate", spy)
     pq.quantize_model(model, "w4a8", calibration=[paddle.randn([100, 16])])

@@ -103,10 +103,21 @@ def test_a_gpu_solves_as_well_as_the_cpu(case, tmp_path, cupy, options, device):
     assert (got < 0.8 * errors(case, tmp_path / "plain")).all()
 
 
+def test_a_gpu_finds_zero_points_as_the_cpu_does(cupy, rng):
+    weight, hessian = rng.normal(1, 1, (8, 100)), np.eye(100, dtype=np.float32)
+    expected = methods.calibrate(weight, "w4a16_g32", "gptq", methods.Inputs(100, hessian))
+    with devices.own_device(devices.find_gpus("gpu")):
+        inputs = methods.Inputs(100, cupy.asarray(hessian))
+        got = methods.calibrate(weight, "w4a16_g32", "gptq", inputs).dequantize(cupy).get()
+    np.testing.assert_array_equal(got, expected.weight.dequantize(), strict=True)
+
+
 def test_a_gpu_falls_back_as_the_cpu_does(cupy, rng):
     weight, indefinite = rng.normal(size=(4, 2)), np.float32([[1, 2], [2, 1]])
     with devices.own_device(devices.find_gpus("gpu")):
-        outcome = methods.calibrate(weight, "gptq", methods.Inputs(9, cupy.asarray(indefinite)))
+        outcome = methods.calibrate(
+            weight, "w4a8", "gptq", methods.Inputs(9, cupy.asarray(indefinite))
+        )
     assert outcome.note == "gptq could not factor the inputs' Hessian, and fell back to rounding"
 
 

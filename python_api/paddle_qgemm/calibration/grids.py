@@ -1,13 +1,14 @@
 """What the solver may round to. Weights are [E, K, N] here: a row for each input channel."""
 
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from ..formats import e4m3, w4a8
+from ..formats import Format, QuantizedWeight, e4m3, sparse_fp8, w4a8, wna16
 from ..formats.tiling import TILE, tiles
 from .arrays import Array, library_of, round_mantissa, to_host
 
+_QUAD = 4
 _SUBNORMAL_STEP = 2.0**-9  # e4m3 is evenly spaced below eight of these
 # An e4m3 number is a bfloat16 too, so the upper half of its float32 finds its code.
 _CODES = e4m3.encode((np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)).view(np.uint8)
@@ -17,9 +18,7 @@ _NUMBERS = e4m3.decode(np.arange(256, dtype=np.uint8))
 class Grid(Protocol):
     """Channels are numbered in the order in which they are rounded."""
 
-    span: ClassVar[int]  # neighbouring channels that share a decision: a mask or a scale
-
-    def __init__(self, channels: Array) -> None: ...
+    def __init__(self, format: Format, channels: Array) -> None: ...
 
     def begin_span(self, first: int, channels: Array, pivots: Array) -> None:
         """Decide for a span, from its weights as the errors of earlier spans have left them."""
@@ -27,16 +26,27 @@ class Grid(Protocol):
     def round(self, index: int, channel: Array) -> Array:
         """Store a channel of that span, and return what the kernel will multiply by."""
 
-    def result(self, member: int, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return a weight's [N, K] values and scales, on the host. `places` has their numbers."""
+    def result(self, member: int, places: np.ndarray) -> QuantizedWeight:
+        """Return a weight as [N, K], on the host. `places` has its channels' numbers."""
+
+
+def span_of(format: Format) -> int:
+    """How many neighbouring channels share a decision: a scale, or a mask."""
+    return format.group_size or _QUAD
+
+
+def grid_for(format: Format, channels: Array) -> Grid:
+    grid_type = (
+        SparseFp8Grid if format.sparse else ZeroPointGrid if format.zero_points else Int4Grid
+    )
+    return grid_type(format, channels)
 
 
 class Int4Grid:
     """GPTQ: each group of 128 gets its scale when the solver reaches it."""
 
-    span: ClassVar[int] = TILE
-
-    def __init__(self, channels: Array) -> None:
+    def __init__(self, format: Format, channels: Array) -> None:
+        self._format = format
         self._xp = xp = library_of(channels)
         members, k, n = channels.shape
         self._values = xp.empty(channels.shape, np.int8)
@@ -61,20 +71,50 @@ class Int4Grid:
         self._values[:, index] = steps = self._to_int4(channel / self._scale)
         return steps * self._scale
 
-    def result(self, member: int, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def result(self, member: int, places: np.ndarray) -> QuantizedWeight:
         scales = _columns(self._scales[member], places[::TILE] // TILE)
-        return to_host(_columns(self._values[member], places)), to_host(scales)
+        return QuantizedWeight(
+            self._format, to_host(_columns(self._values[member], places)), to_host(scales)
+        )
 
     def _to_int4(self, steps: Array) -> Array:
         return self._xp.rint(steps).clip(w4a8.MIN, w4a8.MAX)
 
 
+class ZeroPointGrid:
+    """GPTQ for the weight-only integers: a group gets a zero point with its scale."""
+
+    def __init__(self, format: Format, channels: Array) -> None:
+        self._format, self._integers = format, wna16.Integers(format.bits, span_of(format))
+        self._xp = xp = library_of(channels)
+        members, k, n = channels.shape
+        self._values = xp.empty(channels.shape, np.int8)
+        self._scales = xp.empty((members, k // span_of(format), n), np.float32)
+        self._zeros = xp.empty(self._scales.shape, np.int8)
+
+    def begin_span(self, first: int, channels: Array, pivots: Array) -> None:
+        self._scale, self._zero = self._integers.choose_grid(channels, xp=self._xp)
+        group = first // self._integers.group
+        self._scales[:, group], self._zeros[:, group] = self._scale, self._zero
+
+    def round(self, index: int, channel: Array) -> Array:
+        values = self._integers.nearest(channel / self._scale, self._zero, self._xp)
+        self._values[:, index] = values
+        return (values - self._zero) * self._scale
+
+    def result(self, member: int, places: np.ndarray) -> QuantizedWeight:
+        groups = places[:: self._integers.group] // self._integers.group
+        parts = (self._values, places), (self._scales, groups), (self._zeros, groups)
+        return QuantizedWeight(
+            self._format, *(to_host(_columns(array[member], own)) for array, own in parts)
+        )
+
+
 class SparseFp8Grid:
     """SparseGPT: each quad keeps the two weights that would cost most to lose, rounded to FP8."""
 
-    span: ClassVar[int] = 4
-
-    def __init__(self, channels: Array) -> None:
+    def __init__(self, format: Format, channels: Array) -> None:
+        self._format = format
         xp = library_of(channels)
         self._values = xp.empty_like(channels)
         # Kept weights grow as they make up for pruned ones, and floating point has range to spare.
@@ -84,12 +124,13 @@ class SparseFp8Grid:
         self._kept = two_largest(channels / pivots[:, :, None])
 
     def round(self, index: int, channel: Array) -> Array:
-        steps = _round_to_e4m3(channel / self._scales) * self._kept[:, index % self.span]
+        steps = _round_to_e4m3(channel / self._scales) * self._kept[:, index % _QUAD]
         self._values[:, index] = steps
         return steps * self._scales
 
-    def result(self, member: int, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return _encode(_columns(self._values[member], places)), to_host(self._scales[member])
+    def result(self, member: int, places: np.ndarray) -> QuantizedWeight:
+        values = _encode(_columns(self._values[member], places))
+        return QuantizedWeight(self._format, values, to_host(self._scales[member]))
 
 
 def two_largest(quads: Array) -> Array:
@@ -100,18 +141,27 @@ def two_largest(quads: Array) -> Array:
     return library_of(quads).stack([x & y | z & (x | y) for x, y, z in wins], axis=1)
 
 
-def to_fp8(weight: Array) -> tuple[np.ndarray, np.ndarray]:
-    """Do as `fp8.quantize`, on the weight's device."""
+def to_fp8(weight: Array) -> QuantizedWeight:
+    """Round as `fp8.quantize` does, on the weight's device. Packing checks that it is 2:4."""
     scales = library_of(weight).maximum(abs(weight).max(axis=1), e4m3.MIN_AMAX) / e4m3.MAX
-    return _encode(_round_to_e4m3(weight / scales[:, None])), to_host(scales)
+    values = _encode(_round_to_e4m3(weight / scales[:, None]))
+    return QuantizedWeight(sparse_fp8.FORMAT, values, to_host(scales))
 
 
-def dequantize(values: np.ndarray, scales: np.ndarray, xp: Array) -> Array:
-    """For either grid. Only the small numbers travel to the device."""
-    if values.dtype == np.int8:
-        return xp.asarray(values) * xp.asarray(scales).repeat(TILE, axis=1)[:, : values.shape[1]]
-    numbers = xp.asarray(_NUMBERS).take(xp.asarray(values.view(np.uint8)))
-    return numbers * xp.asarray(scales)[:, None]
+def dequantize(weight: QuantizedWeight, xp: Array) -> Array:
+    """For any of the grids. Only the small numbers travel to the device."""
+    if (group := weight.format.group_size) is None:
+        numbers = xp.asarray(_NUMBERS).take(xp.asarray(weight.values.view(np.uint8)))
+        return numbers * xp.asarray(weight.scales)[:, None]
+
+    def spread(groups: np.ndarray) -> Array:
+        return xp.asarray(groups).repeat(group, axis=1)[:, : weight.shape[1]]
+
+    steps = xp.asarray(weight.values).astype(np.float32)
+    if weight.zeros is not None:
+        steps -= spread(weight.zeros)
+    steps *= spread(weight.scales)
+    return steps
 
 
 def _round_to_e4m3(steps: Array) -> Array:

@@ -26,7 +26,11 @@ def for_experts(method: str) -> str:
 
 
 def compress(
-    group: Sequence[tuple[Expert, Rows]], methods: Mapping[str, str], take: Take, steps: int
+    group: Sequence[tuple[Expert, Rows]],
+    formats: Mapping[str, str],
+    methods: Mapping[str, str],
+    take: Take,
+    steps: int,
 ) -> list[dict[str, Outcome]]:
     """Solve each expert's "gate_up", "down" or both, by a calibrated method. The other stays.
 
@@ -48,14 +52,15 @@ def compress(
     for name, problem in ("gate_up", gate_up_problem), ("down", down_problem):
         if name in methods:
             members = (problem(*member, own) for member, own in zip(group, outcomes, strict=True))
-            for own, outcome in zip(outcomes, calibrate_group(members, methods[name]), strict=True):
+            solved = calibrate_group(members, formats[name], methods[name])
+            for own, outcome in zip(outcomes, solved, strict=True):
                 own[name] = outcome
     for (original, rows), own in zip(group, outcomes, strict=True):
         pruned = [name for name, outcome in own.items() if outcome.method == ADMM]
         if pruned and steps:
             x = take(rows.tokens)
             tuned = tune(_solved(original, own), original, pruned, x, rows.weights, steps)
-            own |= {name: Outcome(*to_fp8(tuned[name]), ADMM, own[name].note) for name in pruned}
+            own |= {name: Outcome(to_fp8(tuned[name]), ADMM, own[name].note) for name in pruned}
         if "down" in pruned:
             own["down"] = _restore_norm(original, own, rows, take)
     return outcomes
@@ -71,7 +76,8 @@ def _restore_norm(original: Expert, own: Solved, rows: Rows, take: Take) -> Outc
     experts = original, _solved(original, own)
     before, after = (float(xp.square(each(x).astype(np.float64)).sum()) for each in experts)
     gain = np.float32((before / after) ** 0.5 if after else 1)
-    return own["down"]._replace(scales=own["down"].scales * gain)
+    down = own["down"].weight
+    return own["down"]._replace(weight=replace(down, scales=down.scales * gain))
 
 
 def _solved(original: Expert, own: Solved) -> Expert:

@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..formats import Format, QuantizedWeight
 from ..formats.tiling import TILE, round_up
 from .arrays import Array, add_to_diagonal, library_of, pad_to, to_host
-from .grids import Grid
+from .grids import Grid, grid_for, span_of
 
 DAMPING = 0.01  # of H's mean diagonal, as in both papers
 
@@ -45,23 +46,21 @@ def pose(weight: Array, hessian: Array, span: int) -> Problem:
     return Problem(channels, xp.ascontiguousarray(factor, np.float32), order.argsort()[:k])
 
 
-def solve(
-    problems: Sequence[Problem], grid_type: type[Grid]
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Round weights of one shape to a grid, and return the values and scales of each.
+def solve(problems: Sequence[Problem], format: Format) -> list[QuantizedWeight]:
+    """Round weights of one shape to a format's grid.
 
     They go in step: a channel of one weight is far too little work for a GPU.
     """
     xp = library_of(problems[0].channels)
     channels = xp.stack([problem.channels for problem in problems])
-    grid = grid_type(channels)
+    grid = grid_for(format, channels)
     for start in range(0, channels.shape[1], TILE):
         block = slice(start, start + TILE)
         lower = xp.linalg.inv(xp.stack([problem.factor[block, block] for problem in problems]))
         # The channels before the block hold W - Q by now.
         pulls = [p.factor[block, :start] @ channels[e, :start] for e, p in enumerate(problems)]
         moved = channels[:, block] + lower @ xp.stack(pulls)
-        channels[:, block] -= _round_block(moved, lower, start, grid)
+        channels[:, block] -= _round_block(moved, lower, start, grid, span_of(format))
     return [grid.result(member, problem.places) for member, problem in enumerate(problems)]
 
 
@@ -75,12 +74,12 @@ def _strongest_first(energy: np.ndarray, span: int) -> np.ndarray:
     return channels[np.argsort(-spans.max(axis=1), kind="stable")].ravel()
 
 
-def _round_block(channels: Array, lower: Array, start: int, grid: Grid) -> Array:
+def _round_block(channels: Array, lower: Array, start: int, grid: Grid, size: int) -> Array:
     """Replace each channel by what it is rounded to."""
     errors = library_of(channels).empty_like(channels)
     pivots = lower.diagonal(0, 1, 2)
-    for first in range(0, channels.shape[1], grid.span):
-        span = slice(first, first + grid.span)
+    for first in range(0, channels.shape[1], size):
+        span = slice(first, first + size)
         channels[:, span] -= lower[:, span, :first] @ errors[:, :first]
         grid.begin_span(start + first, channels[:, span], pivots[:, span])
         for j in range(span.start, span.stop):

@@ -25,8 +25,8 @@ def narrowest(scales: np.ndarray, dtypes: Sequence[str]) -> np.ndarray:
 
 def round_up_to(scales: np.ndarray, dtype: str) -> np.ndarray:
     """Round positive float32 numbers up to bfloat16 or float16, and keep them as float32."""
-    dropped = np.uint32(0xFFFF if dtype == "bfloat16" else 0x1FFF)
-    rounded = ((scales.view(np.uint32) + dropped) & ~dropped).view(np.float32)
+    dropped = 16 if dtype == "bfloat16" else 13
+    rounded = ((scales.view(np.uint32) + (1 << dropped) - 1) >> dropped << dropped).view(np.float32)
     return rounded if dtype == "bfloat16" else np.ceil(rounded * 2**24) / 2**24  # its subnormals
 
 

@@ -119,10 +119,6 @@ class Format:
         """Whether packed weights join end to end. A tile that two would share is built anew."""
         return self.row_major or not any(shape[-2] % TILE for shape in shapes[:-1])
 
-    def same_numbers(self, other: "Format") -> bool:
-        """Whether values and scales mean the same in both, so that no second rounding is needed."""
-        return self.holds(other) and other.holds(self)
-
     def holds(self, other: "Format") -> bool:
         """Whether a weight of `other` has the same values in this format, which `to` then gives."""
         if self.zero_points and other.value_type.startswith("int"):

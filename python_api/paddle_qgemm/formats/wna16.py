@@ -4,8 +4,9 @@ They are stored in wgmma's fragment order. Values and zero points are signed eve
 the packed bytes, which hold both plus 2 ** (bits - 1).
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -49,37 +50,40 @@ class Integers:
         return ScaleBlock(1, self.group).shape(shape)
 
     def choose_grid(
-        self, groups: np.ndarray, dtype: str = "bfloat16"
+        self, groups: np.ndarray, dtype: str = "bfloat16", xp: Any = np
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the scale and zero point of least squared error for each group, the last axis.
+        """Return the scale and zero point of least squared error for each column of `groups`.
 
-        Both are float32, and the scale is also a number of `dtype`.
+        Both are float32, and the scale is also a number of `dtype`. `xp` is NumPy, or CuPy.
         """
-        columns = np.ascontiguousarray(np.moveaxis(groups, -1, 0))  # NumPy is slow on short rows
-        scales, zeros = self._candidates(columns, dtype)
-        errors = np.empty_like(scales)
-        for index, (scale, zero) in enumerate(zip(scales, zeros, strict=True)):
-            steps = np.rint(columns * (_FINE / scale))
+        candidates = list(self._candidates(groups, dtype, xp))
+        best_scale, best_zero = first, _ = candidates[0]
+        least = xp.full_like(first, np.inf)
+        for scale, zero in candidates:
+            steps = xp.rint(groups * (_FINE / scale)[..., None, :])
             steps *= 1 / _FINE
-            steps -= self.round(steps, zero)
-            errors[index] = np.einsum("k...,k...->...", steps, steps)
-        errors *= np.square(scales / scales[0])  # relative, so that no square underflows
-        best = errors.argmin(axis=0)[None]
-        return np.take_along_axis(scales, best, 0)[0], np.take_along_axis(zeros, best, 0)[0]
+            steps -= self.nearest(steps, zero[..., None, :], xp) - zero[..., None, :]
+            steps *= steps
+            error = steps.sum(axis=-2) * xp.square(scale / first)  # relative, lest it underflow
+            best_scale = xp.where(error < least, scale, best_scale)
+            best_zero, least = xp.where(error < least, zero, best_zero), xp.minimum(error, least)
+        return best_scale, best_zero
 
-    def _candidates(self, columns: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
+    def _candidates(
+        self, groups: np.ndarray, dtype: str, xp: Any
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Grids centred on the range, and two that recover weights that were symmetric integers."""
-        high, low = columns.max(axis=0).clip(MIN_AMAX), columns.min(axis=0).clip(max=0)
-        radius, centre, amax = high / 2 - low / 2, high / 2 + low / 2, np.maximum(high, -low)
-        steps = [radius / (reach / 2) for reach in _REACHES[self.bits]]
-        scales = round_up_to(np.stack([*steps, amax / self.highest, amax / -self.lowest]), dtype)
-        zeros = np.rint(-0.5 - centre / scales).clip(self.lowest, self.highest)
-        zeros[-2], zeros[-1] = 0, np.where(high > -low, -1, 0)
-        return scales, zeros
+        high, low = xp.maximum(groups.max(axis=-2), MIN_AMAX), xp.minimum(groups.min(axis=-2), 0)
+        radius, centre, amax = high / 2 - low / 2, high / 2 + low / 2, xp.maximum(high, -low)
+        for reach in _REACHES[self.bits]:
+            scale = round_up_to(radius / (reach / 2), dtype)
+            yield scale, xp.rint(-0.5 - centre / scale).clip(self.lowest, self.highest)
+        yield round_up_to(amax / self.highest, dtype), xp.zeros_like(amax)
+        yield round_up_to(amax / -self.lowest, dtype), -(high > -low).astype(np.float32)
 
-    def round(self, steps: np.ndarray, zeros: np.ndarray) -> np.ndarray:
-        """Round weights, given in units of their scale, to the nearest `value - zero`."""
-        return np.minimum(np.maximum(np.rint(steps), self.lowest - zeros), self.highest - zeros)
+    def nearest(self, steps: np.ndarray, zeros: np.ndarray, xp: Any = np) -> np.ndarray:
+        """Return the values of weights that are given in units of their scale."""
+        return (xp.rint(steps) + zeros).clip(self.lowest, self.highest)
 
     def quantize(self, weight: np.ndarray) -> Quantized:
         """The scales suit the activations that the weight's dtype suggests, which is fastest."""
@@ -90,10 +94,11 @@ class Integers:
         zeros = np.empty(scales.shape, np.int8)
         for rows in row_chunks(weight.shape):
             groups = in_groups(finite_rows(weight, rows), self.group)
-            scales[rows], zeros[rows] = scale, zero = self.choose_grid(groups, dtype)
-            rounded = np.rint(groups / scale[..., None]) + zero[..., None]
-            rounded = rounded.clip(self.lowest, self.highest).reshape(len(groups), -1)
-            values[rows] = rounded[:, : weight.shape[-1]]
+            columns = groups.reshape(-1, self.group).T.copy()  # NumPy is slow on short rows
+            scale, zero = (a.reshape(len(groups), -1) for a in self.choose_grid(columns, dtype))
+            scales[rows], zeros[rows] = scale, zero
+            rounded = self.nearest(groups / scale[..., None], zero[..., None])
+            values[rows] = rounded.reshape(len(groups), -1)[:, : weight.shape[-1]]
         return values, scales, zeros
 
     def dequantize(self, values: np.ndarray, scales: np.ndarray, zeros: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from ..calibration.tuning import STEPS
 from ..formats import SPARSE_NAMES
 from ..layers.linear import QuantLinear
 from ..operators.arguments import integer
-from ..operators.packing import pack_arrays
+from ..operators.packing import upload
 from ..operators.tensors import to_numpy
 from ..storage.formula import ROLES
 from ..storage.selection import Selection
@@ -61,13 +61,13 @@ def quantize_model(
 
     Args:
         model: any eager model.
-        format: "sparse_fp8", "fp8", "block_fp8", "w4a8" or "mxfp4".
+        format: its name, such as "fp8" or "w4a16".
         include, exclude, layer_formats: patterns that choose layers and their formats, as in
             `paddle-qgemm convert`. Routers and the output head are left alone by default.
         prune: how sparse_fp8 layers become 2:4: "sparsegpt" or "wanda", which need
             `calibration`, or "magnitude". With None they must be 2:4 already.
         calibration: sample inputs, each a tensor, a tuple of arguments or a dict of keyword
-            arguments for `model`. With them, w4a8 layers are quantized by GPTQ.
+            arguments for `model`. With them, int4 layers are quantized by GPTQ.
         steps: the most gradient steps for each stacked expert that SparseGPT has pruned.
     """
     if integer("steps", steps) < 0:
@@ -196,7 +196,7 @@ def _choose_methods(formats: dict[str, str], prune: str | None, calibrated: bool
     plan = {name: methods.choose(format, prune, calibrated) for name, format in formats.items()}
     if calibrated and not set(plan.values()) & set(methods.CALIBRATED):
         raise ValueError(
-            "calibration would go unused: it is for w4a8, and for sparse_fp8 with "
+            "calibration would go unused: it is for int4, and for sparse_fp8 with "
             "prune='sparsegpt' or 'wanda'"
         )
     return plan
@@ -212,7 +212,7 @@ def _with_inputs(
     """The layers that need no inputs go first, so that calibration sees their error too."""
     chosen = [name for name in plan if name in linears.layers]
     recorders: dict[str, Recorder | RoutedRecorder] = {
-        name: Recorder(linears.layers[name], diagonal=plan[name] not in methods.GRIDS)
+        name: Recorder(linears.layers[name], diagonal=plan[name] not in methods.NEED_HESSIAN)
         for name in chosen
         if plan[name] in methods.CALIBRATED
     }
@@ -232,8 +232,8 @@ def _replace_linear(
     if inputs is None:
         outcome = methods.quantize(weight, format, method)
     else:
-        outcome = methods.calibrate(weight, method, inputs)
-    packed = pack_arrays(outcome.values, outcome.scales, format, linear.weight.place)
+        outcome = methods.calibrate(weight, format, method, inputs)
+    packed = upload(outcome.weight, linear.weight.place)
     linears.replace(name, QuantLinear(packed.with_entry(method=outcome.method), linear.bias))
     return {name: LayerReport(format, outcome.method, outcome.note)}
 

@@ -11,9 +11,10 @@ from ..calibration import methods
 from ..calibration.expert import ACTIVATIONS, Expert
 from ..calibration.mixtures import compress, for_experts
 from ..calibration.routing import calibration_rows
+from ..formats import QuantizedWeight
 from ..formats.checks import finite_rows
 from ..layers.moe import QuantMoE
-from ..operators.packing import pack_arrays
+from ..operators.packing import upload
 from ..operators.tensors import to_numpy, to_paddle
 from ..storage.formula import ROLES
 from .inputs import RoutedInputs
@@ -95,7 +96,7 @@ def quantize(
             rows = calibration_rows(inputs.ids, inputs.weights, index, max(expert.down.shape))
             for role in ROLES:
                 finite_rows(getattr(expert, role), (slice(0, None),))
-            (solved,) = compress([(expert, rows)], calibrated, inputs.take, steps)
+            (solved,) = compress([(expert, rows)], formats, calibrated, inputs.take, steps)
         for role in ROLES:
             weight = getattr(expert, role)
             outcomes[role].append(
@@ -103,9 +104,9 @@ def quantize(
             )
     weights, facts = [], {}
     for role, own in outcomes.items():
-        values, scales, used, notes = zip(*own, strict=True)
+        experts, used, notes = zip(*own, strict=True)
         place = stacked.stacks[0].place
-        weights.append(pack_arrays(np.stack(values), np.stack(scales), formats[role], place))
+        weights.append(upload(QuantizedWeight.stack(experts), place))
         facts[role] = "+".join(sorted(set(used))), next(filter(None, notes), "")
         weights[-1] = weights[-1].with_entry(method=facts[role][0])
     return QuantMoE(*weights, activation=stacked.activation), facts

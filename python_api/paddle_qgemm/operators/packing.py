@@ -194,13 +194,6 @@ def _signed(name: str, array: np.ndarray, offset: int, bits: int) -> np.ndarray:
     return (array.astype(np.uint8, copy=False) - np.uint8(offset)).view(np.int8)
 
 
-def pack_arrays(
-    values: np.ndarray, scales: np.ndarray, format: str, place: Any = None
-) -> PackedWeight:
-    """Pack what a format's `quantize` returns onto `place`, by default the current device."""
-    return upload(QuantizedWeight.of(format, values, scales), place)
-
-
 def upload(weight: QuantizedWeight, place: Any = None) -> PackedWeight:
     """Pack a weight onto `place`, by default the current device."""
     tensors = {key: to_paddle(array, place) for key, array in weight.pack().items()}

@@ -62,7 +62,7 @@ def method_for(source: str | None, format: str, prune: str | None) -> str | None
     traits = formats.get(format)
     if traits.sparse:
         return methods.choose(format, "sparsegpt", True) if prune == CALIBRATED else None
-    if source and formats.get(source).same_numbers(traits):
+    if source and traits.holds(formats.get(source)):
         return None
     return "gptq" if methods.choose(format, None, True) == "gptq" else None
 
@@ -98,7 +98,7 @@ def match(targets: list[Target], folder: Path) -> list[Layer]:
         _check_sizes(layers[-1])
     if not layers:
         raise ValueError(
-            "--calibration would go unused: it is for weights that become w4a8, and for "
+            "--calibration would go unused: it is for weights that become int4, and for "
             "sparse_fp8 with --prune calibrated"
         )
     return layers

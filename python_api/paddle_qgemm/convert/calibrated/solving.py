@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import formats
 from ...calibration.arrays import Array
 from ...calibration.expert import Expert
 from ...calibration.methods import Inputs, Outcome, calibrate_group
@@ -121,7 +120,7 @@ def solve(task: Task) -> list[Solution]:
             measured = (_linear if "linear" in task.methods else _experts)(task, weights, xp)
         except ValueError as error:
             raise ValueError(f"{task.layer}: {error}") from None
-        return _pack(task, measured, pool)
+        return _pack(measured, pool)
 
 
 def _load_weights(task: Task, xp: Any, pool: ThreadPoolExecutor) -> list[dict[str, Array]]:
@@ -171,7 +170,8 @@ def _linear(task: Task, weights: list[dict[str, Array]], xp: Any) -> list[Measur
     hessian = xp.zeros((weight.shape[1],) * 2, np.float32)
     for x in stream(0, fitted):
         hessian += x.T @ x
-    (outcome,) = calibrate_group([(weight, Inputs(fitted, hessian))], task.methods["linear"])
+    members = [(weight, Inputs(fitted, hessian))]
+    (outcome,) = calibrate_group(members, task.formats["linear"], task.methods["linear"])
     solved = outcome.dequantize(xp)
     squares = [_squares(x @ solved.T, x @ weight.T, xp) for x in stream(fitted, len(samples))]
     error, norm = map(sum, zip(*squares, strict=True))
@@ -193,7 +193,7 @@ def _experts(task: Task, weights: list[dict[str, Array]], xp: Any) -> list[Measu
         held_out.append(Rows(last.tokens[:MAX_ROWS] + fitted, last.weights[:MAX_ROWS]))
     needed = [rows.tokens for rows in (*(rows for _, rows in group), *held_out)]
     take = _load_rows(samples, np.unique(np.concatenate(needed)), xp)
-    solved = compress(group, task.methods, take, task.steps)
+    solved = compress(group, task.formats, task.methods, take, task.steps)
     return [
         (outcomes, _measure(expert, outcomes, rows, take, xp))
         for (expert, _), outcomes, rows in zip(group, solved, held_out, strict=True)
@@ -226,12 +226,12 @@ def _squares(got: Array, wanted: Array, xp: Any) -> Squares:
     return error, norm
 
 
-def _pack(task: Task, measured: list[Measured], pool: ThreadPoolExecutor) -> list[Solution]:
+def _pack(measured: list[Measured], pool: ThreadPoolExecutor) -> list[Solution]:
     def pack(outcomes: dict[str, Outcome], facts: Facts) -> Solution:
         arrays = {
             f"{key}:{part}": array
             for key, outcome in outcomes.items()
-            for part, array in formats.get(task.formats[key]).pack(*outcome[:2]).items()
+            for part, array in outcome.weight.pack().items()
         }
         return Solution(arrays, facts)
 
