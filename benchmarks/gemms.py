@@ -16,14 +16,14 @@ from .harness.contender import Call, measure
 from .harness.drawn import PUBLISHED_SEED, drawn_cases
 from .harness.gemm import ours
 from .harness.gemm.peers import COMPILING, Peer, peers_in
-from .harness.gemm.problem import Problem
+from .harness.gemm.problem import GemmProblem
 from .harness.results import Row
 from .harness.timing import trim_memory
 
 
 def measure_case(args: argparse.Namespace, case: GemmCase, barred: Collection[str]) -> Row:
     trim_memory()
-    p, peers = Problem(case), [] if args.no_peers else peers_in(case)
+    p, peers = GemmProblem(case), [] if args.no_peers else peers_in(case)
 
     def copies(build: Peer) -> list[Call]:
         return [build(p) for _ in range(p.copies)]
@@ -34,7 +34,7 @@ def measure_case(args: argparse.Namespace, case: GemmCase, barred: Collection[st
 
 
 def compile_peer(peer: Peer, case: GemmCase) -> None:
-    call = peer(Problem(case))
+    call = peer(GemmProblem(case))
     torch.cuda.empty_cache()  # the first call compiles, which is most of the time
     call.run()
     torch.cuda.synchronize()

@@ -15,20 +15,20 @@ from .harness.cases import LinearCase, linear_cases
 from .harness.contender import Builder, Call, measure
 from .harness.linear import ours
 from .harness.linear.peers import COMPILING, Layer, Peer, bfloat16, peers_in
-from .harness.linear.problem import Problem
+from .harness.linear.problem import LinearProblem
 from .harness.results import UNQUANTIZED, Row
 from .harness.timing import trim_memory
-from .harness.weights import Weight
+from .harness.weights import BandedWeight
 
 
 @functools.lru_cache(maxsize=4)  # one weight's peers, so that all its cases share their layers
-def layers_of(peer: Peer, w: Weight, copies: int) -> list[Layer]:
+def layers_of(peer: Peer, w: BandedWeight, copies: int) -> list[Layer]:
     return [peer(w) for _ in range(copies)]
 
 
 def measure_case(args: argparse.Namespace, case: LinearCase, barred: Collection[str]) -> Row:
     trim_memory()
-    p, peers = Problem(case), [] if args.no_peers else peers_in(case.format)
+    p, peers = LinearProblem(case), [] if args.no_peers else peers_in(case.format)
 
     def calls(peer: Peer) -> list[Call]:
         return [Call(layer(p.x)) for layer in layers_of(peer, p.w, p.copies)]
@@ -39,7 +39,7 @@ def measure_case(args: argparse.Namespace, case: LinearCase, barred: Collection[
 
 
 def compile_peer(peer: Peer, case: LinearCase) -> None:
-    p = Problem(case)
+    p = LinearProblem(case)
     peer(p.w)(p.x)()
     torch.cuda.synchronize()
 

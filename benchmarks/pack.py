@@ -27,7 +27,7 @@ DISTINCT_BANDS, ROUNDS = 5, 3
 TARGET_S = 0.5
 
 
-class Weight:
+class FloatWeight:
     """Random bfloat16 of [E, N, K], row-major and as the transpose of a Paddle layer's."""
 
     def __init__(self, shape: Shape, rng: np.random.Generator) -> None:
@@ -54,7 +54,7 @@ class Weight:
                     raise ArithmeticError(f"the {key} of {packed} differs from NumPy's")
 
 
-def measure(weight: Weight, format: formats.Format) -> list[float]:
+def measure(weight: FloatWeight, format: formats.Format) -> list[float]:
     """The seconds for each view."""
     results, medians = [], []
     for view in weight.views:
@@ -75,7 +75,7 @@ def main() -> None:
     if not timing.on_gpu():
         sys.exit("this benchmark needs a Paddle that sees a GPU")
     rng = np.random.default_rng(0)
-    weights = [Weight(shape, rng) for shape in SHAPES]
+    weights = [FloatWeight(shape, rng) for shape in SHAPES]
     billions = sum(map(math.prod, SHAPES)) / 1e9
     print(f"Seconds to pack {billions:.1f} billion weights; the target is under {TARGET_S}.\n")
     print(table(["Format", "Row-major", "Transposed view"], []))

@@ -18,7 +18,7 @@ from paddle_qgemm.cli.measure import method
 
 from .harness.cases import FORMATS, GemmCase
 from .harness.gemm import ours
-from .harness.gemm.problem import Problem
+from .harness.gemm.problem import GemmProblem
 from .harness.results import OURS
 from .harness.timing import Rotation, median_us
 
@@ -38,7 +38,7 @@ Point = dict[str, Any]
 
 def sweep(format: str, experts: int, n: int, k: int) -> Iterator[Point]:
     e = max(experts, 1)
-    whole = Problem(GemmCase(format, experts, ROWS[-1] // e, n, k), skewed=True)
+    whole = GemmProblem(GemmCase(format, experts, ROWS[-1] // e, n, k), skewed=True)
     most_copies = method.copies_to_defeat_l2(method.weight_bytes(format, 1, n, k))
     weights = [whole.w.copy_of_packed() for _ in range(most_copies)]
     for rows in ROWS:

@@ -20,7 +20,7 @@ from build_support.c_interface import describe
 from .harness.cases import FORMATS, GemmCase
 from .harness.costs.problems import Shape, plan_members, shapes, sizes_of
 from .harness.gemm import ours
-from .harness.gemm.problem import Problem
+from .harness.gemm.problem import GemmProblem
 from .harness.launch import multiprocessors, our_library
 from .harness.results import OURS
 from .harness.timing import Rotation, median_us
@@ -29,7 +29,7 @@ from .harness.weights import Packed
 ROUNDS = 3
 
 
-def time_plans(shape: Shape, p: Problem, copies: list[Packed]) -> dict[str, Any]:
+def time_plans(shape: Shape, p: GemmProblem, copies: list[Packed]) -> dict[str, Any]:
     def launches(weights: list[Packed]) -> list[Any]:
         return [ours.matmul(p, each, shape.grouping, fast_sum=shape.fast_sum) for each in weights]
 
@@ -54,7 +54,7 @@ def time_plans(shape: Shape, p: Problem, copies: list[Packed]) -> dict[str, Any]
 def time_shape(shape: Shape) -> Iterator[dict[str, Any]]:
     experts = 0 if shape.grouping == "dense" else shape.experts
     rows_each = math.ceil(max(shape.rows) / shape.experts)
-    whole = Problem(GemmCase(shape.format, experts, rows_each, shape.n, shape.k), shape.skewed)
+    whole = GemmProblem(GemmCase(shape.format, experts, rows_each, shape.n, shape.k), shape.skewed)
     copies: list[Packed] = []
     for rows in shape.rows:
         p = whole.sample(rows)

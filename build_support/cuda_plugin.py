@@ -11,7 +11,7 @@ FOLDER = libraries.ROOT / "build" / "plugin"  # Paddle loads every library in $C
 def main() -> None:
     cuda = toolchain.find_cuda() or sys.exit("error: this build needs nvcc")
     paddle = libraries.require_paddle()
-    plugin = libraries.Library(
+    plugin = libraries.Recipe(
         name="libcuda_plugin",
         sources="unittests/support/cuda_plugin.cc",
         flags=["-std=c++17", "-O2", "-fPIC", "-Wall", "-Wextra"],

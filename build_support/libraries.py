@@ -25,7 +25,9 @@ STATIC_CUDART = ["-lcudart_static", "-ldl", "-lrt", "-pthread", "-Wl,--exclude-l
 
 
 @dataclass
-class Library:
+class Recipe:
+    """How one shared library is built."""
+
     name: str
     sources: str  # a glob
     flags: list[str]
@@ -65,12 +67,12 @@ class Library:
         return ROOT / folder / f"{self.name}.so"
 
 
-def kernels(cuda: Cuda) -> Library:
+def kernels(cuda: Cuda) -> Recipe:
     cutlass = toolchain.find_cutlass()
     if cutlass is None:
         command = requirements.pip("install", toolchain.CUTLASS_REQUIREMENT)
         raise BuildError(f"the kernels need CUTLASS's headers. Run:\n  {command}")
-    return Library(
+    return Recipe(
         name="libqgemm",
         sources="gpu_kernels/**/*.cu",
         flags=[
@@ -85,12 +87,12 @@ def kernels(cuda: Cuda) -> Library:
     )
 
 
-def operators(paddle: Paddle, cuda: Cuda | None, kernel_library: Path | None) -> Library:
+def operators(paddle: Paddle, cuda: Cuda | None, kernel_library: Path | None) -> Recipe:
     headers = paddle.folder / "include"
     paddle_libraries = [paddle.folder / "base" / "libpaddle.so"]
     for pattern in ("libphi*.so", "libcommon.so"):
         paddle_libraries += sorted((paddle.folder / "libs").glob(pattern))
-    library = Library(
+    library = Recipe(
         name="libqgemm_ops",
         sources="custom_ops/**/*.cc",
         flags=[

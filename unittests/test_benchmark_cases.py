@@ -48,9 +48,9 @@ def test_the_fit_skips_a_weight_once_it_is_published(monkeypatch):
 @pytest.mark.parametrize("format", FORMATS)
 def test_our_bytes_of_a_random_weight_are_the_references_numbers(format):
     torch = pytest.importorskip("torch")
-    from benchmarks.harness.weights import Weight, scaled
+    from benchmarks.harness.weights import BandedWeight, scaled
 
-    w = Weight(format, 3, 256, 384)
+    w = BandedWeight(format, 3, 256, 384)
     real = torch.stack([w.real(expert) for expert in range(3)])
     arrays = {
         name: part.view(torch.uint8).numpy().view(str(part.dtype).removeprefix("torch."))

@@ -30,7 +30,7 @@ EXPERT_ROWS = [4, 64, 512]  # mean tokens per expert; routing is random, so grou
 MOST_DECODE_ROWS = 128
 
 
-class Model(NamedTuple):
+class BlockSizes(NamedTuple):
     """One GPU's part of a model's MoE layer."""
 
     experts: int
@@ -40,10 +40,10 @@ class Model(NamedTuple):
 
 
 MODELS = {
-    "deepseek-ep8": Model(32, 8, 7168, 2048),
-    "deepseek-tp8": Model(256, 8, 7168, 256),
-    "qwen-30b": Model(128, 8, 2048, 768),
-    "ernie-21b": Model(64, 6, 2560, 1536),
+    "deepseek-ep8": BlockSizes(32, 8, 7168, 2048),
+    "deepseek-tp8": BlockSizes(256, 8, 7168, 256),
+    "qwen-30b": BlockSizes(128, 8, 2048, 768),
+    "ernie-21b": BlockSizes(64, 6, 2560, 1536),
 }
 TOKENS = [1, 16, 256, 4096]
 

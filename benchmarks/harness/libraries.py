@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .cases import WEIGHT_ONLY
-from .weights import BF16, FP8, Weight, nibbles
+from .weights import BF16, FP8, BandedWeight, nibbles
 
 # What Machete has kernels for, with the formats' weights as they are drawn here.
 MACHETE_FORMATS = "w4a8", "w4a16", "w4a16_g64", "w8a16"
@@ -69,7 +69,7 @@ def by_token(x: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
     return q, scale
 
 
-def words_of(w: Weight) -> Tensor:
+def words_of(w: BandedWeight) -> Tensor:
     """A copy of the values as int32, with integers in offset binary and the lowest k first."""
     if w.format == "w8a16":
         codes = w.values ^ -128
@@ -80,14 +80,14 @@ def words_of(w: Weight) -> Tensor:
     return codes.contiguous().view(torch.int32)
 
 
-def sglang_w4a8(w: Weight) -> dict[str, Tensor]:
+def sglang_w4a8(w: BandedWeight) -> dict[str, Tensor]:
     e, n, k = w.shape
     pack = 4 if k % 512 == 0 else 1
     scale = w.scale.view(e, n, -1, pack).transpose(1, 2).reshape(e, -1, n * pack)
     return {"data": nibbles(w.values), "scale": scale.clone(memory_format=torch.contiguous_format)}
 
 
-def humming_layer(w: Weight, experts: int, fp8_inputs: bool = True) -> Any:
+def humming_layer(w: BandedWeight, experts: int, fp8_inputs: bool = True) -> Any:
     """0 experts is a dense layer. A weight-only format always has bfloat16 inputs."""
     from humming.layer import HummingLayer
 
@@ -124,7 +124,7 @@ def humming_options(layer: Any, rows: int, gemm_type: str) -> dict[str, Any]:
     return options
 
 
-def machete_layer(w: Weight) -> Callable[[Tensor], Tensor]:
+def machete_layer(w: BandedWeight) -> Callable[[Tensor], Tensor]:
     """vLLM's kernel for a dense weight and bfloat16 inputs."""
     bits = 8 if w.format == "w8a16" else 4
     bias = 1 << bits - 1

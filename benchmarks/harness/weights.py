@@ -102,7 +102,7 @@ def nibbles(values: Tensor) -> Tensor:
     return (values[..., 1::2] << 4) | (values[..., 0::2] & 15)
 
 
-class Weight:
+class BandedWeight:
     """[E, N, K], with N and K multiples of 128. Its arrays are those of `Numbers`.
 
     With `coarse`, a per-channel FP8 scale is the same for 128 channels, so that the peers'

@@ -50,7 +50,7 @@ def library(root):
     (root / "answer.h").write_text("#define ANSWER 41\n")
     (root / "a.cc").write_text('#include "answer.h"\nextern "C" int a() { return ANSWER; }\n')
     (root / "b.cc").write_text('extern "C" int b() { return 0; }\n')
-    return libraries.Library("libsmall", "*.cc", ["-fPIC"], ["-I", str(root)], [], [])
+    return libraries.Recipe("libsmall", "*.cc", ["-fPIC"], ["-I", str(root)], [], [])
 
 
 def compiled(capfd):
@@ -87,7 +87,7 @@ def test_a_removed_source_leaves_the_library(root, library):
 
 def test_builds_at_once_compile_each_source_once(library, capfd):
     with ThreadPoolExecutor() as pool:
-        paths = list(pool.map(libraries.Library.build, [library] * 3))
+        paths = list(pool.map(libraries.Recipe.build, [library] * 3))
     assert compiled(capfd) == ["a.cc", "b.cc"]
     assert ctypes.CDLL(paths[0]).a() == 41
 

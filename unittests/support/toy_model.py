@@ -7,7 +7,7 @@ from paddle import nn
 VOCABULARY, HIDDEN, WIDTH = 200, 48, 136
 
 
-class Block(nn.Layer):
+class ToyLayer(nn.Layer):
     def __init__(self):
         super().__init__()
         self.norm = nn.LayerNorm(HIDDEN)
@@ -28,7 +28,7 @@ class Toy(nn.Layer):
         paddle.seed(seed)
         self.wiring = wiring
         self.embed_tokens = nn.Embedding(VOCABULARY, HIDDEN, weight_attr=nn.initializer.Normal())
-        self.layers = nn.LayerList([Block() for _ in range(depth)])
+        self.layers = nn.LayerList([ToyLayer() for _ in range(depth)])
         self.lm_head = nn.Linear(HIDDEN, VOCABULARY)
 
     def forward(self, ids):

@@ -15,16 +15,16 @@ from ..contender import Call
 from ..launch import Launch, multiprocessors, name_of, our_library, scales, weight_members
 from ..libraries import sglang_w4a8
 from ..weights import BF16, Packed
-from .problem import Problem
+from .problem import GemmProblem
 
 
-def copy_of_weights(p: Problem, grouping: str) -> Packed:
+def copy_of_weights(p: GemmProblem, grouping: str) -> Packed:
     """The "spans" grouping goes with weights in SGLang's layout."""
     return sglang_w4a8(p.w) if grouping == "spans" else p.w.copy_of_packed()
 
 
 def matmul(
-    p: Problem,
+    p: GemmProblem,
     weights: Packed,
     grouping: str,
     library: Library | None = None,
@@ -80,9 +80,9 @@ def launch_of(call: Call) -> Launch:
 
 
 def contenders(
-    p: Problem, other_builds: list[Library], all_forms: bool
-) -> dict[str, Callable[[Problem], Call]]:
-    def ours(p: Problem, grouping: str = "", **options: Any) -> Call:
+    p: GemmProblem, other_builds: list[Library], all_forms: bool
+) -> dict[str, Callable[[GemmProblem], Call]]:
+    def ours(p: GemmProblem, grouping: str = "", **options: Any) -> Call:
         grouping = grouping or ("offsets" if p.case.experts else "dense")
         return matmul(p, copy_of_weights(p, grouping), grouping, **options)
 

@@ -23,41 +23,41 @@ from ..libraries import (
 )
 from ..timing import capture, replay_us
 from ..weights import BF16, FP8
-from .problem import Problem
+from .problem import GemmProblem
 
-Peer = Callable[[Problem], Call]
+Peer = Callable[[GemmProblem], Call]
 
 
-def block_scales(p: Problem) -> tuple[Tensor, Tensor]:
+def block_scales(p: GemmProblem) -> tuple[Tensor, Tensor]:
     """The block scales of a and w; all ones where a block-scaled peer stands in for another."""
     if p.format == "block_fp8":
         return p.a_scale, p.w.scale
     return torch.ones(p.m, p.k // 128), torch.ones(p.e, p.n // 128, p.k // 128)
 
 
-def with_row_scales(p: Problem, out: Tensor) -> Tensor:
+def with_row_scales(p: GemmProblem, out: Tensor) -> Tensor:
     """For peers timed without the per-token and per-channel scales."""
     if p.format == "block_fp8":
         return out
     return out * p.a_scale * p.w.scale[p.expert_of_row, :, 0]
 
 
-def torch_by_row(p: Problem, fast: bool) -> Call:
+def torch_by_row(p: GemmProblem, fast: bool) -> Call:
     w, scale = p.w.values[0].clone().T, p.w.scale[0].T.contiguous()
     return Call(
         lambda: torch._scaled_mm(p.a, w, p.a_scale, scale, out_dtype=BF16, use_fast_accum=fast)
     )
 
 
-def torch_fast(p: Problem) -> Call:
+def torch_fast(p: GemmProblem) -> Call:
     return torch_by_row(p, True)
 
 
-def torch_promoted(p: Problem) -> Call:
+def torch_promoted(p: GemmProblem) -> Call:
     return torch_by_row(p, False)
 
 
-def cublaslt_per_tensor(p: Problem) -> Call:
+def cublaslt_per_tensor(p: GemmProblem) -> Call:
     w, one = p.w.values[0].clone().T, torch.ones(())
     return Call(
         lambda: torch._scaled_mm(p.a, w, one, one, out_dtype=BF16, use_fast_accum=True),
@@ -65,7 +65,7 @@ def cublaslt_per_tensor(p: Problem) -> Call:
     )
 
 
-def sglang(p: Problem) -> Call:
+def sglang(p: GemmProblem) -> Call:
     w = p.w.values[0].clone().T
     return Call(lambda: sgl().fp8_scaled_mm(p.a, w, p.a_scale, p.w.scale[0], BF16, None))
 
@@ -84,7 +84,7 @@ def cusparselt_plan(w: Tensor, a: Tensor) -> dict[str, int]:
     return min(timed, key=lambda entry: entry[0])[1]
 
 
-def cusparselt(p: Problem) -> Call:
+def cusparselt(p: GemmProblem) -> Call:
     """It has no grouped GEMM: one call per expert, with the counts known on the host."""
     calls, sizes = [], []
     for span, w in zip(p.spans, p.w.values, strict=True):
@@ -103,7 +103,7 @@ def cusparselt(p: Problem) -> Call:
     )
 
 
-def torch_grouped(p: Problem) -> Call:
+def torch_grouped(p: GemmProblem) -> Call:
     w, ends = p.w.values.clone().transpose(1, 2), p.offsets[1:].clone()
     a_scale, w_scale = p.a_scale[:, 0].contiguous(), p.w.scale[..., 0].contiguous()
     return Call(
@@ -113,14 +113,14 @@ def torch_grouped(p: Problem) -> Call:
     )
 
 
-def deepgemm(p: Problem) -> Call:
+def deepgemm(p: GemmProblem) -> Call:
     deep_gemm = load_deep_gemm()
     lhs = p.a, deep_gemm.get_mn_major_tma_aligned_tensor(p.a_scale)
     rhs, out = (p.w.values[0].clone(), p.w.scale[0]), torch.empty(p.m, p.n, dtype=BF16)
     return Call(lambda: deep_gemm.fp8_gemm_nt(lhs, rhs, out, compiled_dims="nk"), lambda _: out)
 
 
-def deepgemm_contiguous(p: Problem) -> Call:
+def deepgemm_contiguous(p: GemmProblem) -> Call:
     deep_gemm, (a_scale, w_scale) = load_deep_gemm(), block_scales(p)
     sizes = (p.counts + 127) // 128 * 128
     a, a_scale, index = p.placed(sizes.cumsum(0) - sizes, int(sizes.sum()), a_scale)
@@ -137,7 +137,7 @@ def deepgemm_contiguous(p: Problem) -> Call:
     )
 
 
-def deepgemm_masked(p: Problem) -> Call:
+def deepgemm_masked(p: GemmProblem) -> Call:
     deep_gemm, (a_scale, w_scale) = load_deep_gemm(), block_scales(p)
     a, a_scale, index = p.masked(a_scale)
     lhs, rhs = (
@@ -151,7 +151,7 @@ def deepgemm_masked(p: Problem) -> Call:
     )
 
 
-def sglang_int4(p: Problem) -> Call:
+def sglang_int4(p: GemmProblem) -> Call:
     weights, sizes = sglang_w4a8(p.w), p.sglang_sizes()
     w, scale = weights["data"], weights["scale"]
     ks, ns = torch.full((p.e, 3), p.k), torch.full((p.e, 3), p.n)
@@ -164,7 +164,7 @@ def sglang_int4(p: Problem) -> Call:
     )
 
 
-def humming(p: Problem) -> Call:
+def humming(p: GemmProblem) -> Call:
     layer = humming_layer(p.w, p.case.experts)
     options = humming_options(layer, p.m, "grouped_contiguous" if p.case.experts else "dense")
     if p.case.experts:
@@ -174,7 +174,7 @@ def humming(p: Problem) -> Call:
     return Call(functools.partial(layer, p.a, **options))
 
 
-def machete(p: Problem) -> Call:
+def machete(p: GemmProblem) -> Call:
     return Call(functools.partial(machete_layer(p.w), p.a))
 
 

@@ -13,13 +13,13 @@ from paddle_qgemm.formats.tiling import TILE
 from ..cases import WEIGHT_ONLY, GemmCase
 from ..contender import PEER_ERROR_BOUND, checked_error, gemm_error_bound
 from ..results import is_ours
-from ..weights import BANDS, BF16, FP8, Weight, scaled
+from ..weights import BANDS, BF16, FP8, BandedWeight, scaled
 
 FEW_OUTPUTS = 4096
 FEW_OUTPUTS_ERROR = 2**-10  # the error of fewer scatters about the mean by less than this
 
 
-class Problem:
+class GemmProblem:
     """a [M, K] is FP8, or bfloat16 for a weight-only format. `offsets` deals its rows to experts.
 
     a_scale is [M, K / 128] in block_fp8, and otherwise [M, 1]. It is one number in w4a8, since
@@ -37,7 +37,7 @@ class Problem:
             self._route((1 / (torch.randperm(e) + 1)).multinomial(m, replacement=True))
         else:
             self._route(torch.randint(e, (m,)))
-        self.w = Weight(self.format, e, self.n, k)
+        self.w = BandedWeight(self.format, e, self.n, k)
         self.a = torch.randn(m, k).to(BF16 if self.format in WEIGHT_ONLY else FP8)
         self.a_scale = torch.rand(m, k // TILE if self.format == "block_fp8" else 1) + 0.5
         if self.format in ("w4a8", *WEIGHT_ONLY):
@@ -62,7 +62,7 @@ class Problem:
             result, self.reference, own if is_ours(contender) else PEER_ERROR_BOUND
         )
 
-    def sample(self, rows: int) -> "Problem":
+    def sample(self, rows: int) -> "GemmProblem":
         """So many of the rows, drawn at random, with the same weights."""
         chosen, part = torch.randperm(self.m)[:rows].sort().values, copy.copy(self)
         part._route(self.expert_of_row[chosen])

@@ -13,10 +13,10 @@ from ..contender import Builder, Call
 from ..launch import Launch, name_of, our_library, weight_members
 from ..results import FAST_SUM, OURS
 from ..weights import BF16
-from .problem import Problem
+from .problem import LinearProblem
 
 
-def calls(p: Problem, library: Library, **options: Any) -> list[Call]:
+def calls(p: LinearProblem, library: Library, **options: Any) -> list[Call]:
     """The copies share one output and one workspace, as they would by a caching allocator."""
     (rows, k), n = p.x.shape, p.w.shape[1]
     # NaN shows what is left unwritten, where recycled memory could hold a right result.
@@ -39,7 +39,7 @@ def calls(p: Problem, library: Library, **options: Any) -> list[Call]:
     return [call(p.w.copy_of_packed()) for _ in range(p.copies)]
 
 
-def contenders(p: Problem, other_builds: list[Library]) -> dict[str, Builder]:
+def contenders(p: LinearProblem, other_builds: list[Library]) -> dict[str, Builder]:
     found: dict[str, Builder] = {OURS: functools.partial(calls, p, our_library())}
     if p.w.format in WITH_FAST_SUM:
         found[FAST_SUM] = functools.partial(calls, p, our_library(), fast_sum=True)

@@ -20,23 +20,23 @@ from ..libraries import (
     sgl,
 )
 from ..timing import Run
-from ..weights import BF16, FP8, Weight
+from ..weights import BF16, FP8, BandedWeight
 
 Layer = Callable[[Tensor], Run]
-Peer = Callable[[Weight], Layer]
+Peer = Callable[[BandedWeight], Layer]
 
 
 def _layer_of(forward: Callable[[Tensor], Tensor]) -> Layer:
     return lambda x: functools.partial(forward, x)
 
 
-def bfloat16(w: Weight) -> Layer:
+def bfloat16(w: BandedWeight) -> Layer:
     """cuBLAS on the unquantized weight."""
     weight = w.real(0).to(BF16).T
     return _layer_of(lambda x: x @ weight)
 
 
-def sglang(w: Weight) -> Layer:
+def sglang(w: BandedWeight) -> Layer:
     weight, weight_scale = w.values[0].clone().T, w.scale[0]
 
     def forward(x: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ def sglang(w: Weight) -> Layer:
     return _layer_of(forward)
 
 
-def torch_fast(w: Weight) -> Layer:
+def torch_fast(w: BandedWeight) -> Layer:
     """PyTorch's GEMM with its fast sum, after SGLang's quantizer."""
     weight, weight_scale = w.values[0].clone().T, w.scale[0].T.contiguous()
 
@@ -57,7 +57,7 @@ def torch_fast(w: Weight) -> Layer:
     return _layer_of(forward)
 
 
-def deepgemm(w: Weight) -> Layer:
+def deepgemm(w: BandedWeight) -> Layer:
     """After SGLang's quantizer, which writes the scales as DeepGEMM reads them."""
     weight, (_, n, k) = (w.values[0].clone(), w.scale[0]), w.shape
 
@@ -71,21 +71,21 @@ def deepgemm(w: Weight) -> Layer:
     return _layer_of(forward)
 
 
-def _humming(w: Weight, fp8_inputs: bool) -> Layer:
+def _humming(w: BandedWeight, fp8_inputs: bool) -> Layer:
     layer = humming_layer(w, 0, fp8_inputs)
     return lambda x: functools.partial(layer, x, **humming_options(layer, len(x), "dense"))
 
 
-def humming(w: Weight) -> Layer:
+def humming(w: BandedWeight) -> Layer:
     return _humming(w, fp8_inputs=False)
 
 
-def humming_fp8(w: Weight) -> Layer:
+def humming_fp8(w: BandedWeight) -> Layer:
     """It quantizes its own input."""
     return _humming(w, fp8_inputs=True)
 
 
-def machete(w: Weight) -> Layer:
+def machete(w: BandedWeight) -> Layer:
     return _layer_of(machete_layer(w))
 
 

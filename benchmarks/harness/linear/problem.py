@@ -10,19 +10,19 @@ from paddle_qgemm.cli.measure import method
 from ..cases import WEIGHT_ONLY, LinearCase
 from ..contender import PEER_ERROR_BOUND, checked_error, gemm_error_bound
 from ..results import is_ours
-from ..weights import BF16, Weight
+from ..weights import BF16, BandedWeight
 
 FP8_INPUT_ERROR = 0.04  # rounding the input to FP8 costs about 0.027
 
 
 @functools.lru_cache(maxsize=1)
-def weight_of(format: str, n: int, k: int) -> Weight:
+def weight_of(format: str, n: int, k: int) -> BandedWeight:
     """Neighbouring cases share their weight."""
     torch.manual_seed(0)
-    return Weight(format, 1, n, k)
+    return BandedWeight(format, 1, n, k)
 
 
-class Problem:
+class LinearProblem:
     def __init__(self, case: LinearCase) -> None:
         format, n, k, rows = case
         self.w = weight_of(format, n, k)

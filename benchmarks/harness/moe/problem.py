@@ -11,7 +11,7 @@ from paddle_qgemm.cli.measure import method
 from ..cases import MODELS, WEIGHT_ONLY
 from ..contender import Call, checked_error
 from ..results import is_ours
-from ..weights import BF16, FP8, Weight
+from ..weights import BF16, FP8, BandedWeight
 
 CALLS = 8  # in a graph, each with a routing of its own, so that the weights are cold
 ROUTINGS = ("uniform", "skewed", "foreign")
@@ -31,8 +31,8 @@ class Experts:
     def __init__(self, format: str, model: str) -> None:
         torch.manual_seed(0)
         self.format, (self.e, self.top_k, self.h, self.i) = format, MODELS[model]
-        self.gate_up = Weight(format, self.e, 2 * self.i, self.h, coarse=True)
-        self.down = Weight(format, self.e, self.h, self.i, coarse=True)
+        self.gate_up = BandedWeight(format, self.e, 2 * self.i, self.h, coarse=True)
+        self.down = BandedWeight(format, self.e, self.h, self.i, coarse=True)
 
     def apply(self, e: int, x: Tensor) -> Tensor:
         gate, up = (x.float() @ self.gate_up.real(e).T).chunk(2, 1)

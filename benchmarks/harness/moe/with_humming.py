@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..libraries import humming_layer, humming_options
-from ..weights import Weight
+from ..weights import BandedWeight
 from .problem import Forward, Masked, Routed
 from .steps import align, combine, sort_slots
 
@@ -19,7 +19,7 @@ SWIGLU = {
 
 
 def projection(
-    b: Routed | Masked, w: Weight, gemm_type: str, **activation: str
+    b: Routed | Masked, w: BandedWeight, gemm_type: str, **activation: str
 ) -> tuple[Any, Any, int]:
     """The step that makes its input, its GEMM, and the rows of its tile.
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..libraries import by_token, sgl
 from ..timing import Rotation
-from ..weights import Weight
+from ..weights import BandedWeight
 from .problem import Forward, Routed
 from .steps import align, by_group, combine, empty, sort_slots, swiglu
 
@@ -35,7 +35,7 @@ def sglang_cutlass(b: Routed) -> Forward:
     experts, workspace = b.experts, empty(90000, dtype=torch.uint8)
     strides = {n: torch.full([experts.e], n) for n in (experts.h, experts.i, 2 * experts.i)}
 
-    def gemm(q: Tensor, scale: Tensor, w: Weight, sizes: Tensor, offsets: Tensor) -> Tensor:
+    def gemm(q: Tensor, scale: Tensor, w: BandedWeight, sizes: Tensor, offsets: Tensor) -> Tensor:
         n, k = w.values.shape[1:]
         out = empty(b.slots, n)
         operands = q, w.values.mT, scale, w.block_scale.mT, strides[k], strides[k], strides[n]
