@@ -19,7 +19,7 @@ from granite_model import Granite
 from tokenizers import Tokenizer
 
 import paddle_qgemm as pq
-from paddle_qgemm.convert.workers import usable_cores
+from paddle_qgemm.calibration.threads import usable_cores
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WINDOW = 512  # tokens that the model sees at once

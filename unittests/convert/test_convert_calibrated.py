@@ -177,7 +177,7 @@ def test_max_error_keeps_only_the_worse_layer_in_fp8(case, tmp_path):
     assert report[DOWN]["refused_error"] == mixture and "output_error" not in report[DOWN]
     convert(case.source, tmp_path / "fp8", "--format", "fp8")
     np.testing.assert_array_equal(*(read(tmp_path / f)[0][DOWN] for f in ("out", "fp8")))
-    assert "Kept in FP8 by --max-error: 2" in run("inspect", tmp_path / "out").stdout
+    assert "Kept in 8 bits by --max-error: 2" in run("inspect", tmp_path / "out").stdout
 
 
 @pytest.mark.parametrize(("inner", "format"), [(256, "block_fp8"), (192, "fp8")])

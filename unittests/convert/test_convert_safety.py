@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -23,8 +24,10 @@ from checkpoints import (
 )
 from four_bits import MODELS
 
+import paddle_qgemm as pq
 from paddle_qgemm.convert import plan, run
-from paddle_qgemm.storage.manifest import STAGED, UNFINISHED
+from paddle_qgemm.storage.destination import REPLACED
+from paddle_qgemm.storage.manifest import MANIFEST, STAGED, UNFINISHED, read_manifest
 
 pytestmark = pytest.mark.host
 
@@ -101,6 +104,54 @@ def test_force_replaces_the_weights_and_keeps_other_files(tmp_path, source):
     convert(source, dest, "--format", "w4a8", "--force")
     convert(source, tmp_path / "fresh", "--format", "w4a8")
     assert contents(dest) == contents(tmp_path / "fresh") | mine
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_force_leaves_no_side_file_of_the_old_model_and_loses_none_of_the_users(
+    tmp_path, rng, source, is_listed
+):
+    dest, other = tmp_path / "out", write_source(tmp_path / "other", *moe_model(rng, hidden=128))
+    for name in "chat_template.jinja", "tokenizer.json":
+        (source / name).write_text("the first model's")
+    convert(source, dest, *FP8)
+    if not is_listed:  # as release 0.2.0 wrote it
+        (dest / MANIFEST).write_bytes(replace(read_manifest(dest), side_files=None).encode())
+    for name in "tokenizer.json", "notes.md":
+        (dest / name).write_text("the user's")
+    before = contents(dest)
+    for folder in dest, tmp_path / "fresh":
+        convert(other, folder, *FP8, "--force")
+    kept = ["tokenizer.json", *([] if is_listed else ["chat_template.jinja", "config.json"])]
+    wanted = {Path(REPLACED, "1", name): before[Path(name)] for name in kept}
+    assert contents(dest) == contents(tmp_path / "fresh") | wanted | {
+        Path("notes.md"): b"the user's"
+    }
+
+
+def test_saving_over_a_conversion_keeps_its_side_files_and_knows_them(tmp_path, rng, source):
+    (source / "tokenizer.json").write_text("the first model's")
+    convert(source, dest := tmp_path / "out", *FP8)
+    pq.save(pq.load(dest), dest, force=True)
+    assert (dest / "tokenizer.json").exists()
+    convert(write_source(tmp_path / "other", *moe_model(rng)), dest, *FP8, "--force")
+    assert not any(dest.rglob("tokenizer.json"))
+
+
+def test_another_programs_checkpoint_is_no_destination(tmp_path, rng, source):
+    before = contents(other := write_source(tmp_path / "other", *moe_model(rng)))
+    assert "another program's checkpoint" in refusal("convert", source, other, *FP8, "--force")
+    assert contents(other) == before
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-1] + b"?"])
+def test_a_staged_file_that_was_damaged_is_written_again(tmp_path, source, stop_at, damage):
+    assert stop_at(3, source, tmp_path / "out", *FP8)
+    file = min((tmp_path / "out" / STAGED).iterdir())
+    file.write_bytes(damage(file.read_bytes()))
+    (source / "generation_config.json").write_text("{}")  # which changes no weight
+    for folder in "out", "clean":
+        convert(source, tmp_path / folder, *FP8)
+    assert contents(tmp_path / "out") == contents(tmp_path / "clean")
 
 
 @pytest.mark.parametrize("replacing", [False, True])
@@ -230,7 +281,8 @@ def test_a_source_that_is_replaced_during_a_run(tmp_path, source, other_model, m
     monkeypatch.setattr(plan, "BATCH_BYTES", 200_000)
     monkeypatch.setattr(run, "write_part", write_and_swap)
     assert f"{name} changed" in refusal("convert", source, tmp_path / "out", *FP8)
-    assert not (tmp_path / "out").exists()
+    assert "unfinished" in refusal("inspect", tmp_path / "out")
+    assert "another source" in refusal("convert", tmp_path / "other", tmp_path / "out", *FP8)
 
 
 def test_a_source_that_is_replaced_before_a_resume(tmp_path, source, other_model, stop_at):

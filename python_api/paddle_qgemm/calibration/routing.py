@@ -27,6 +27,11 @@ def draw(weights: np.ndarray, count: int) -> np.ndarray:
     return np.random.default_rng(0).permutation(rows)
 
 
+def is_routed(ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Mark the tokens that chose an expert. The others are padding, and may hold anything."""
+    return ((ids >= 0) & (weights != 0)).any(axis=1)
+
+
 def routed_rows(ids: np.ndarray, weights: np.ndarray, expert: int) -> Rows:
     """`ids` and `weights` are [tokens, top_k]. A token that chose the expert twice counts once."""
     own = np.where(ids == expert, weights, 0).sum(axis=1, dtype=np.float32)
@@ -42,7 +47,7 @@ def calibration_rows(ids: np.ndarray, weights: np.ndarray, expert: int, channels
     own = _thin(routed_rows(ids, weights, expert))
     counts = np.zeros(len(ids), np.float32)
     counts[own.tokens] = own.weights
-    others = np.flatnonzero(counts == 0)
+    others = np.flatnonzero((counts == 0) & is_routed(ids, weights))
     lacking = min(min(_ROWS_PER_CHANNEL * channels, MAX_ROWS) - len(own.tokens), len(others))
     if lacking > 0:
         usual = np.sqrt(np.square(own.weights).mean()) if len(own.tokens) else 1

@@ -52,7 +52,7 @@ def convert(
     ] = None,
     calibration: Annotated[
         Path | None,
-        typer.Option(metavar="FOLDER", help="Inputs from pq.record, for w4a8 and for pruning."),
+        typer.Option(metavar="FOLDER", help="A recording, to solve int4 weights and pruning on."),
     ] = None,
     steps: Annotated[
         int | None,
@@ -64,7 +64,7 @@ def convert(
     ] = None,
     max_error: Annotated[
         float | None,
-        typer.Option(help="Keep in FP8 a calibrated layer whose output error is larger, as 0.1."),
+        typer.Option(help="Keep in 8 bits a solved layer whose output error is larger, as 0.1."),
     ] = None,
     device: Annotated[
         str,

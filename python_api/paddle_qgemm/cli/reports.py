@@ -83,7 +83,7 @@ def _totals(report: Report) -> list[str]:
     refused = [w["refused_error"] for w in report["weights"] if w.get("refused_error")]
     spared = ""
     if refused:
-        spared = f" Kept in FP8 by --max-error: {len(refused)}, with up to {max(refused):.2%}."
+        spared = f" Kept in 8 bits by --max-error: {len(refused)}, with up to {max(refused):.2%}."
     return [
         f"Packed weights: {packed}. Other tensors: {len(report['copied'])}.{spared}",
         *_rounded_groups(report),

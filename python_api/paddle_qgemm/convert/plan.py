@@ -83,7 +83,7 @@ def make_plan(source: Source, options: Options) -> Plan:
             f"got {parallel[0]} x {parallel[1]}"
         )
     if options.prune == CALIBRATED and not options.calibration:
-        raise ValueError("--prune calibrated needs --calibration, a folder that pq.record wrote")
+        raise ValueError("--prune calibrated needs --calibration, the folder of a recording")
     arrangement = Arrangement(source, options.layout, options.qkv_order)
     parts, identities, groups = arrangement.parts, arrangement.identities, arrangement.groups
     chosen, left, notes = choose(source, groups, options.selection)
@@ -91,7 +91,7 @@ def make_plan(source: Source, options: Options) -> Plan:
     source, stacks = arrangement.stack(chosen)
     notes += claims.check(source, parts, groups, stacks)
     if not options.requantize:
-        unasked = {n: s for n, s in stacks.items() if not _calibrates_fp8(s, chosen[n], options)}
+        unasked = {n: s for n, s in stacks.items() if not _is_calibrated(s, chosen[n], options)}
         chosen = keep_formats(unasked, chosen, options.selection)
     targets = list(
         make_targets(groups, stacks, identities, chosen, options.prune, Ranks(*parallel))
@@ -110,16 +110,14 @@ def make_plan(source: Source, options: Options) -> Plan:
     notes += _rank_notes(targets, left, options)
     batches = list(_batches([*targets, *copies], manifest))
     in_order = [target for batch in batches for target in batch.targets]
-    calibrated = match(in_order, options.calibration.folder) if options.calibration else []
+    calibration = options.calibration
+    calibrated = match(in_order, calibration.folder, groups, source.tensors) if calibration else []
     return Plan(source, options, manifest, batches, reasons, source.notes + notes, calibrated)
 
 
-def _calibrates_fp8(stack: experts.Stack, format: str, options: Options) -> bool:
-    """To calibrate an FP8 source is to ask for its second rounding."""
-    source = stack.members[0].format
-    if not (options.calibration and source and formats.get(source).value_type == "e4m3"):
-        return False
-    return method_for(source, format, options.prune) is not None
+def _is_calibrated(stack: experts.Stack, format: str, options: Options) -> bool:
+    """To calibrate a quantized source is to ask for its second rounding."""
+    return bool(options.calibration and method_for(stack.members[0].format, format, options.prune))
 
 
 def _layouts(

@@ -1,12 +1,8 @@
 """Summaries of a plan and of a finished checkpoint, as the JSON that `--json` prints."""
 
-import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from .. import formats
 from ..storage.files import FileTensor
 from ..storage.manifest import VERSION, Manifest, read_manifest
 from ..storage.names import role_of
@@ -26,7 +22,7 @@ def describe_plan(plan: Plan) -> Report:
             "shape": target.stack.shape,
             "shards": [cut.shape for cut in target.cuts],
             "bytes_before": target.source_bytes,
-            "bytes_after": _packed_bytes(target),
+            "bytes_after": target.packed_bytes,
             "method": solvers.get(target.name, target.method),
             "action": "calibrate" if target.name in solvers else target.action,
             "reason": _explain(target),
@@ -82,12 +78,6 @@ def describe_checkpoint(folder: Path, verify: bool = True) -> Report:
             weight["bytes_after"] += sum(array.nbytes for array in part.arrays[name].values())
     report = _report(manifest, list(weights.values()), copies)
     return report | {"checksums": bool(manifest.checksums)}
-
-
-def _packed_bytes(target: Target) -> int:
-    layouts = (formats.get(target.format).layout(cut.shape) for cut in target.cuts)
-    specs = (spec for layout in layouts for spec in layout.values())
-    return sum(math.prod(spec.shape) * np.dtype(spec.dtypes[0]).itemsize for spec in specs)
 
 
 def _report(manifest: Manifest, weights: list[dict[str, Any]], copies: list[FileTensor]) -> Report:

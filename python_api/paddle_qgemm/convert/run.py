@@ -1,28 +1,25 @@
 """Carrying out a plan: workers pack slabs, and this process joins and writes them."""
 
-import hashlib
 import math
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
-import numpy as np
-
-from .. import __version__, formats
+from .. import formats
+from ..calibration.threads import usable_cores
 from ..formats.scales import concatenate
-from ..formats.tiling import row_chunks
-from ..sources.source import Source, open_source
+from ..sources import listing
+from ..sources.source import open_source
 from ..storage.destination import Destination, open_destination
-from ..storage.files import FileTensor
 from ..storage.parts import Entry, write_part
 from .calibrated.stage import calibrate
 from .model.cuts import Cut
 from .plan import Batch, Options, Plan, make_plan
-from .slabs import Arrays, Result, convert_slab, slabs_of
+from .resuming import check_apart, check_room, is_setting, prepare
+from .slabs import Arrays, Result, convert_slab, read_copy, slabs_of
 from .targets import Target
-from .workers import ordered_map, usable_cores
+from .workers import ordered_map
 
 # Peak memory is kept under 1 GB and six times the largest layer. Four of the six are for this
 # process: a layer at up to twice its size in the source, and that again while it is joined.
@@ -45,16 +42,12 @@ def execute(
     progress: Progress = lambda _: None,
 ) -> None:
     check_apart(plan.source, folder)
-    with open_destination(folder, _fingerprint(plan), force, "--force") as destination:
-        # Slabs read only some rows of a tensor, which its checksum cannot vouch for.
-        for batch in plan.batches:
-            if not all(map(destination.has, batch.files.values())):
-                for member in (m for target in batch.targets for m in target.stack.members):
-                    for tensor in member.originals:
-                        tensor.verify()
-        if plan.calibrated:
+    fingerprint, layers = prepare(plan)
+    with open_destination(folder, fingerprint, force, "--force") as destination:
+        if layers:
+            check_room(plan, destination)
             # One worker's matrix products use every core, and each worker holds a whole expert.
-            plan = calibrate(plan, destination, jobs or 1, progress)
+            plan = calibrate(plan, layers, destination, jobs or 1, progress)
         batches = []
         for batch in plan.batches:
             if all(map(destination.has, batch.files.values())):
@@ -62,6 +55,8 @@ def execute(
             else:
                 batches.append(batch)
         targets = [target for batch in batches for target in batch.targets]
+        for target in () if layers else targets:  # `prepare` has verified a calibrated run's
+            target.verify()
         slabs = (slab for target in targets for slab in slabs_of(target))
         with closing(ordered_map(convert_slab, slabs, jobs or _workers(targets))) as results:
             for batch in batches:
@@ -69,29 +64,9 @@ def execute(
         for path, stamp in plan.source.companions.items():
             with destination.create(path.name) as scratch:
                 shutil.copyfile(path, scratch)
-                stamp.check(path)
-        destination.commit(plan.manifest)
-
-
-def check_apart(source: Source, folder: Path) -> None:
-    """Refuse a destination where a write or a replacement could touch the source."""
-    folder = Path(os.path.realpath(folder))  # `resolve` raises RuntimeError on a loop of links
-    read = [*source.files, *source.companions]
-    homes = {home for path in read for home in (path.parent.resolve(), path.resolve().parent)}
-    if folder in homes or folder.is_relative_to(source.path.resolve()):
-        raise ValueError(f"{folder} is part of the source, which is never written to")
-
-
-def _fingerprint(plan: Plan) -> str:
-    """Finished files are reused only for the same source files, options and program."""
-    stamps = sorted((path.resolve(), stamp) for path, stamp in plan.source.stamps().items())
-    targets = [(t.name, t.format, t.prune, t.cuts, t.formula) for t in plan.targets]
-    facts = __version__, stamps, targets, plan.options.layout, plan.options.qkv_order, plan.manifest
-    text = repr(facts)
-    if calibration := plan.options.calibration:
-        samples = {(c.path.name, c.stamp) for n in plan.calibrated for c in n.samples.chunks["x"]}
-        text += repr((sorted(samples), calibration.steps, calibration.max_error))
-    return hashlib.sha256(text.encode()).hexdigest()
+                if is_setting(path):
+                    stamp.check(path)
+        destination.commit(plan.manifest, [path.name for path in listing.companions(folder)])
 
 
 def _workers(targets: list[Target]) -> int:
@@ -115,7 +90,7 @@ def _write_batch(
     for readers, name in batch.files.items():
         if destination.has(name):  # an earlier run stopped within this batch
             continue
-        copies = {t.name: _read_copy(t) for t in batch.copies} if len(readers) == ranks else {}
+        copies = {t.name: read_copy(t) for t in batch.copies} if len(readers) == ranks else {}
         with destination.create(name) as scratch:
             write_part(scratch, packed[readers], copies)
     progress(sum(tensor.nbytes for tensor in batch.copies))
@@ -173,14 +148,3 @@ def _gather(
         for cut, own in zip(target.cuts, pieces, strict=True)
     ]
     return joined, math.sqrt(error / norm) if norm else 0.0, rounded
-
-
-def _read_copy(tensor: FileTensor) -> np.ndarray:
-    array = tensor.read()
-    # Buffers, such as attention masks, may hold infinities on purpose.
-    if tensor.name.endswith((".weight", ".bias")) and array.size:
-        matrix = np.atleast_2d(array)
-        with np.errstate(invalid="ignore"):
-            if not all(np.isfinite(matrix[rows]).all() for rows in row_chunks(matrix.shape)):
-                raise ValueError(f"{tensor.name} holds NaN or Inf")
-    return array

@@ -12,8 +12,9 @@ import numpy as np
 
 from .. import formats
 from ..formats import QuantizedWeight, two_four
-from ..formats.tiling import TILE, tiles
+from ..formats.tiling import TILE, row_chunks, tiles
 from ..sources.weight import Weight, as_floats
+from ..storage.files import FileTensor
 from .targets import Target
 
 SLAB_WEIGHTS = 1 << 20
@@ -168,3 +169,14 @@ def _refuse(faults: np.ndarray, run: Run, complaint: str) -> None:
 
 def _squared_norm(x: np.ndarray) -> float:
     return float(np.einsum("nk,nk->", x, x, dtype=np.float64))
+
+
+def read_copy(tensor: FileTensor) -> np.ndarray:
+    array = tensor.read()
+    # Buffers, such as attention masks, may hold infinities on purpose.
+    if tensor.name.endswith((".weight", ".bias")) and array.size:
+        matrix = np.atleast_2d(array)
+        with np.errstate(invalid="ignore"):
+            if not all(np.isfinite(matrix[rows]).all() for rows in row_chunks(matrix.shape)):
+                raise ValueError(f"{tensor.name} holds NaN or Inf")
+    return array

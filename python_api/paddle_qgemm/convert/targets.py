@@ -1,9 +1,12 @@
 """The weights to pack, each with its format and its cuts."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from .. import formats
 from ..sources.experts import Stack
@@ -36,7 +39,7 @@ class Target:
     cuts: list[Cut]
     why_whole: str | None  # if tensor parallelism was asked for, and its block could not be cut
     solved: Solved | None = None
-    refused_error: float | None = None  # the output error for which it stays in FP8
+    refused_error: float | None = None  # the output error for which it stays in eight bits
 
     @property
     def name(self) -> str:
@@ -45,6 +48,12 @@ class Target:
     @property
     def nbytes(self) -> int:
         return sum(member.nbytes for member in self.stack.members)
+
+    @property
+    def packed_bytes(self) -> int:
+        layouts = (formats.get(self.format).layout(cut.shape) for cut in self.cuts)
+        specs = (spec for layout in layouts for spec in layout.values())
+        return sum(math.prod(spec.shape) * np.dtype(spec.dtypes[0]).itemsize for spec in specs)
 
     @property
     def packing_bytes(self) -> int:
@@ -89,6 +98,12 @@ class Target:
     @property
     def source_bytes(self) -> int:
         return sum((m.entry and m.entry.source_bytes) or m.nbytes for m in self.stack.members)
+
+    def verify(self) -> None:
+        """Slabs read only some rows of a tensor, which its checksum cannot vouch for."""
+        for member in self.stack.members:
+            for tensor in member.originals:
+                tensor.verify()
 
 
 def make_targets(

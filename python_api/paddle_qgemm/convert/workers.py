@@ -20,10 +20,6 @@ Result = TypeVar("Result")
 _number = 0
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def own_number() -> int:
     """Which of its map's workers this process is, from 0."""
     return _number

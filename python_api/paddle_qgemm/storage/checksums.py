@@ -1,6 +1,7 @@
 """The checksums that show a folder to be whole. They find accidents, not forgeries."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
@@ -13,3 +14,8 @@ def checksum(chunks: Iterable[bytes | np.ndarray]) -> str:
     for chunk in chunks:
         digest.update(chunk if isinstance(chunk, bytes) else chunk.ravel().view(np.uint8).data)
     return digest.hexdigest()
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return checksum(iter(lambda: file.read(1 << 20), b""))

@@ -1,66 +1,119 @@
 """Writing a checkpoint's folder so that a kill or a full disk loses nothing.
 
 Files gather in a subfolder, each under its final name only once it is whole. When all are there,
-the old weights move aside, where readers still find them, and the new ones move up. The manifest
-moves last, and that one rename switches the folder from the old weights to the new.
+the old files move aside, where readers still find the weights, and the new ones move up. The
+manifest moves last, and that one rename switches the folder from the old weights to the new.
 """
 
 import fcntl
+import itertools
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from .checksums import checksum
-from .files import read_header
-from .manifest import ASIDE, MANIFEST, STAGED, UNFINISHED, Manifest, is_switching
+from .checksums import checksum, file_checksum
+from .files import Stamp, read_header
+from .manifest import ASIDE, MANIFEST, STAGED, UNFINISHED, Manifest, is_switching, read_manifest
 from .parts import is_part_name
+
+REPLACED = "qgemm-replaced"  # for side files that must go, and may be the user's own work
 
 
 class Destination:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, can_resume: bool) -> None:
+        self.folder, self._can_resume = folder, can_resume
         self.staged, self.aside = folder / STAGED, folder / ASIDE
         self.solved = folder / UNFINISHED / "solved"  # calibrated weights, until they are cut
+        self.checksums = folder / UNFINISHED / "checksums"  # a small file for each of those two's
+        self._whole: dict[Path, Stamp] = {}
 
-    def has(self, name: str) -> bool:
-        return (self.staged / name).exists()
+    def has(self, name: str, home: Path | None = None) -> bool:
+        """Whether the file is staged or in `home`, and is as it was written."""
+        path = (home or self.staged) / name
+        try:
+            stamp = Stamp.of(path)
+            if self._whole.get(path) != stamp:
+                if (self.checksums / name).read_bytes() != file_checksum(path).encode():
+                    return False
+                self._whole[path] = stamp
+        except FileNotFoundError:
+            return False
+        return True
 
     @contextmanager
     def create(self, name: str, home: Path | None = None) -> Iterator[Path]:
         """Yield a path to write to; once it is on the disk, it is staged or put in `home`."""
-        scratch = self.folder / UNFINISHED / "scratch"
+        scratch, path = self.folder / UNFINISHED / "scratch", (home or self.staged) / name
         try:
             with _writing(self.folder / name):
                 yield scratch
                 _sync(scratch)
-                scratch.replace((home or self.staged) / name)
+                if self._can_resume:
+                    (self.checksums / name).write_text(file_checksum(scratch))
+                scratch.replace(path)
+                self._whole[path] = Stamp.of(path)
         finally:
             scratch.unlink(missing_ok=True)
 
-    def commit(self, manifest: Manifest) -> None:
+    def commit(self, manifest: Manifest, usual: Collection[str] | None = None) -> None:
+        """Put the staged files in the place of the folder's weights.
+
+        Args:
+            usual: given if the old side files, such as the tokenizer's, are to go too. It names
+                those that are taken for them if the old manifest lists none, as in release 0.2.0.
+        """
+        if self._can_resume and not all(map(self.has, manifest.files)):
+            raise OSError(f"a file in {self.staged} has changed; repeat this command to mend it")
         sums = {name: checksum([read_header(self.staged / name)[0]]) for name in manifest.files}
+        new = {p.name: file_checksum(p) for p in self.staged.iterdir() if p.name not in sums}
+        old = self._side_files()
+        if usual is None:
+            leaving, listed = {*new}, None if old is None else old | new
+        else:
+            leaving, listed = {*new, *(usual if old is None else old)}, new
+        going = [p for p in self.folder.iterdir() if p.name in leaving and not p.is_dir()]
+        self._preserve([p for p in going if p.exists() and not _is_copy(p, new, old or {})])
         with self.create(MANIFEST) as path:
-            path.write_bytes(replace(manifest, checksums=sums).encode())
+            path.write_bytes(replace(manifest, checksums=sums, side_files=listed).encode())
         self.aside.mkdir()
-        for old in _parts_in(self.folder):
-            old.replace(self.aside / old.name)
+        for path in *_parts_in(self.folder), *going:
+            path.replace(self.aside / path.name)
         _sync(self.aside)
-        for path in sorted(self.staged.iterdir(), key=lambda path: path.name not in sums):
-            if path.name != MANIFEST:
-                path.replace(self.folder / path.name)
+        for name in *sums, *sorted(new):
+            (self.staged / name).replace(self.folder / name)
         _sync(self.folder)
         (self.staged / MANIFEST).replace(self.folder / MANIFEST)
         _sync(self.folder)
         shutil.rmtree(self.folder / UNFINISHED)
 
+    def _side_files(self) -> dict[str, str] | None:
+        if not (self.folder / MANIFEST).exists():
+            return {}
+        with suppress(ValueError):  # a damaged folder may be replaced too
+            return read_manifest(self.folder).side_files
+        return None
+
+    def _preserve(self, paths: list[Path]) -> None:
+        homes = (self.folder / REPLACED / str(number) for number in itertools.count(1))
+        home = next(home for home in homes if not home.exists())
+        for path in paths:
+            with _writing(home / path.name):
+                home.mkdir(parents=True, exist_ok=True)
+                _sync(Path(shutil.copy2(path, home)))
+
     def recover(self) -> None:
-        """Put back the weights that a commit had moved aside when it was stopped."""
-        for old in _parts_in(self.aside) if is_switching(self.folder) else ():
+        """Undo a commit that was stopped. Side files are copied anew by every run."""
+        for old in list(self.aside.glob("*")) if is_switching(self.folder) else ():
             old.replace(self.folder / old.name)
         shutil.rmtree(self.aside, ignore_errors=True)
+        for path in {*self.staged.glob("*")} - {*_parts_in(self.staged)}:
+            path.unlink()
+
+    def has_work(self) -> bool:
+        return bool(_parts_in(self.staged) or any(self.solved.glob("*")))
 
 
 def check_free(folder: Path, force: bool, option: str) -> None:
@@ -80,10 +133,13 @@ def check_free(folder: Path, force: bool, option: str) -> None:
 def open_destination(
     folder: Path, fingerprint: str | None, force: bool, option: str
 ) -> Iterator[Destination]:
-    """Lock the folder, and keep the files of an earlier run that had the same fingerprint."""
+    """Lock the folder, and keep the staged files of an earlier run that had the same fingerprint.
+
+    Solved files are named after all that they depend on, so they stay until a commit.
+    """
     check_free(folder, force, option)
     created = not folder.exists()
-    destination = Destination(folder)
+    destination = Destination(folder, fingerprint is not None)
     (folder / UNFINISHED).mkdir(parents=True, exist_ok=True)
     with (folder / UNFINISHED / "fingerprint").open("a+b", buffering=0) as lock:
         try:
@@ -92,29 +148,35 @@ def open_destination(
             raise FileExistsError(f"another process is writing {folder}") from None
         destination.recover()
         lock.seek(0)
-        earlier = lock.read().decode()
+        earlier = lock.read().decode(errors="replace")
         if earlier != fingerprint:
-            has_work = _parts_in(destination.staged) or any(destination.solved.glob("*"))
-            if earlier and has_work and not force:
+            if not force and (
+                destination.has_work() if earlier else any(destination.solved.glob("*"))
+            ):
                 raise FileExistsError(
                     f"{folder} holds an unfinished conversion of another source or with other "
-                    f"options; repeat that command, or pass {option} to start again"
+                    f"options; repeat that command, or pass {option} to drop what no longer applies"
                 )
             shutil.rmtree(destination.staged, ignore_errors=True)
-            shutil.rmtree(destination.solved, ignore_errors=True)
             lock.truncate(0)
             with _writing(folder):
                 lock.write((fingerprint or "").encode())
-        destination.staged.mkdir(exist_ok=True)
-        destination.solved.mkdir(exist_ok=True)
+        for home in destination.staged, destination.solved, destination.checksums:
+            home.mkdir(exist_ok=True)
         try:
             yield destination
         except (ValueError, TypeError):
-            # Bad input: a rerun would stop at the same place, so there is nothing to resume.
-            shutil.rmtree(folder / UNFINISHED)
-            if created:
-                folder.rmdir()
+            if fingerprint is None:
+                shutil.rmtree(destination.staged)
+            if not destination.has_work():  # bad input, and nothing to resume
+                shutil.rmtree(folder / UNFINISHED)
+                if created:
+                    folder.rmdir()
             raise
+
+
+def _is_copy(path: Path, *listings: dict[str, str]) -> bool:
+    return file_checksum(path) in (listing.get(path.name) for listing in listings)
 
 
 def _parts_in(folder: Path) -> list[Path]:

@@ -36,6 +36,7 @@ class Manifest:
     files: dict[str, list[int]] = field(default_factory=dict)  # the ranks that read each
     checksums: dict[str, str] = field(default_factory=dict)  # of each file's header; 0.1.0 had none
     layouts: dict[str, str] = field(default_factory=dict)  # of the weights that differ, or UNKNOWN
+    side_files: dict[str, str] | None = None  # the checksum of each other file, as it was written
 
     @property
     def ranks(self) -> int:
@@ -70,7 +71,8 @@ def read_manifest(folder: Path) -> Manifest:
         files = {name: [int(rank) for rank in ranks] for name, ranks in fields["files"].items()}
         parallel = int(fields["tensor_parallel"]), int(fields["expert_parallel"])
         checksums, layouts = (dict(fields.get(key, {})) for key in ("checksums", "layouts"))
-        manifest = Manifest(fields["layout"], *parallel, files, checksums, layouts)
+        side_files = None if fields.get("side_files") is None else dict(fields["side_files"])
+        manifest = Manifest(fields["layout"], *parallel, files, checksums, layouts, side_files)
     for name in files:
         if Path(name).name != name:
             raise ValueError(f"{path} points outside its folder, to {name}")

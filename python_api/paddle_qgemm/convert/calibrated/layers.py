@@ -1,26 +1,26 @@
 """Which layers are calibrated, on which samples, and whether those samples are theirs."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import numpy as np
 
 from ... import formats
 from ...calibration import methods
-from ...calibration.expert import ACTIVATIONS
 from ...calibration.mixtures import for_experts
 from ...calibration.tuning import STEPS
+from ...sources.experts import Group
+from ...sources.weight import Tensors, Weight
+from ...storage.files import FileTensor
+from ...storage.formula import ACTIVATIONS, Formula, bias_names
 from ...storage.names import child_of, layer_of, parent_of, role_of
 from ...storage.samples import Samples, read_samples
 from ..targets import CALIBRATED, Target
 from .devices import Gpu
 
-_HELD_OUT = 16  # the last of this many parts of the rows only measures the error
 _ROOT = re.compile(r"^(\w+\.)*?(?=layers\.\d)")
-_LEAST_LIKENESS = 0.5  # as a cosine; 2:4 pruning leaves about 0.9, and another model about 0
 # The projections that read the same input, and so can lend one another their samples.
 _STAND_INS = {
     **dict.fromkeys(("q", "k", "v"), ("qkv",)),
@@ -47,14 +47,14 @@ class Layer:
     targets: dict[str, Target]  # "linear", or "gate_up" and "down"
     methods: dict[str, str]  # for those of them that are calibrated
     samples: Samples
+    probed: Weight  # the one whose first rows the samples hold
+    activation: str = "swiglu"
+    limit: float | None = None
+    biases: tuple[FileTensor | None, ...] = ()  # of gate_up: one, or one for each of its sources
 
     @property
     def first(self) -> Target:
         return next(iter(self.targets.values()))
-
-
-def rows_to_fit(samples: Samples) -> int:
-    return len(samples) - len(samples) // _HELD_OUT
 
 
 def method_for(source: str | None, format: str, prune: str | None) -> str | None:
@@ -67,10 +67,15 @@ def method_for(source: str | None, format: str, prune: str | None) -> str | None
     return "gptq" if methods.choose(format, None, True) == "gptq" else None
 
 
-def match(targets: list[Target], folder: Path) -> list[Layer]:
-    """Find each layer's samples, and check all that their headers show."""
-    recorded = read_samples(folder)
-    recorded = _under_source_names(recorded, targets)
+def match(
+    targets: list[Target], folder: Path, groups: Mapping[str, Group], tensors: Tensors
+) -> list[Layer]:
+    """Find each layer's samples, and check all that their headers show.
+
+    `groups` are all the source's linear weights, and `tensors` the rest of it.
+    """
+    recorded = _under_source_names(read_samples(folder), targets)
+    weights = {(parent_of(name), role_of(name)): group[0][0] for name, group in groups.items()}
     by_role = {(parent_of(name), role_of(name)): each for name, each in recorded.items()}
     layers = []
     for name, own in _layers(targets):
@@ -89,13 +94,14 @@ def match(targets: list[Target], folder: Path) -> list[Layer]:
         if (samples := next((each for each in found if each is not None), None)) is None:
             kind = "it" if "linear" in own else "it as a QuantMoE"
             raise ValueError(
-                f"{folder} has no samples of {name}; record {kind}, or give it an FP8 format "
-                "with --layer-format"
+                f"{folder} has no samples of {name}; record {kind}, or give it a format of "
+                "eight bits with --layer-format"
             )
         own = dict(sorted(own.items(), reverse=True))  # gate_up, which reads the samples, first
         solvers = {k: m if "linear" in own else for_experts(m) for k, m in chosen.items() if m}
-        layers.append(Layer(name, own, solvers, samples))
-        _check_sizes(layers[-1])
+        layer = Layer(name, own, solvers, samples, _probed(name, own, samples, weights))
+        _check_sizes(layer)
+        layers.append(layer if "linear" in own else _with_formula(layer, tensors))
     if not layers:
         raise ValueError(
             "--calibration would go unused: it is for weights that become int4, and for "
@@ -126,43 +132,53 @@ def _layers(targets: list[Target]) -> Iterator[tuple[str, Mapping[str, Target]]]
     yield from mixtures.items()
 
 
+def _probed(
+    name: str,
+    targets: Mapping[str, Target],
+    samples: Samples,
+    weights: Mapping[tuple[str, str | None], Weight],
+) -> Weight:
+    """A fused layer's samples hold rows of its first projection, which may not be packed."""
+    first = {"k": "q", "v": "q", "up": "gate"}.get(str(role_of(name)))
+    if first is None or role_of(samples.name) == role_of(name):
+        return next(iter(targets.values())).stack.experts[0][0]
+    if (weight := weights.get((parent_of(name), first))) is None:
+        raise foreign(name, f"they are those of {samples.name}, whose first part is not here")
+    return weight
+
+
 def _check_sizes(layer: Layer) -> None:
     origin, shape = layer.samples.origin, layer.first.stack.shape
     # N may differ: a model can fuse or pad what the source has apart.
     if (origin.shape[:-2], origin.shape[-1]) != (shape[:-2], shape[-1]):
-        raise _foreign(layer, f"their layer was {list(origin.shape)}, and this is {list(shape)}")
+        raise foreign(
+            layer.name, f"their layer was {list(origin.shape)}, and this is {list(shape)}"
+        )
     if len(shape) == 3:
         down = layer.targets["down"].stack.shape
-        if shape != (down[0], 2 * down[2], down[1]) or origin.activation not in ACTIVATIONS:
+        if shape != (down[0], 2 * down[2], down[1]):
             raise ValueError(f"{layer.name} is no mixture that QuantMoE can run")
-    channels = max(layer.targets[key].stack.shape[-1] for key in layer.methods)
-    if rows_to_fit(layer.samples) < max(channels, _HELD_OUT):
-        raise ValueError(
-            f"{layer.name} has {len(layer.samples)} rows of samples, which is too few for "
-            f"{channels} input channels; record many times more rows than channels"
-        )
 
 
-def verify(layer: Layer) -> None:
-    """Read all the samples, so that a fault in the last layer does not wait for hours of work."""
-    samples = layer.samples
-    for key in samples.chunks.keys() - {"ids"}:
-        if not all(_is_finite(chunk.read()) for chunk in samples.chunks[key]):
-            raise ValueError(f"the samples of {layer.name} hold NaN or Inf; record them again")
-    if role_of(layer.name) in ("k", "v", "up") and role_of(samples.name) != role_of(layer.name):
-        return  # the probe shows the first of the fused projections
-    own, probe = layer.first.stack.experts[0][0].floats(range(1)), samples.origin.probe
-    own, probe = (rows[: min(len(own), len(probe))].astype(np.float64) for rows in (own, probe))
-    if np.vdot(own, probe) < _LEAST_LIKENESS * np.linalg.norm(own) * np.linalg.norm(probe):
-        raise _foreign(layer, "their layer had other weights")
+def _with_formula(layer: Layer, tensors: Tensors) -> Layer:
+    """The recording supplies what the source does not state, and may contradict nothing."""
+    gate_up, origin = layer.first, layer.samples.origin
+    stated = gate_up.formula or Formula()
+    stated.check(layer.name)
+    activation, limit = stated.activation or origin.activation or "swiglu", stated.limit
+    if origin.activation:
+        if stated.activation is None:
+            limit = limit or origin.limit
+        is_same = math.isclose(origin.limit or 0, limit or 0, rel_tol=1e-6)
+        if origin.activation != activation or activation not in ACTIVATIONS or not is_same:
+            raise ValueError(
+                f"{layer.name} was recorded with activation={origin.activation!r} and "
+                f"limit={origin.limit}, but the source has {stated.activation!r} and "
+                f"{stated.limit}; record it again with those, or correct the source's config.json"
+            )
+    biases = tuple(map(tensors.get, bias_names(gate_up.name, gate_up.sources, tensors)))
+    return replace(layer, activation=activation, limit=limit, biases=biases)
 
 
-def _is_finite(array: np.ndarray) -> bool:
-    if array.dtype.name != "bfloat16":
-        return bool(np.isfinite(array).all())
-    # NumPy has no quick loop for this type. Only NaN and Inf have every bit of the exponent set.
-    return bool((array.view(np.uint16) & 0x7F80).max(initial=0) < 0x7F80)
-
-
-def _foreign(layer: Layer, evidence: str) -> ValueError:
-    return ValueError(f"the samples of {layer.name} are from another model: {evidence}")
+def foreign(layer: str, evidence: str) -> ValueError:
+    return ValueError(f"the samples of {layer} are from another model: {evidence}")

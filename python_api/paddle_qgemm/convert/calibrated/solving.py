@@ -4,7 +4,7 @@ Arrays go to the device here, and come back as small values and scales.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -16,20 +16,16 @@ from ...calibration.expert import Expert
 from ...calibration.methods import Inputs, Outcome, calibrate_group
 from ...calibration.mixtures import Take, compress
 from ...calibration.routing import MAX_ROWS, Rows, calibration_rows, routed_rows
-from ...formats.tiling import tiles
-from ...sources.experts import Stack
+from ...calibration.threads import share_of_cores, usable_cores
 from ...sources.weight import Weight
-from ...storage.files import FileTensor
-from ...storage.names import layer_of
 from ...storage.samples import Samples
-from ..workers import usable_cores
+from .checks import Checked, finite_bands
 from .devices import Gpu, own_device
-from .layers import Calibration, Layer, rows_to_fit
+from .layers import Calibration, Layer
 
 _GROUP_SHARE = 1 / 3  # of a GPU's memory; one expert's temporaries and CuPy's pool come on top
 _MAX_GROUP = 64  # more gain nothing, and an interrupt loses the group
 _LINEAR_ROWS = 4096  # in a product
-_READ_BANDS = 2  # of a weight at a time, so that its temporaries stay small
 
 Squares = tuple[float, float]  # the squared norms of an error, and of what it is the error of
 
@@ -37,7 +33,8 @@ Squares = tuple[float, float]  # the squared norms of an error, and of what it i
 class Member(NamedTuple):
     expert: int
     matrices: dict[str, tuple[Weight, ...]]
-    biases: list[FileTensor]  # of gate and up
+    bias: np.ndarray | None  # of gate and up
+    file: str
 
 
 @dataclass(frozen=True)
@@ -47,8 +44,10 @@ class Task:
     methods: dict[str, str]
     formats: dict[str, str]
     samples: Samples
-    steps: int
-    gpus: tuple[Gpu, ...]
+    fitted: int  # the rows from this one on are held out
+    formula: tuple[str, float | None]  # the activation and the limit
+    options: Calibration
+    workers: int
 
 
 class Facts(NamedTuple):
@@ -66,27 +65,22 @@ Measured = tuple[dict[str, Outcome], Facts]
 
 
 def tasks_of(
-    layer: Layer, experts: Sequence[int], tensors: Mapping[str, FileTensor], options: Calibration
+    checked: Checked, experts: Sequence[int], options: Calibration, workers: int
 ) -> Iterator[Task]:
-    """Share these experts evenly among the fewest groups. `tensors` are the source's plain ones."""
+    """Share these experts evenly among the fewest groups."""
+    layer, fitted, bias, files = checked
     own_formats = {key: target.format for key, target in layer.targets.items()}
+    shared = layer.methods, own_formats, layer.samples, fitted, (layer.activation, layer.limit)
     members = []
     for expert in experts:
         matrices = {key: target.stack.experts[expert] for key, target in layer.targets.items()}
-        biases = [] if "linear" in matrices else _biases(layer.first.stack, expert, tensors)
-        members.append(Member(expert, matrices, biases))
+        members.append(
+            Member(expert, matrices, None if bias is None else bias[expert], files[expert])
+        )
     count = math.ceil(len(members) / _group_size(layer, options.gpus))
     for index in range(count):
         group = members[len(members) * index // count : len(members) * (index + 1) // count]
-        yield Task(
-            layer.name,
-            group,
-            layer.methods,
-            own_formats,
-            layer.samples,
-            options.steps,
-            options.gpus,
-        )
+        yield Task(layer.name, group, *shared, options, workers)
 
 
 def _group_size(layer: Layer, gpus: Sequence[Gpu]) -> int:
@@ -99,22 +93,10 @@ def _group_size(layer: Layer, gpus: Sequence[Gpu]) -> int:
     return max(1, min(int(room / each), _MAX_GROUP))
 
 
-def _biases(stack: Stack, expert: int, tensors: Mapping[str, FileTensor]) -> list[FileTensor]:
-    members, is_listed = stack.members, len(stack.members[0].shape) == 2
-    if is_listed:
-        count = len(members) // len(stack.experts)
-        members = members[expert * count : (expert + 1) * count]
-    names = (
-        f"{layer_of(member.name)}{suffix}" for member in members for suffix in (".bias", "_bias")
-    )
-    biases = [tensors[name] for name in names if name in tensors]
-    return biases if is_listed else [bias.expert(expert) for bias in biases]
-
-
 def solve(task: Task) -> list[Solution]:
     # A GPU solves an expert sooner than one core reads and packs it.
-    threads = max(1, usable_cores() // (len(task.gpus) or 1))
-    with own_device(task.gpus) as xp, ThreadPoolExecutor(threads) as pool:
+    pool = ThreadPoolExecutor(max(1, usable_cores() // task.workers))
+    with own_device(task.options.gpus) as xp, pool, share_of_cores(task.workers):
         weights = _load_weights(task, xp, pool)
         try:
             measured = (_linear if "linear" in task.methods else _experts)(task, weights, xp)
@@ -133,14 +115,9 @@ def _load_weights(task: Task, xp: Any, pool: ThreadPoolExecutor) -> list[dict[st
 def _read(matrices: tuple[Weight, ...]) -> np.ndarray:
     height = sum(matrix.shape[0] for matrix in matrices)
     weight, start = np.empty((height, matrices[0].shape[1]), np.float32), 0
-    for matrix in matrices:
-        bands = range(tiles(matrix.shape[0]))
-        for first in bands[::_READ_BANDS]:
-            rows = matrix.floats(bands[first : first + _READ_BANDS])
-            if not np.isfinite(rows).all():
-                raise ValueError(f"{matrix.name} holds NaN or Inf")
-            weight[start : start + len(rows)] = rows
-            start += len(rows)
+    for rows in (rows for matrix in matrices for rows in finite_bands(matrix)):
+        weight[start : start + len(rows)] = rows
+        start += len(rows)
     return weight
 
 
@@ -160,7 +137,7 @@ def _load_rows(samples: Samples, tokens: np.ndarray, xp: Any) -> Take:
 
 
 def _linear(task: Task, weights: list[dict[str, Array]], xp: Any) -> list[Measured]:
-    weight, samples, fitted = weights[0]["linear"], task.samples, rows_to_fit(task.samples)
+    weight, samples, fitted = weights[0]["linear"], task.samples, task.fitted
 
     def stream(start: int, stop: int) -> Iterator[Array]:
         for first in range(start, stop, _LINEAR_ROWS):
@@ -180,12 +157,12 @@ def _linear(task: Task, weights: list[dict[str, Array]], xp: Any) -> list[Measur
 
 
 def _experts(task: Task, weights: list[dict[str, Array]], xp: Any) -> list[Measured]:
-    samples, fitted = task.samples, rows_to_fit(task.samples)
+    samples, fitted = task.samples, task.fitted
     ids, routing = samples.read("ids"), samples.read("weights")
     group, held_out = [], []
     for member, own in zip(task.members, weights, strict=True):
-        bias, origin = _bias(member, len(own["gate_up"]), xp), samples.origin
-        expert = Expert(own["gate_up"], own["down"], bias, str(origin.activation), origin.limit)
+        bias = None if member.bias is None else xp.asarray(member.bias)
+        expert = Expert(own["gate_up"], own["down"], bias, *task.formula)
         channels = max(expert.down.shape)
         rows = calibration_rows(ids[:fitted], routing[:fitted], member.expert, channels)
         group.append((expert, rows))
@@ -193,20 +170,11 @@ def _experts(task: Task, weights: list[dict[str, Array]], xp: Any) -> list[Measu
         held_out.append(Rows(last.tokens[:MAX_ROWS] + fitted, last.weights[:MAX_ROWS]))
     needed = [rows.tokens for rows in (*(rows for _, rows in group), *held_out)]
     take = _load_rows(samples, np.unique(np.concatenate(needed)), xp)
-    solved = compress(group, task.formats, task.methods, take, task.steps)
+    solved = compress(group, task.formats, task.methods, take, task.options.steps)
     return [
         (outcomes, _measure(expert, outcomes, rows, take, xp))
         for (expert, _), outcomes, rows in zip(group, solved, held_out, strict=True)
     ]
-
-
-def _bias(member: Member, channels: int, xp: Any) -> Array | None:
-    if not member.biases:
-        return None
-    bias = np.concatenate([each.read() for each in member.biases], dtype=np.float32)
-    if bias.shape != (channels,):
-        raise ValueError(f"{member.biases[0].name} does not fit {channels} channels of gate_up")
-    return xp.asarray(bias)
 
 
 def _measure(
