@@ -4,6 +4,8 @@ They follow the modelling code of transformers 5.27 and PaddleFormers 1.2, and t
 read from released files. Sizes coincide where real ones do, since that is what misleads.
 """
 
+import re
+
 import numpy as np
 from checkpoints import normal
 
@@ -340,3 +342,9 @@ FAMILIES = [
 def build(family, rng):
     family(model := Family(rng))
     return model
+
+
+def naming_floats(names, format="fp8"):
+    """The options that pack what engines run in floating point, which is copied unless named."""
+    words = "vis|projector|resampler|kv_b_proj|eh_proj|mtp_linear_proj|weights_proj"
+    return [f"--layer-format={name}={format}" for name in names if re.search(words, name)]

@@ -70,7 +70,7 @@ def test_a_link_that_broke_when_the_folder_was_copied(source, name):
         '{"swiglu_limit": NaN}',
         '{"swiglu_limit": "n/a"}',
         '{"quantization_config": {"quant_method": "fp8", "ignore": ["re:("]}}',
-        '{"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}',
+        '{"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}}',
         '{"quantization_config": "fp8"}',
         '{"quantization_config": {"quant_method": "compressed-tensors", "config_groups": [1]}}',
     ],
@@ -79,24 +79,6 @@ def test_a_link_that_broke_when_the_folder_was_copied(source, name):
 def test_a_bad_config(source, text):
     (source / "config.json").write_text(text)
     assert_refused(source, "config.json")
-
-
-@pytest.mark.parametrize(
-    ("quantization", "complaint"),
-    [
-        ({"quant_method": "awq"}, "'awq'"),
-        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "[64, 64]"),
-        ({"quant_method": "w4afp8", "group_size": 64}, "group size 64"),
-        ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "marlin-24"),
-        ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "rotated"),
-        ({"quantization": "mix_quant", "moe_quant_type": "w4afp8"}, "FastDeploy's W4AFP8"),
-        ({"quant_method": "w4afp8", "is_permuted": True}, "FastDeploy's W4AFP8"),
-        ({"quantization": "wint4"}, "wint4"),
-    ],
-)
-def test_an_unsupported_scheme(source, quantization, complaint):
-    (source / "config.json").write_text(json.dumps({"quantization_config": quantization}))
-    assert_refused(source, "config.json", complaint)
 
 
 @pytest.mark.parametrize("place", ["../{}", "sub/../../{}", "..\\{}", "{parent}/{}"])

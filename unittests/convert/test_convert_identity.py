@@ -15,7 +15,7 @@ from checkpoints import (
     warnings_of,
     write_source,
 )
-from families import build, ernie4_5_moe_paddle, ernie4_5_moe_vl, llama4, ministral3
+from families import build, ernie4_5_moe_paddle, ernie4_5_moe_vl, llama4, ministral3, naming_floats
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -40,9 +40,8 @@ def test_a_tower_is_not_judged_by_the_text_models_width(tmp_path, rng, tower, de
     )
     if not described:
         del model.config["vision_config"]
-    report = convert(
-        write_source(tmp_path / "source", tensors, model.config), tmp_path, *FP8, "--force"
-    )
+    source = write_source(tmp_path / "source", tensors, model.config)
+    report = convert(source, tmp_path, *FP8, *naming_floats(packed), "--force")
     assert_packs(tmp_path, packed)
     assert (report["layout"], report["layouts"]) == ("nk", {})
 
@@ -51,8 +50,9 @@ def test_parts_may_lie_different_ways(tmp_path, rng):
     model = build(ministral3, rng)
     tensors = {n: t.T if n.startswith("vision") else t for n, t in model.tensors.items()}
     source = write_source(tmp_path / "source", tensors, model.config, writer=None)
-    assert "multi_modal_projector" in refusal("convert", source, tmp_path / "out", *FP8)
-    convert(source, tmp_path / "out", *FP8, "--layout", "nk")
+    arguments = source, tmp_path / "out", *FP8, *naming_floats(model.packed)
+    assert "multi_modal_projector" in refusal("convert", *arguments)
+    convert(*arguments, "--layout", "nk")
     assert_packs(tmp_path / "out", model.packed)
 
 
@@ -60,7 +60,9 @@ def test_parts_may_lie_different_ways(tmp_path, rng):
 def test_the_flag_settles_only_what_is_ambiguous(tmp_path, rng, layout):
     model = build(llama4, rng)
     source = write_source(tmp_path / "source", model.tensors, model.config)
-    said = warnings_of(source, tmp_path / "out", *FP8, "--layout", layout)
+    said = warnings_of(
+        source, tmp_path / "out", *FP8, "--layout", layout, *naming_floats(model.packed)
+    )
     assert_packs(tmp_path / "out", model.packed)
     assert "--layout does not apply" in said
 
@@ -74,6 +76,35 @@ def test_a_name_does_not_overrule_the_files_format(tmp_path, rng):
     assert "adapter" in line and "contradicts" in line
     convert(source, tmp_path / "out", *FP8, "--layout", "nk")
     assert_packs(tmp_path / "out", tensors)
+
+
+@pytest.mark.parametrize("writer", ["pt", "pd", None])
+def test_an_input_of_another_size_lies_as_its_writer_has_it(tmp_path, rng, writer):
+    """An EAGLE draft's attention reads the embedding and the hidden state side by side."""
+    shapes = {"self_attn.q_proj": (64, 128), "self_attn.o_proj": (64, 64), "mlp.up_proj": (96, 64)}
+    weights = {f"{LAYER}.{name}.weight": normal(rng, *shape) for name, shape in shapes.items()}
+    tensors = {name: weight.T if writer == "pd" else weight for name, weight in weights.items()}
+    config = {"hidden_size": 64} | ({} if writer == "pd" else {"transformers_version": "5.0.0"})
+    convert(write_source(tmp_path / "s", tensors, config, 1, writer), tmp_path / "out", *FP8)
+    assert_packs(tmp_path / "out", weights)
+
+
+def test_a_whole_model_that_contradicts_its_writer_needs_the_flag(tmp_path, rng):
+    tensors, config = moe_model(rng)
+    turned = {name: tensor.T for name, tensor in tensors.items()}
+    source = write_source(tmp_path / "source", turned, config | {"transformers_version": "5.0.0"})
+    assert "contradicts" in refusal("convert", source, tmp_path / "out", *FP8)
+
+
+def test_stacks_under_vllms_names_are_packed(tmp_path, rng):
+    weights = {"w13_weight": normal(rng, 2, 96, 64), "w2_weight": normal(rng, 2, 64, 48)}
+    weights = {f"{EXPERTS}.{name}": weight for name, weight in weights.items()}
+    assert not warnings_of(write_source(tmp_path / "source", weights), tmp_path / "out", *FP8)
+    assert_packs(tmp_path / "out", weights)
+    biased = write_source(
+        tmp_path / "biased", weights | {f"{EXPERTS}.w13_bias": normal(rng, 2, 96)}
+    )
+    assert "w13_bias beside" in refusal("convert", biased, tmp_path / "no", *FP8)
 
 
 def test_copies_that_lie_the_other_way_are_recorded(tmp_path, rng):

@@ -2,7 +2,7 @@
 
 data/gptq holds one layer of each tiny random Llama that GPTQModel 7.7.0 quantized and saved, and in
 autogptq one that AutoGPTQ 0.7.1 packed. dequantized_sha256.json holds the digest of what the same
-library reads back from each.
+library reads back from each; AutoRound 0.16.1 read asymmetric, desc_act and eight_bits.
 """
 
 import json
@@ -45,7 +45,9 @@ def without_config(tmp_path, source):
     return alone
 
 
-@pytest.mark.parametrize("source", sorted(DIGESTS.keys() - {"group32"}))
+@pytest.mark.parametrize(
+    "source", sorted(DIGESTS.keys() - {"group32", "asymmetric", "desc_act", "eight_bits"})
+)
 def test_symmetric_gptq_is_repacked_with_no_loss(tmp_path, source):
     report = convert(WRITTEN / source, tmp_path, *W4A8)
     assert digest(read(tmp_path)[0]["k_proj.weight"]) == DIGESTS[source]
@@ -63,35 +65,59 @@ def test_gptq_in_groups_of_32_is_requantized_on_request(tmp_path):
     weight = open_source(str(source)).weights["k_proj.weight"].floats(range(1))
     assert digest(weight) == DIGESTS["group32"]
     line = refusal("convert", source, tmp_path, *W4A8)
-    assert "int4 in groups of 32" in line and "--requantize" in line
+    assert "w4a16_g32 already" in line and "--requantize" in line
     convert(source, tmp_path, *W4A8, "--requantize")
     assert_same_weights(read(tmp_path)[0], {"k_proj.weight": rounded(weight, "w4a8")})
 
 
-@pytest.mark.parametrize("with_config", [True, False])
 @pytest.mark.parametrize(
-    ("source", "words"),
-    [
-        ("asymmetric", ["zero points", "quantized symmetrically"]),
-        ("desc_act", ["k_proj.g_idx", "activation order", "desc_act=False"]),
-        ("eight_bits", ["bits", " 8", "one in 4 bits"]),
-    ],
+    ("source", "format"),
+    [("v1", "w4a16"), ("asymmetric", "w4a16"), ("group32", "w4a16_g32"), ("eight_bits", "w8a16")],
 )
-def test_gptq_that_fits_no_format(tmp_path, source, words, with_config):
-    path = WRITTEN / source if with_config else without_config(tmp_path, source)
-    line = refusal("convert", path, tmp_path / "out", *W4A8, "--requantize")
-    assert all(word in line for word in [*words, "convert the unquantized model"]), line
-    assert not (tmp_path / "out").exists()
+def test_gptq_keeps_its_numbers_and_its_16_bit_activations(tmp_path, source, format):
+    assert [w["format"] for w in convert(WRITTEN / source, tmp_path)["weights"]] == [format]
+    assert digest(read(tmp_path)[0]["k_proj.weight"]) == DIGESTS[source]
+
+
+def test_zero_points_need_the_config_that_names_their_form(tmp_path):
+    line = refusal("convert", without_config(tmp_path, "asymmetric"), tmp_path / "out")
+    assert "which of GPTQ's two forms" in line
+
+
+def test_gptq_in_activation_order_is_requantized_on_request(tmp_path):
+    source = WRITTEN / "desc_act"
+    weight = open_source(str(source)).weights["k_proj.weight"].floats(range(1))
+    assert digest(weight) == DIGESTS["desc_act"]
+    line = refusal("convert", source, tmp_path, *W4A8)
+    assert "activation order" in line and "--requantize" in line
+    convert(source, tmp_path, *W4A8, "--requantize")
+    assert_same_weights(read(tmp_path)[0], {"k_proj.weight": rounded(weight, "w4a8")})
+
+
+def test_a_zero_point_of_0_is_read_only_as_gptqmodel_writes_it(tmp_path, rng):
+    tensors, symmetric = gptq_layer(rng, "fc", 16, 128)
+    zeros = np.uint32([3, 0, 1, 9, 0, 15, 8, 0] * 2)
+    words = (zeros.reshape(2, 8) << np.arange(0, 32, 4, dtype=np.uint32)).sum(1, np.uint32)
+    tensors["fc.qzeros"] = (words - np.uint32(0x11111111)).view(np.int32)[None]
+    stated = GPTQ | {"sym": False}
+    unsigned = write_source(tmp_path / "unsigned", tensors, {"quantization_config": stated})
+    assert "a zero point of 0" in refusal("convert", unsigned, tmp_path / "out")
+    stated["meta"] = {"quantizer": ["gptqmodel:7.7.0"]}
+    convert(write_source(tmp_path / "s", tensors, {"quantization_config": stated}), tmp_path / "o")
+    shift = (8 - zeros.astype(np.float32)) * tensors["fc.scales"][0]
+    assert_same_weights(read(tmp_path / "o")[0], {"fc.weight": symmetric + shift[:, None]})
 
 
 @pytest.mark.parametrize(
     ("config", "changes", "complaint"),
     [
         ({"checkpoint_format": "marlin"}, {}, "checkpoint_format 'marlin'"),
-        ({"is_marlin_format": True}, {}, "checkpoint_format 'marlin'"),
-        ({"checkpoint_format": "gptq_v2"}, {}, "fc.qzeros: asymmetric"),
-        ({"rotation": "hadamard"}, {}, "need their rotation"),
-        ({"adapter": {"name": "lora"}}, {}, "need their adapter"),
+        ({"is_marlin_format": True}, {}, "is_marlin_format"),
+        ({"checkpoint_format": "gptq_v2"}, {}, "may name the wrong form"),
+        ({"rotation": "hadamard"}, {}, "rotation 'hadamard' rotates"),
+        ({"adapter": {"name": "lora"}}, {}, "adds low-rank weights"),
+        ({"desc_act": True}, {"g_idx": None}, "no g_idx"),
+        ({}, {"theta": np.ones(4, np.float32)}, "no known use for fc.theta"),
         ({"group_size": "many"}, {}, "group_size must be"),
         ({"group_size": 64}, {"g_idx": None}, "2 groups for 256 input channels"),
         ({}, {"g_idx": np.zeros(200, np.int32)}, "fc.g_idx is [200] for 256"),
@@ -100,7 +126,7 @@ def test_gptq_that_fits_no_format(tmp_path, source, words, with_config):
         ({}, {"scales": None}, "with scales and qzeros"),
         ({}, {"scales": np.ones((2, 16), np.int32)}, "must be floats"),
         ({}, {"scales": np.full((2, 16), np.nan, np.float16)}, "fc.weight holds NaN"),
-        ({}, {"qweight": np.ones((256, 2), np.int32)}, "AWQ"),
+        ({}, {"qweight": np.ones((256, 4), np.int32)}, "nor AWQ's"),
     ],
 )
 def test_bad_gptq(tmp_path, rng, config, changes, complaint):
@@ -150,7 +176,6 @@ def test_groups_of_32_can_be_calibrated(tmp_path, rng):
     with pq.record(model, tmp_path / "samples"):
         model.fc(paddle.to_tensor(rng.standard_normal((512, 128), np.float32)))
     arguments = source, tmp_path / "out", *W4A8, "--calibration", tmp_path / "samples"
-    assert "--requantize" in refusal("convert", *arguments)
-    assert [w["method"] for w in convert(*arguments, "--requantize")["weights"]] == ["gptq"]
+    assert [w["method"] for w in convert(*arguments)["weights"]] == ["gptq"]
     difference = read(tmp_path / "out")[0]["fc.weight"] - weight
     assert np.linalg.norm(difference) < 0.15 * np.linalg.norm(weight)

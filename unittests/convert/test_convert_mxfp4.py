@@ -73,7 +73,7 @@ def test_deepseek_v4_is_read_as_transformers_reads_it(tmp_path):
 def test_deepseek_v4_keeps_both_of_its_formats(tmp_path, rng, format):
     source, expected, _ = deepseek_v4(rng, tmp_path / "source")
     said = warnings_of(source, tmp_path / "out", "--format", format)
-    assert "kept in the source's format" in said and "limit=10.0" in said
+    assert "kept in the source's format" in said
     weights, entries, _ = read(tmp_path / "out")
     assert_same_weights(weights, expected)
     for name, entry in entries.items():

@@ -1,8 +1,8 @@
 """Sources that are quantized already.
 
 data/compressed_tensors was written by compressed-tensors 0.13.0 (`ModelCompressor.compress_model`
-and `update_config`) from seeded random weights; mxfp4, nvfp4 and int4_group32 by 0.21.0.
-decompressed_sha256.json holds the digest of what its `decompress_model` gives for each.
+and `update_config`) from seeded random weights; mxfp4 and int4_group32 by 0.21.0.
+decompressed_sha256.json holds the digest of what it decompresses from each.
 """
 
 import json
@@ -110,20 +110,30 @@ def test_unquantized_two_four_needs_no_pruning(tmp_path):
 
 @pytest.mark.parametrize("with_config", [True, False])
 @pytest.mark.parametrize(
-    ("source", "complaint"),
+    ("source", "format"),
     [
-        ("int4_group64", "groups of 64, which no format holds"),
-        ("nvfp4", "nvfp4"),
-        ("int4_asymmetric", "zero points"),
-        ("int4_actorder", "q_proj.weight_g_idx"),
-        ("int8", "int8"),
+        ("int4_group128", "w4a16"),
+        ("int4_group64", "w4a16_g64"),
+        ("int4_asymmetric", "w4a16"),
+        ("int8", "w8a16"),
+        ("two_four_fp8", "sparse_fp8"),
+        ("fp8_block", "block_fp8"),
     ],
 )
-def test_unsupported_compressed_tensors(tmp_path, source, complaint, with_config):
+def test_the_tensors_alone_show_a_layers_own_format(tmp_path, source, format, with_config):
     (alone := tmp_path / "model.safetensors").symlink_to(COMPRESSED / source / "model.safetensors")
-    path = COMPRESSED / source if with_config else alone
-    line = refusal("convert", path, tmp_path / "out", "--format", "w4a8")
-    assert complaint in line.replace(str(path), "").lower()
+    report = convert(COMPRESSED / source if with_config else alone, tmp_path / "out")
+    assert [(w["format"], w["error"]) for w in report["weights"]] == [(format, 0)]
+    assert digest(read(tmp_path / "out")[0]["q_proj.weight"]) == DIGESTS[source]
+
+
+def test_activation_order_is_read_as_floats(tmp_path):
+    source = COMPRESSED / "int4_actorder"
+    weight = open_source(str(source)).weights["q_proj.weight"].floats(range(1))
+    assert digest(weight) == DIGESTS["int4_actorder"]
+    assert "activation order" in refusal("convert", source, tmp_path)
+    convert(source, tmp_path, "--requantize")
+    assert_same_weights(read(tmp_path)[0], {"q_proj.weight": rounded(weight, "w8a16")})
 
 
 @pytest.mark.parametrize("format", ["w4a8", "fp8", "mxfp4"])

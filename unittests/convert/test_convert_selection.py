@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from checkpoints import (
     COMMAND,
+    DATA,
     EXPERTS,
     LAYER,
     convert,
@@ -176,6 +177,7 @@ def test_the_help_explains_every_format_and_its_examples_run(tmp_path, rng, monk
     write_source(
         tmp_path / "MODEL", tensors | {"model.layers.1.fc.weight": normal(rng, 8, 8)}, config
     )
+    (tmp_path / "AWQ").symlink_to(DATA / "written" / "awq")
     for example in examples:
         assert run(*example, "--force").exit_code == 0
 

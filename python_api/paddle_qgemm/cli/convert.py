@@ -20,7 +20,7 @@ from ..sources.source import open_source
 from ..storage.destination import check_free
 from ..storage.manifest import LAYOUTS
 from ..storage.names import ORDERS
-from ..storage.selection import Selection
+from ..storage.selection import OWN, Selection
 from .reports import AsJson, print_checkpoint, print_plan
 
 Format = Enum("Format", {name: name for name in formats.NAMES})  # type: ignore[misc]
@@ -36,7 +36,10 @@ def convert(
         str, typer.Argument(help="A folder, a .safetensors or .pdparams file, or a hub name.")
     ],
     dest: Annotated[Path, typer.Argument(help="The folder to write.")],
-    format: Annotated[Format, typer.Option(help="The format of the packed weights.")],
+    format: Annotated[
+        Format | None,
+        typer.Option(help="Of the packed weights. A quantized source keeps its own by default."),
+    ] = None,
     include: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Pack only these layers.")
     ] = None,
@@ -119,13 +122,19 @@ def convert(
 
     \b
     Examples:
+      paddle-qgemm convert AWQ out
       paddle-qgemm convert MODEL out --format fp8 --dry-run
       paddle-qgemm convert MODEL out --format fp8 --exclude layers.0
       paddle-qgemm convert MODEL out --format fp8 --layer-format experts=w4a8
       paddle-qgemm convert MODEL out --format w4a8 --tensor-parallel 4
     """
     options = Options(
-        Selection(format.value, include or (), exclude or (), _parse_rules(layer_format or [])),
+        Selection(
+            format.value if format else OWN,
+            include or (),
+            exclude or (),
+            _parse_rules(layer_format or []),
+        ),
         prune.value if prune else None,
         requantize,
         layout.value if layout else None,

@@ -1,12 +1,17 @@
 """Which weights are packed and in which format, and why the others are not."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from .. import formats
-from ..sources.experts import Group, Stack
+from ..sources.arrangement import Arrangement
+from ..sources.experts import Stack
+from ..sources.settings import WAY_OUT
 from ..sources.source import Source
+from ..sources.weight import Weight
 from ..storage.names import kept_parts, layer_of, some
-from ..storage.selection import Selection, matches
+from ..storage.selection import OWN, Selection, matches
+
+_FINEST = "w8a16"  # for what no format holds, if none is given
 
 
 def repacks(source: str, target: str) -> bool:
@@ -15,16 +20,19 @@ def repacks(source: str, target: str) -> bool:
 
 
 def choose(
-    source: Source, groups: Mapping[str, Group], selection: Selection
+    source: Source, arrangement: Arrangement, selection: Selection
 ) -> tuple[dict[str, str], dict[str, str], list[str]]:
     """Return the format of each weight to pack, the reason to copy each other, and warnings."""
+    groups = {
+        name: [member for expert in group for member in expert]
+        for name, group in arrangement.groups.items()
+    }
     selection.check([*groups, *source.tensors])
-    quantized = [name for name, group in groups.items() if group[0][0].quantization]
+    quantized = {name for name, group in groups.items() if any(m.quantization for m in group)}
     is_quantized = any(source.quantization.method or selection.format_of(n) for n in quantized)
     chosen, copied = {}, {}
     spared: dict[str, list[str]] = {}
-    for name, group in groups.items():
-        members = [member for expert in group for member in expert]
+    for name, members in groups.items():
         if (format := selection.format_of(name)) is None:
             if any(member.entry for member in members):
                 raise ValueError(f"{name} is packed already, so it cannot be left out")
@@ -32,51 +40,79 @@ def choose(
             copied[name] = f"{next(iter(roles))}, kept by default" if roles else "left out"
             continue
         for member in members:
-            if member.unused_scale:
-                raise ValueError(
-                    f"{member.name} is {member.quantization or 'unquantized'}, and has no known "
-                    f"use for {member.unused_scale} beside it; to copy both as they are, "
-                    "--exclude it"
-                )
-        reason = None
-        if not any(member.quantization for member in members) and not selection.asks_for(name):
-            lists = (source.quantization.excluding(layer_of(member.name)) for member in members)
-            if origin := next(filter(None, lists), None):
-                reason = f"listed by {origin}"
-            elif is_quantized:
-                reason = "left unquantized by the source"
-        if reason:
+            member.check()
+        is_named = selection.asks_for(name) and format != OWN
+        if name in quantized or is_named:
+            chosen[name] = format
+        elif reason := _why_spared(members, source, arrangement, is_quantized or format == OWN):
             copied[name] = reason
             spared.setdefault(reason, []).append(name)
         else:
             chosen[name] = format
     notes = [
-        f"{reason}, and so copied unless --include or --layer-format names it: {some(names)}"
+        f"{reason}, and so copied unless {_naming(selection)} names it: {some(names)}"
         for reason, names in spared.items()
     ]
+    if not chosen and selection.format == OWN and not quantized:
+        raise ValueError(
+            f"{source.path} is not quantized, so it needs a --format, such as w8a16 or fp8 for "
+            "half its size, or w4a16 for a quarter"
+        )
     if not chosen:
         complaint = f"{source.path} has no linear layer that the options select"
         raise ValueError("; ".join([complaint, *notes]))
     return chosen, copied, notes
 
 
-def keep_formats(
-    stacks: Mapping[str, Stack], chosen: dict[str, str], selection: Selection
+def _naming(selection: Selection) -> str:
+    return "--layer-format" if selection.format == OWN else "--include or --layer-format"
+
+
+def _why_spared(
+    members: list[Weight], source: Source, arrangement: Arrangement, is_quantized: bool
+) -> str | None:
+    lists = (source.quantization.excluding(layer_of(member.name)) for member in members)
+    if origin := next(filter(None, lists), None):
+        return f"listed by {origin}"
+    if is_quantized:
+        return "left unquantized by the source"
+    if arrangement.stays_in_floats(members[0].name):
+        return "run in floating point by engines"
+    return None
+
+
+def settle(
+    stacks: Mapping[str, Stack],
+    chosen: Mapping[str, str],
+    selection: Selection,
+    rounded: Collection[str],
 ) -> dict[str, str]:
-    """Never round twice unasked. In a mixed source, the layers in other formats keep them."""
+    """Return the formats, where only the weights in `rounded` may be rounded a second time.
+
+    In a mixed source, the layers that do not fit `--format` keep their own.
+    """
+    settled, differing, fitting = dict(chosen), [], 0
     for name, stack in stacks.items():
-        if scheme := stack.members[0].scheme:
+        first, format = stack.members[0], chosen[name]
+        if format == OWN:
+            settled[name] = first.own_format or _FINEST
+        if first.scheme and name not in rounded:
             raise ValueError(
-                f"{name} is {scheme}, which no format holds, and rounding it again to "
-                f"{chosen[name]} costs quality; pass --requantize, or convert the unquantized model"
+                f"{name} is {first.scheme}, which no format holds, and rounding it again to "
+                f"{settled[name]} costs quality; pass --requantize, or {WAY_OUT}"
             )
-    held = {name: format for name, s in stacks.items() if (format := s.members[0].format)}
-    differing = [name for name in held if not repacks(held[name], chosen[name])]
-    is_mixed = len(differing) < len(held)
+        if first.format and name not in rounded:
+            if repacks(first.format, settled[name]):
+                fitting += 1
+            else:
+                differing.append(name)
     for name in differing:
-        if not is_mixed or any(matches(name, pattern) for pattern in selection.layer_formats):
+        own = settled[name] = str(stacks[name].members[0].own_format)
+        is_named = any(matches(name, pattern) for pattern in selection.layer_formats)
+        if is_named or not fitting:
+            option = "its --layer-format" if is_named else "--format"
             raise ValueError(
-                f"{name} is {held[name]} already, and rounding it again to {chosen[name]} costs "
-                f"quality; pass --requantize, or keep it as it is with the format {held[name]}"
+                f"{name} is {own} already, and rounding it again to {chosen[name]} costs quality; "
+                f"pass --requantize, or leave out {option} to keep it as it is"
             )
-    return chosen | {name: held[name] for name in differing}
+    return settled

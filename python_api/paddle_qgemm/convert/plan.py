@@ -15,9 +15,9 @@ from ..storage.files import FileTensor
 from ..storage.manifest import UNKNOWN, Manifest
 from ..storage.names import KEPT_ROLES, parent_of, role_of, some
 from ..storage.parts import MAX_ITEMS, part_name
-from ..storage.selection import Selection
+from ..storage.selection import OWN, Selection
 from .calibrated.layers import Calibration, Layer, match, method_for
-from .choice import choose, keep_formats
+from .choice import choose, settle
 from .model import claims
 from .model.blocks import NEVER_CUT
 from .model.cuts import Ranks
@@ -86,13 +86,12 @@ def make_plan(source: Source, options: Options) -> Plan:
         raise ValueError("--prune calibrated needs --calibration, the folder of a recording")
     arrangement = Arrangement(source, options.layout, options.qkv_order)
     parts, identities, groups = arrangement.parts, arrangement.identities, arrangement.groups
-    chosen, left, notes = choose(source, groups, options.selection)
+    chosen, left, notes = choose(source, arrangement, options.selection)
     packed = [member.name for name in chosen for expert in groups[name] for member in expert]
     source, stacks = arrangement.stack(chosen)
     notes += claims.check(source, parts, groups, stacks)
-    if not options.requantize:
-        unasked = {n: s for n, s in stacks.items() if not _is_calibrated(s, chosen[n], options)}
-        chosen = keep_formats(unasked, chosen, options.selection)
+    rounded = {name for name in stacks if _may_round(stacks[name], chosen[name], options)}
+    chosen = settle(stacks, chosen, options.selection, rounded)
     targets = list(
         make_targets(groups, stacks, identities, chosen, options.prune, Ranks(*parallel))
     )
@@ -115,9 +114,11 @@ def make_plan(source: Source, options: Options) -> Plan:
     return Plan(source, options, manifest, batches, reasons, source.notes + notes, calibrated)
 
 
-def _is_calibrated(stack: experts.Stack, format: str, options: Options) -> bool:
+def _may_round(stack: experts.Stack, format: str, options: Options) -> bool:
     """To calibrate a quantized source is to ask for its second rounding."""
-    return bool(options.calibration and method_for(stack.members[0].format, format, options.prune))
+    if options.requantize or not options.calibration or format == OWN:
+        return options.requantize
+    return method_for(stack.format, format, options.prune) is not None
 
 
 def _layouts(
@@ -182,7 +183,7 @@ def _format_notes(targets: list[Target], options: Options) -> Iterator[str]:
     elif options.prune and not any(target.prune for target in targets):
         sparse = " or ".join(formats.SPARSE_NAMES)
         raise ValueError(f"--prune is for {sparse}, and no layer has that format")
-    if kept := [t for t in targets if t.format != options.selection.format_of(t.name)]:
+    if kept := [t for t in targets if options.selection.format_of(t.name) not in (t.format, OWN)]:
         yield f"kept in the source's format, for want of --requantize: {_count(kept, targets)}"
 
 

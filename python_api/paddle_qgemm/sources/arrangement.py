@@ -1,5 +1,6 @@
 """A source's linear weights as the kernels want them: [N, K], with experts stacked, gate first."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -9,8 +10,11 @@ from ..storage.names import parent_of, role_of
 from . import experts, gpt_oss
 from .experts import Stack
 from .identity import identify
-from .parts import Parts
+from .parts import KINDS, Parts
 from .source import Source
+
+# Latent attention folds kv_b_proj into its other weights. The rest are small, and never cut.
+_IN_FLOATS = re.compile(r"\b(kv_b_proj|eh_proj|mtp_linear_proj|indexer\.weights_proj)\b")
 
 
 class Arrangement:
@@ -32,6 +36,11 @@ class Arrangement:
         )
         self._source = source
 
+    def stays_in_floats(self, name: str) -> bool:
+        """Whether engines run this weight of the source in floating point, whatever it is."""
+        is_beside_text = self.identities[name].part.name in KINDS and bool(self.parts.unnamed)
+        return is_beside_text or _IN_FLOATS.search(name) is not None
+
     def stack(self, names: Collection[str]) -> tuple[Source, dict[str, Stack]]:
         """Return these groups as stacks, and the source with their biases arranged to match.
 
@@ -39,6 +48,7 @@ class Arrangement:
         """
         groups = {name: self.groups[name] for name in names}
         for member in (m for group in groups.values() for expert in group for m in expert):
+            member.check()
             layout, reason = self.identities[member.name].layout
             if layout is None:
                 raise ValueError(

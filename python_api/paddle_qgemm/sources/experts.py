@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
+from .. import formats
 from ..formats.checks import check_shape
 from ..formats.tiling import Shape
 from ..storage.formula import Formula
@@ -29,6 +30,11 @@ class Stack:
     members: tuple[Weight, ...]
     experts: tuple[tuple[Weight, ...], ...]  # each expert's matrices, from its first row down
     formula: Formula | None = None  # of its block, if it is the gate_up or down of experts
+
+    @property
+    def format(self) -> str | None:
+        """The narrowest format that holds it with no loss. All its members have the same."""
+        return self.members[0].format
 
 
 def group(weights: Mapping[str, Weight]) -> dict[str, Group]:
@@ -71,7 +77,10 @@ def _from_list(
         if len(experts) < count:
             missing = next(index for index in range(count) if index not in experts)
             raise ValueError(f"{parent}.{missing}.{projection} is missing")
-    for _, numbers in groupby(range(count), lambda e: [p[e].shape for p in projections.values()]):
+    widths = [[experts[e].shape for experts in projections.values()] for e in range(count)]
+    if any(weight.problem for experts in projections.values() for weight in experts.values()):
+        widths = widths[:1] * count  # the shape of what cannot be read means nothing
+    for _, numbers in groupby(range(count), widths.__getitem__):
         run = list(numbers)
         home = parent if len(run) == count else run_of_experts(parent, range(run[0], run[-1] + 1))
         for output, fused in _fuse(list(projections)).items():
@@ -93,13 +102,13 @@ def _fuse(projections: list[str]) -> dict[str, list[str]]:
 
 
 def stack(name: str, group: Group) -> Stack:
-    members = tuple(member for expert in group for member in expert)
-    first = members[0]
+    first = group[0][0]
     is_listed = split_expert(first.name) is not None
-    for member in members:
-        differs = (member.shape, member.quantization) != (first.shape, first.quantization)
-        if differs or (is_listed and len(member.shape) != 2):
+    for member in (member for expert in group for member in expert):
+        if member.shape != first.shape or (is_listed and len(member.shape) != 2):
             raise ValueError(f"cannot stack {_describe(member)} with {_describe(first)}")
+    group = _in_one_format(group)
+    members = tuple(member for expert in group for member in expert)
     experts = tuple(
         sum(matrices, ())
         for fused in group
@@ -108,6 +117,20 @@ def stack(name: str, group: Group) -> Stack:
     shape = len(experts), len(group[0]) * first.shape[-2], first.shape[-1]
     check_shape(name, shape)
     return Stack(name, shape if is_listed or len(first.shape) == 3 else shape[1:], members, experts)
+
+
+def _in_one_format(group: Group) -> Group:
+    """Give all members the narrowest format that holds each, or have them read as floats."""
+    kinds = {member.quantization: member.format for expert in group for member in expert}
+    if len(kinds) == 1:
+        return group
+    format = None
+    if all(kinds.values()):
+        own = [formats.get(str(name)) for name in kinds.values()]
+        dense = (each for each in own if not each.sparse)
+        format = next((each.name for each in dense if all(map(each.holds, own))), None)
+    scheme = None if format else " and ".join(sorted(kind or "unquantized" for kind in kinds))
+    return [[replace(m, format=format, scheme=scheme) for m in expert] for expert in group]
 
 
 def _describe(weight: Weight) -> str:

@@ -10,7 +10,7 @@ from ..storage import formula
 from ..storage.files import FileTensor
 from ..storage.names import layer_of, role_of, split_expert
 from .experts import Group
-from .mxfp4 import BLOCKS
+from .schemes.fp4 import BLOCKS
 from .source import Source
 from .weight import Tensors, Weight
 

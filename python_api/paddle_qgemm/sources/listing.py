@@ -9,6 +9,7 @@ from ..storage.files import read_json
 WEIGHT_SUFFIXES = (".safetensors", ".pdparams")
 INDEX_SUFFIX = ".index.json"
 
+_CONFIG = "config.json"
 _COMPANIONS = (
     *("config.json", "*_config.json", "params.json", "configuration*.py", "modeling*.py"),
     *("tokenizer*", "tokenization*.py", "*processing*.py", "tekken.json", "*.model", "*.spm"),
@@ -18,12 +19,22 @@ _COMPANIONS = (
 )
 _USUAL_STEMS = ("model", "model_state")
 _BESIDE_MODEL = ("adapter_", "consolidated")  # LoRA, and the same model under Mistral's names
+_DRAFTS = ("mtp", "draft", "eagle")  # subfolders with a model that guesses the next tokens
 _NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)")
 
 
 def companions(folder: Path) -> list[Path]:
     """Return the config, tokenizer and licence files."""
     return _files(folder, *_COMPANIONS)
+
+
+def is_draft(folder: Path) -> bool:
+    return folder.absolute().name in _DRAFTS and (folder.absolute().parent / _CONFIG).exists()
+
+
+def config_file(folder: Path) -> Path:
+    own = folder / _CONFIG
+    return folder.absolute().parent / _CONFIG if not own.exists() and is_draft(folder) else own
 
 
 def weight_files(folder: Path) -> tuple[list[Path], dict[str, Path]]:

@@ -1,8 +1,8 @@
 """Telling [N, K] (PyTorch) from [K, N] (Paddle). The evidence, strongest first:
 
 1. The weight's own scheme, scale or bias; for stacked experts, gate_up's shape beside down's.
-2. The hidden size of its part, on the axis that its role gives. This rests on a name, so where it
-   contradicts the biases of its part or the files' stated format, the weight is in dispute.
+2. The hidden size of its part, on the axis that its role gives. This rests on a name, so a few
+   weights cannot overrule what wrote the files. Any other contradiction puts them in dispute.
 3. The other weights of its part, of its role there, or of the whole model, if they all agree.
 4. `--layout`, which alone settles a dispute.
 5. The habit of the program that wrote the files.
@@ -42,6 +42,7 @@ def oriented(source: Source, given: str | None = None) -> dict[str, Weight]:
     parts = Parts(source)
     layouts = orient(source, {n: (parts.of(n), role_of(n)) for n in source.weights}, given)
     for name, (layout, reason) in layouts.items():
+        source.weights[name].check()
         if layout is None:
             raise ValueError(f"cannot tell whether {name} is [N, K] or [K, N]: {reason}")
     return {
@@ -55,7 +56,8 @@ def orient(source: Source, places: Places, given: str | None) -> dict[str, Findi
     found = _own_evidence(source, places)
     groups: dict[tuple[Part, int], list[str]] = defaultdict(list)
     for name, weight in source.weights.items():
-        groups[places[name][0], len(weight.shape)].append(name)
+        if not weight.problem:
+            groups[places[name][0], len(weight.shape)].append(name)
 
     # Routers, heads and embeddings are often bare parameters that lie their own way.
     def shown_by(names: Iterable[str]) -> set[str | None]:
@@ -70,9 +72,15 @@ def orient(source: Source, places: Places, given: str | None) -> dict[str, Findi
         }
         voters = {name: widths[name] for name in widths if places[name][1] not in KEPT_ROLES}
         expected = shown_by(names) or ({stated} if stated and rank == 2 else set(voters.values()))
+        written = _written(source) if rank == 2 else None
+        is_believed = shown_by(names) <= {written} and _outweighs(source, written, voters, places)
+        if is_believed:
+            expected = {written}
         for name, layout in widths.items():
             if name not in voters or expected == {layout} or _may_mix(source):
                 found[name] = Finding(layout, "by its part's hidden size")
+            elif is_believed and not _has_stated_width(source.weights[name], *places[name]):
+                found[name] = Finding(written, "by what wrote it; its input has another size")
             else:
                 disputed[name] = "its shape contradicts the files' format or the other weights"
 
@@ -80,7 +88,8 @@ def orient(source: Source, places: Places, given: str | None) -> dict[str, Findi
         rank: shown_by(n for n, w in source.weights.items() if len(w.shape) == rank)
         for rank in (2, 3)
     }
-    settled = dict(found)
+    unreadable = (name for name, weight in source.weights.items() if weight.problem)
+    settled = dict.fromkeys(unreadable, Finding(None, "it cannot be read")) | found
     for (_, rank), names in groups.items():
         of_part = shown_by(names)
         roles = {places[name][1] for name in names} - {None}
@@ -109,6 +118,8 @@ def _own_evidence(source: Source, places: Places) -> dict[str, Finding]:
     recorded = source.manifest.layouts if source.manifest else {}
     experts: dict[str, dict[str | None, Weight]] = defaultdict(dict)
     for name, weight in source.weights.items():
+        if weight.problem:
+            continue
         rows, columns = weight.shape[-2:]
         layer = layer_of(name)
         bias = source.tensors.get(f"{layer}.bias") or source.tensors.get(f"{layer}_bias")
@@ -142,6 +153,17 @@ def _by_width(weight: Weight, part: Part, role: str | None) -> str | None:
     return None
 
 
+def _has_stated_width(weight: Weight, part: Part, role: str | None) -> bool:
+    """Whether its other axis is what the config gives its role, which bears the hidden size out."""
+    config = part.config
+    heads = config.size("num_key_value_heads" if role in ("k", "v") else "num_attention_heads")
+    width = heads and heads * (config.size("head_dim") or 0)
+    if role in ("gate", "up", "down"):
+        is_expert = "experts" in weight.name
+        width = config.size("moe_intermediate_size" if is_expert else "intermediate_size")
+    return width != part.hidden and width in weight.shape
+
+
 def _may_mix(source: Source) -> bool:
     """These write both layouts, and even both in one file that says `format: pt`."""
     return bool(source.config.fields.keys() & {"paddlenlp_version", "paddleformers_version"})
@@ -151,6 +173,21 @@ def _stated(source: Source) -> str | None:
     if source.manifest:
         return source.manifest.layout
     return None if source.writer == "pt" and _may_mix(source) else _STATED.get(str(source.writer))
+
+
+def _written(source: Source) -> str | None:
+    """Return the layout of the program that wrote it, if that has only one."""
+    by_transformers = "nk" if "transformers_version" in source.config.fields else None
+    return None if _may_mix(source) else _stated(source) or by_transformers
+
+
+def _outweighs(source: Source, written: str | None, votes: dict[str, str], places: Places) -> bool:
+    """Whether the writer's layout stands against the weights whose widths suggest the other."""
+    odd = [name for name, layout in votes.items() if layout != written]
+    if source.writer == "pt" and "transformers_version" not in source.config.fields:
+        return written is not None and 2 * len(odd) < len(votes)  # any script writes that format
+    is_unanimous = len(odd) == len(votes) and len({places[name][1] for name in odd}) > 1
+    return written is not None and not is_unanimous
 
 
 def _by_habit(

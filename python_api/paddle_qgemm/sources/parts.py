@@ -10,8 +10,8 @@ from .source import Source
 
 TEXT = "text"
 # By the words in a name before its first number. A tower may hold a projector, so those go first.
-_KINDS = {
-    "projector": re.compile(r"projector|merger|resampler|aligner|connector|adapter"),
+KINDS = {
+    "projector": re.compile(r"projector|merger|resampler|aligner|connector|adapter|mlp_AR"),
     "vision": re.compile(r"vision|visual|image|siglip|\bvit\b"),
     "audio": re.compile(r"audio|speech"),
 }
@@ -61,7 +61,7 @@ class Parts:
 
         empty = Config(source.config.path)
         self.text = part(TEXT, source.config.of_text_model(), main, "hidden_size")
-        self._outside = {kind: Part(kind, empty, None) for kind in _KINDS}
+        self._outside = {kind: Part(kind, empty, None) for kind in KINDS}
         self._of_stack = {}
         for stack in sizes:
             kind = _kind(stack)
@@ -83,4 +83,4 @@ class Parts:
 
 
 def _kind(prefix: str) -> str | None:
-    return next((kind for kind, words in _KINDS.items() if words.search(prefix)), None)
+    return next((kind for kind, words in KINDS.items() if words.search(prefix)), None)

@@ -1,51 +1,29 @@
-"""What a source's config says of its quantization. Schemes that we would misread are refused."""
+"""What a source's config says of its quantization, where its tensors cannot show it."""
 
-import json
 import re
+from collections.abc import Iterable
 from fnmatch import translate
+from typing import Any, NamedTuple
 
-from ..formats import mxfp4
-from ..formats.tiling import TILE
+from . import settings
 from .config import Config
 
-_WAY_OUT = "convert the unquantized model"
-ASYMMETRIC = (
-    f"asymmetric weights (zero points) fit no format; {_WAY_OUT}, or one quantized symmetrically"
-)
-ACTIVATION_ORDER = (
-    f"groups in activation order fit no format; {_WAY_OUT}, or one quantized with its groups in "
-    "order (desc_act=False or static_groups=True in GPTQ, actorder='weight' in compressed-tensors)"
-)
-OTHER_WIDTH = f"integers of other widths than 4 bits fit no format; {_WAY_OUT}, or one in 4 bits"
-
-_METHODS = ("fp8", "fbgemm_fp8", "w4afp8", "compressed-tensors", "modelopt", "gptq", "mxfp4")
-_GPTQ_ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}  # the first layout stores each zero point less one
-_COMPRESSED_FORMATS = (
-    "dense",
-    "float-quantized",
-    "naive-quantized",
-    "pack-quantized",
-    "mxfp4-pack-quantized",
-    "mixed-precision",
-    "sparse-24-bitmask",
-)
-_MODELOPT_METHODS = {
-    "FP8": "fp8",
-    "FP8_PER_CHANNEL_PER_TOKEN": "fp8",
-    "FP8_PB_WO": "fp8",
-    "MIXED_PRECISION": "w4afp8",  # as SGLang takes it
+_GPTQ_ZERO_OFFSETS = {
+    **dict.fromkeys(("gptq", "auto_round:auto_gptq"), 1),
+    **dict.fromkeys(("gptq_v2", "auto_round", "auto_round:gptqmodel"), 0),
 }
-_LIST_KEYS = ("modules_to_not_convert", "ignore", "exclude_modules", "ignored_layers")
+# Early releases of AutoGPTQ and AutoAWQ left config.json alone.
+_OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
-class Exclusions:
-    """A publisher's list of layers to leave alone: names, globs and `re:` expressions.
+class Layers:
+    """A publisher's list of layers: names, globs and `re:` expressions.
 
     A list may have thousands of names, so they are looked up and not searched.
     """
 
     def __init__(self, config: Config, key: str) -> None:
-        entries = config.fields[key]
+        entries = config.fields.get(key) or []
         if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
             raise ValueError(f"{config.path}: {key} must be a list of names; got {entries!r}")
         self.origin = f"{key} in {config.path.name}"
@@ -64,123 +42,135 @@ class Exclusions:
         return not self._names.isdisjoint(runs) or any(p.match(layer) for p in self._patterns)
 
 
+class Stated(NamedTuple):
+    """What may be true of a layer. Its tensors choose among these sizes."""
+
+    bits: frozenset[int]
+    blocks: frozenset[tuple[int, int]]  # the rows and columns that share a scale
+    symmetric: bool | None  # None if that is not said, or not the same for all
+    in_activation_order: bool
+    fp8_activations: bool
+
+    @property
+    def group_sizes(self) -> set[int]:
+        return {columns for rows, columns in self.blocks if rows == 1}
+
+
 class Quantization:
     """The `quantization_config`, or the file that stands in for it.
 
     Attributes:
         method: the `quant_method`, if there is one.
-        group_sizes: all that it states.
-        zero_offset: how much less than its zero points GPTQ stores.
+        zero_offset: how much less than its zero points GPTQ's layout stores, if that is said.
+        borrows: whether that was taken from whole words, as GPTQModel does.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, check: bool = True) -> None:
         own = config.of_text_model().section("quantization_config", "compression_config")
         modelopt = Config.read(config.path.with_name("hf_quant_config.json"))
-        autogptq = Config.read(config.path.with_name("quantize_config.json"))
-        if autogptq.fields and not own.fields:  # its early releases left config.json alone
-            own = Config(autogptq.path, {"quant_method": "gptq"} | autogptq.fields)
-        self.method: str | None = None
-        if own.fields:
-            self.method = _checked_method(own, modelopt.section("quantization"))
-        elif modelopt.path.exists():
-            self.method = _modelopt_method(modelopt.section("quantization"))
-        self.group_sizes = {size for each in (own, *_weights(own)) if (size := _group_size(each))}
-        layout = _gptq_layout(own) if self.method == "gptq" else "gptq"
-        self.zero_offset = _GPTQ_ZERO_OFFSETS[layout]
-        sections = own, own.section("sparsity_config"), modelopt.section("quantization")
+        modelopt = modelopt.section("quantization")
+        for file, method in _OWN_FILES.items():
+            if not own.fields and (beside := Config.read(config.path.with_name(file))).fields:
+                own = Config(beside.path, {"quant_method": method} | beside.fields)
+        self.fields = modelopt.fields | own.fields
+        self.method = _method(own.fields) if own.fields else "modelopt" if self.fields else None
+        for section, method in ((own, str(self.method)), (modelopt, "modelopt")):
+            if check and section.fields:
+                settings.check(section, method)
+
+        layout = _first(self.fields, "checkpoint_format", "format", "packing_format")
+        self.zero_offset = _GPTQ_ZERO_OFFSETS.get(str(layout or self.method).lower())
+        self.borrows = "gptqmodel:" in str(own.section("meta").fields.get("quantizer"))
+
+        groups = _entries(own, "config_groups")
+        self._of_targets = [(Layers(each, "targets"), _stated_of_groups([each])) for each in groups]
+        overrides = (_entries(own, key) for key in ("dynamic", "extra_config"))
+        self._of_any = _stated_of_groups(groups) if groups else _stated(own, *overrides)
+        lists = own, modelopt, *([] if groups else [own.section("sparsity_config")])
         self._exclusions = [
-            Exclusions(section, key)
-            for section in sections
-            for key in _LIST_KEYS
-            if section.fields.get(key) and (section is not sections[1] or _is_only_sparse(own))
+            Layers(section, key)
+            for section in lists
+            for key in settings.LISTS
+            if section.fields.get(key)
         ]
+
+    @property
+    def has_sglang_int4(self) -> bool:
+        """Whether a weight in int8 holds pairs of int4."""
+        return self.method == "w4afp8" or self.fields.get("quant_algo") == "MIXED_PRECISION"
+
+    def of(self, layer: str) -> Stated:
+        named = (stated for targets, stated in self._of_targets if targets.lists(layer))
+        return next(named, self._of_any) if len(self._of_targets) > 1 else self._of_any
 
     def excluding(self, layer: str) -> str | None:
         """Say which list, if any, excludes this layer."""
         return next((each.origin for each in self._exclusions if each.lists(layer)), None)
 
 
-def _is_only_sparse(quantization: Config) -> bool:
-    return not quantization.fields.get("config_groups")
+def _method(fields: dict[str, Any]) -> str:
+    if (method := fields.get("quant_method")) is None and "quant_algo" in fields:
+        return "modelopt"
+    if method is None and "quantization" in fields:
+        return settings.FASTDEPLOY
+    return str(method).lower()
 
 
-def _checked_method(quantization: Config, modelopt: Config) -> str:
-    fields, method = quantization.fields, quantization.fields.get("quant_method")
-    if method == "modelopt" or (method is None and "quant_algo" in fields):
-        return _modelopt_method(quantization if "quant_algo" in fields else modelopt)
-    if fields.keys() & {"quantization", "is_permuted", "hadamard_block_size"}:
-        if "w4afp8" in json.dumps(fields).lower():
-            raise ValueError(
-                f"{quantization.path}: FastDeploy's W4AFP8 weights are permuted and may be "
-                "Hadamard-rotated; convert the unquantized model instead"
-            )
-        quantization.require("FastDeploy scheme", fields.get("quantization"), ())
-    quantization.require("quant_method", method, _METHODS)
-    blocks = fields.get("weight_block_size") or [TILE, TILE]
-    quantization.require("weight_block_size", blocks, ([TILE, TILE],))
-    if method == "gptq":
-        _check_gptq(quantization)
-    else:
-        quantization.require("group size", fields.get("group_size") or TILE, (TILE,))
-    if method == "compressed-tensors":
-        _check_compressed_tensors(quantization)
-    return str(method)
+def _first(fields: dict[str, Any], *keys: str) -> Any:
+    return next((fields[key] for key in keys if fields.get(key)), None)
 
 
-def _modelopt_method(quantization: Config) -> str:
-    algorithm = quantization.fields.get("quant_algo")
-    quantization.require("quant_algo", algorithm, tuple(_MODELOPT_METHODS))
-    return _MODELOPT_METHODS[str(algorithm)]
+def _entries(section: Config, key: str) -> list[Config]:
+    values = section.section(key).fields.values()
+    return [Config(section.path, value) for value in values if isinstance(value, dict)]
 
 
-def _check_compressed_tensors(quantization: Config) -> None:
-    path, require = quantization.path, quantization.require
-    if quantization.fields.get("transform_config"):
-        raise ValueError(f"{path}: weights rotated by a transform_config are unsupported")
-    for each in _weights(quantization):
-        weights = each.fields
-        number = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
-        if number.startswith("int") and number != "int4":
-            raise ValueError(f"{path} has weights in {number}: {OTHER_WIDTH}")
-        require("weight type", number, ("float8", "float4", "int4"))
-        if not weights.get("symmetric", True):
-            raise ValueError(f"{path}: {ASYMMETRIC}")
-        if number == "float4" and _group_size(each) != mxfp4.GROUP:
-            raise ValueError(f"{path} has another FP4 than MXFP4, such as NVFP4; {_WAY_OUT}")
-        if number == "float8":
-            require("group size", _group_size(each) or TILE, (TILE,))
-        if weights.get("strategy") == "block":
-            require("block_structure", weights.get("block_structure"), ([TILE, TILE],))
-    for section in (quantization, quantization.section("sparsity_config")):
-        require("format", section.fields.get("format") or "dense", _COMPRESSED_FORMATS)
+def _stated(model: Config, *overrides: list[Config]) -> Stated:
+    """Each library matches overrides to layers in its own way, so any may be of any layer."""
+    fields = model.fields
+    own = [Config(model.path, fields | each.fields) for group in overrides for each in group]
+    sections = [model, *own]
+    mode = fields.get("activation")
+    mode = mode.get("mode", "w4afp8") if isinstance(mode, dict) else mode
+    return Stated(
+        frozenset(filter(None, (each.size("bits", "w_bit") for each in sections))),
+        _blocks(sections),
+        _agreed(each.fields.get("sym") for each in sections),
+        all(each.fields.get("desc_act") for each in sections) and not _has_static_groups(model),
+        mode == "w4afp8" or str(fields.get("act_data_type")).startswith("fp8"),
+    )
 
 
-def _weights(quantization: Config) -> list[Config]:
-    """Return each of compressed-tensors' descriptions of weights."""
-    groups = quantization.section("config_groups")
-    described = (groups.section(name).section("weights") for name in groups.fields)
-    return [weights for weights in described if weights.fields]
+def _has_static_groups(gptq: Config) -> bool:
+    return any(each.fields.get("static_groups") for each in (gptq, gptq.section("meta")))
 
 
-def _group_size(section: Config) -> int | None:
-    return None if section.fields.get("group_size") in (0, -1) else section.size("group_size")
+def _stated_of_groups(groups: list[Config]) -> Stated:
+    weights = [each for group in groups if (each := group.section("weights")).fields]
+    inputs = [group.section("input_activations").fields for group in groups]
+    return Stated(
+        frozenset(each.size("num_bits") or 8 for each in weights),
+        _blocks(weights),
+        _agreed(each.fields.get("symmetric", True) for each in weights),
+        bool(
+            _agreed(each.fields.get("actorder") in ("group", "dynamic", True) for each in weights)
+        ),
+        all((each.get("type"), each.get("num_bits")) == ("float", 8) for each in inputs),
+    )
 
 
-def _check_gptq(quantization: Config) -> None:
-    path, fields = quantization.path, quantization.fields
-    if fields.get("bits", 4) != 4:
-        raise ValueError(f"{path} has bits {fields['bits']!r}: {OTHER_WIDTH}")
-    if not fields.get("sym", True):
-        raise ValueError(f"{path} has sym false: {ASYMMETRIC}")
-    # Each of these changes the layers' outputs when the model runs.
-    for key in ("rotation", "adapter"):
-        if fields.get(key):
-            raise ValueError(f"{path}: weights that need their {key} are unsupported; {_WAY_OUT}")
+def _agreed(values: Iterable[Any]) -> bool | None:
+    distinct = {None if value is None else bool(value) for value in values}
+    return distinct.pop() if len(distinct) == 1 else None
 
 
-def _gptq_layout(quantization: Config) -> str:
-    fields = quantization.fields
-    layout = str(fields.get("checkpoint_format") or fields.get("format") or "gptq").lower()
-    layout = "marlin" if fields.get("is_marlin_format") else layout
-    quantization.require("checkpoint_format", layout, tuple(_GPTQ_ZERO_OFFSETS))
-    return layout
+def _blocks(sections: list[Config]) -> frozenset[tuple[int, int]]:
+    blocks = set()
+    for section in sections:
+        for key in ("group_size", "q_group_size", "weight_block_size", "block_structure"):
+            if (value := section.fields.get(key)) in (None, 0, -1):
+                continue
+            sizes = value if isinstance(value, list) and len(value) == 2 else [1, value]
+            rows, columns = (Config(section.path, {key: size}).size(key) or 1 for size in sizes)
+            blocks.add((rows, columns))
+    return frozenset(blocks)

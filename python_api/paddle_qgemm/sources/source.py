@@ -10,10 +10,11 @@ from ..storage.files import Stamp, open_safetensors
 from ..storage.manifest import MANIFEST, Manifest, is_converted, read_manifest
 from ..storage.names import some
 from ..storage.parts import is_part_name, read_parts
-from . import listing, schemes
+from . import listing
 from .config import Config
 from .pdparams import open_pdparams
 from .quantization import Quantization
+from .schemes import recognition
 from .weight import Tensors, Weight
 
 MAX_TENSORS = 1_000_000  # an int4 model of 61 layers with 384 experts has 210,000
@@ -36,26 +37,36 @@ class Source:
     def is_one_shard(self) -> bool:
         return self.path.is_file() and listing.is_one_of_several(self.path)
 
+    @property
+    def is_draft(self) -> bool:
+        return listing.is_draft(self.path if self.path.is_dir() else self.path.parent)
+
     def stamps(self) -> dict[Path, Stamp]:
         """What its files were like when they were opened."""
         originals = (tensor for weight in self.weights.values() for tensor in weight.originals)
         return {t.path: t.stamp for t in (*originals, *self.tensors.values())} | self.companions
 
 
-def open_source(name: str) -> Source:
-    """Read the headers of a folder, a file of weights, an index or a model on the hub."""
+def open_source(name: str, *, rank: int | None = None, config: Config | None = None) -> Source:
+    """Read the headers of a folder, a file of weights, an index or a model on the hub.
+
+    Args:
+        rank: whose shards to take, from a folder of ours. Without it, shards are refused.
+        config: stands in for the folder's own. A draft model with none gets its parent's.
+    """
     path = listing.locate(name)
     folder = path if path.is_dir() else path.parent
     companions = {file: Stamp.of(file) for file in listing.companions(folder)}
-    config = Config.read(folder / "config.json")
-    source = Source(path, config, Quantization(config), companions)
-    if _is_ours(path):
+    config = config or Config.read(listing.config_file(folder))
+    is_ours = _is_ours(path)  # then its config describes the checkpoint that it was made from
+    source = Source(path, config, Quantization(config, check=not is_ours), companions)
+    if is_ours:
         source.path = folder
-        _read_converted(source)
+        _read_converted(source, rank)
     else:
         _read_foreign(source)
-    source.weights |= schemes.take_weights(source.tensors, source.quantization)
-    schemes.mark_unused_scales(source.weights, source.tensors)
+    source.weights |= recognition.take_weights(source.tensors, source.quantization)
+    recognition.account_for_the_rest(source.weights, source.tensors)
 
     if path.is_dir() and (others := listing.other_weight_files(folder, source.files)):
         source.notes.append(f"not part of the model, and not read: {', '.join(map(str, others))}")
@@ -110,14 +121,14 @@ def _read_foreign(source: Source) -> None:
     source.writer = stated.pop() if len(stated) == 1 else None
 
 
-def _read_converted(source: Source) -> None:
+def _read_converted(source: Source, rank: int | None) -> None:
     """Our own format is a source too, so that calibrated weights can be sharded later."""
     folder = source.path
     source.manifest = manifest = read_manifest(folder)
     source.files = [folder / name for name in manifest.files]
-    for part in read_parts(folder, manifest):
+    for part in read_parts(folder, manifest, rank):
         source.tensors |= part.tensors
         for name, entry in part.entries.items():
-            if manifest.ranks > 1 or not entry.shard.is_whole():
+            if rank is None and (manifest.ranks > 1 or not entry.shard.is_whole()):
                 raise ValueError(f"{folder} is sharded; convert the checkpoint that it came from")
             source.weights[name] = Weight.packed(name, entry, part.arrays[name])

@@ -1,8 +1,8 @@
-"""A linear weight as it lies in the source, read as values and scales."""
+"""A linear weight as it lies in the source, which is read a few rows at a time."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -13,13 +13,9 @@ from ..storage.files import FileTensor
 from ..storage.parts import Entry
 
 Tensors = dict[str, FileTensor]
-Reader = Callable[["Weight", range], np.ndarray]  # gives the values of some rows
+Reader = Callable[["Weight", range], QuantizedWeight | np.ndarray]  # gives some rows of a matrix
 
-
-def read_nibbles(words: np.ndarray, count: int) -> np.ndarray:
-    """Return the first `count` nibbles of each row as int8, from each word's lowest up."""
-    pairs = np.ascontiguousarray(words).view(np.uint8).astype(np.uint16)
-    return ((pairs | pairs << 4) & 0x0F0F).view(np.int8)[:, :count]
+_TURNING = ("values", "blocks")  # the parts that have the weight's own two axes
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,54 +24,59 @@ class Weight:
 
     name: str
     shape: Shape
-    format: str | None  # the format that its values and scales fit as they are, if quantized
-    parts: Tensors  # "values", and "scale" or "mask" where it has them; or our own packed arrays
-    read_values: Reader | None  # None for our own
+    parts: Tensors  # what its reader reads, by keys of the reader's own
+    reader: Reader
     originals: tuple[FileTensor, ...]  # what to copy if it is not converted
-    layout: str | None = None  # what its scheme or the shape of its scale shows
-    unused_scale: str | None = None  # a scale beside it that its scheme has no use for
-    entry: Entry | None = None  # if we packed it
-    first_row: int = 0  # in our own arrays, where gate and up may lie apart
+    format: str | None = None  # the narrowest format that holds its numbers, if it is quantized
     scheme: str | None = None  # if it is quantized to numbers of no format, and so read as floats
-    scale_span: int = 1  # how many of its format's groups along K share each stored scale
+    fp8_activations: bool = False  # whether its source asks for them
+    layout: str | None = None  # what its scheme or the shape of its scale shows
+    problem: str | None = None  # why it cannot be read; it can still be left out
+    entry: Entry | None = None  # if we packed it
     is_interleaved: bool = False  # its even rows are the gate's, and its odd rows up's
-    parity: int | None = None  # if it is only the even or the odd rows of its parts
 
     @classmethod
     def packed(cls, name: str, entry: Entry, arrays: Tensors) -> "Weight":
         shape, originals = entry.shard.full_shape, tuple(arrays.values())
-        return cls(name, shape, entry.format, arrays, None, originals, "nk", entry=entry)
+        reader = partial(_read_packed, 0)
+        return cls(name, shape, arrays, reader, originals, entry.format, layout="nk", entry=entry)
 
     @property
     def quantization(self) -> str | None:
         return self.format or self.scheme
 
     @property
+    def own_format(self) -> str | None:
+        """What it is repacked to unasked. Others' int4 was tuned for 16-bit activations."""
+        if self.format == "w4a8" and not (self.fp8_activations or self.entry):
+            return "w4a16"
+        return self.format
+
+    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.originals)
 
     def transposed(self) -> "Weight":
-        parts = self.parts | {"values": self.parts["values"].transposed()}
-        if self.format and formats.get(self.format).scale_block.columns:
-            parts["scale"] = parts["scale"].transposed()
-        return replace(self, shape=parts["values"].shape, parts=parts)
+        turned = {key: self.parts[key].transposed() for key in _TURNING if key in self.parts}
+        *experts, rows, columns = self.shape
+        return replace(self, shape=(*experts, columns, rows), parts=self.parts | turned)
 
     def matrices(self) -> list[tuple["Weight", ...]]:
         """Return each expert's matrix, or its gate and up apart if interleaved or padded."""
         experts = [self]
         if len(self.shape) == 3:
             experts = [self._expert(index) for index in range(self.shape[0])]
+        n, k = self.shape[-2:]
+        sections: list[tuple[int, Reader]]
         if self.is_interleaved:
-            half = self.shape[-2] // 2, self.shape[-1]
-            return [tuple(replace(e, shape=half, parity=p) for p in (0, 1)) for e in experts]
-        if self.entry is None or self.entry.shape[-2] == self.shape[-2]:
+            sections = [(n // 2, partial(_read_alternate, self.reader, first)) for first in (0, 1)]
+        elif self.entry and self.entry.shape[-2] != n:
+            padded = self.entry.shard.sections(self.entry.shape[-2])
+            sections = [(len(rows), partial(_read_packed, start)) for rows, start in padded]
+        else:
             return [(expert,) for expert in experts]
-        sections = self.entry.shard.sections(self.entry.shape[-2])
         return [
-            tuple(
-                replace(expert, shape=(len(rows), self.shape[-1]), first_row=start)
-                for rows, start in sections
-            )
+            tuple(replace(expert, shape=(rows, k), reader=reader) for rows, reader in sections)
             for expert in experts
         ]
 
@@ -83,48 +84,22 @@ class Weight:
         parts = {key: tensor.expert(index) for key, tensor in self.parts.items()}
         return replace(self, name=f"{self.name}[{index}]", shape=self.shape[1:], parts=parts)
 
+    def check(self) -> None:
+        if self.problem:
+            raise ValueError(self.problem)
+
     def read(self, bands: range) -> QuantizedWeight | np.ndarray:
         """Return these bands of 128 rows, as floating point if it has no format."""
-        n, k = self.shape
-        if self.parity is not None:
-            whole = replace(self, shape=(2 * n, k), parity=None)
-            both = whole.read(range(2 * bands.start, 2 * bands.stop))
-            if isinstance(both, np.ndarray):
-                return both[self.parity :: 2]
-            return both.cut(range(self.parity, both.shape[0], 2))
-        rows = range(bands.start * TILE, min(bands.stop * TILE, n))
-        if self.read_values is None:
-            return self._read_packed(bands, len(rows))
-        if self.format is None:
-            return self.read_values(self, rows)
-        format, scale = formats.get(self.format), self.parts["scale"]
-        shape = format.scale_shape((len(rows), k))
-        first = rows.start // format.scale_block.rows
-        which = range(1) if scale.shape[0] == 1 else range(first, first + shape[0])
-        stored = scale.read_rows(which).astype(np.float32, order="C")
-        if self.scale_span > 1:
-            stored = stored.repeat(self.scale_span, axis=1)[:, : shape[1]]
-        spread = np.broadcast_to(stored, (shape[0], math.prod(shape[1:]))).reshape(shape)
-        return QuantizedWeight(format, self.read_values(self, rows), spread)
-
-    def nibbles(self, rows: range) -> np.ndarray:
-        return read_nibbles(self.parts["values"].read_rows(rows), self.shape[-1])
+        self.check()
+        rows = self.reader(self, range(bands.start * TILE, min(bands.stop * TILE, self.shape[0])))
+        if isinstance(rows, np.ndarray) or rows.format.name == self.format:
+            return rows
+        # In a stack it has the format that holds all the members, or none.
+        return rows.to(self.format) if self.format else as_floats(rows)
 
     def floats(self, bands: range) -> np.ndarray:
         """Return the numbers that these bands stand for, in float32."""
         return as_floats(self.read(bands))
-
-    def _read_packed(self, bands: range, count: int) -> QuantizedWeight:
-        assert self.entry
-        format, (n, k) = formats.get(self.entry.format), self.entry.shape[-2:]
-        start, stop = (min(self.first_row + b * TILE, n) for b in (bands.start, bands.stop))
-        before, through = format.layout((start, k)), format.layout((stop, k))
-        arrays = {
-            key: self.parts[key].read_rows(range(before[key].shape[0], through[key].shape[0]))
-            for key in through
-        }
-        padded = QuantizedWeight.unpack(format, arrays, (stop - start, k))
-        return padded.cut(range(count), range(self.shape[1]))
 
 
 def as_floats(weight: QuantizedWeight | np.ndarray) -> np.ndarray:
@@ -132,3 +107,26 @@ def as_floats(weight: QuantizedWeight | np.ndarray) -> np.ndarray:
         if isinstance(weight, np.ndarray):
             return weight.astype(np.float32, order="C")
         return weight.dequantize()
+
+
+def _read_alternate(
+    read: Reader, first: int, weight: Weight, rows: range
+) -> QuantizedWeight | np.ndarray:
+    both = read(weight, range(2 * rows.start, 2 * rows.stop))
+    if isinstance(both, np.ndarray):
+        return both[first::2]
+    return both.cut(range(first, both.shape[0], 2))
+
+
+def _read_packed(first_row: int, weight: Weight, rows: range) -> QuantizedWeight:
+    assert weight.entry
+    format, (n, k) = formats.get(weight.entry.format), weight.entry.shape[-2:]
+    start = first_row + rows.start
+    stop = min(start + -(-len(rows) // TILE) * TILE, n)
+    before, through = format.layout((start, k)), format.layout((stop, k))
+    arrays = {
+        key: weight.parts[key].read_rows(range(before[key].shape[0], through[key].shape[0]))
+        for key in through
+    }
+    padded = QuantizedWeight.unpack(format, arrays, (stop - start, k))
+    return padded.cut(range(len(rows)), range(weight.shape[1]))

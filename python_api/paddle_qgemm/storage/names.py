@@ -8,8 +8,8 @@ from typing import Any
 _NAMES_OF_ROLE = {
     "gate": ("gate_proj", "w1"),
     "up": ("up_proj", "w3", "fc1", "linear_fc1"),
-    "gate_up": ("gate_up_proj", "up_gate_proj", "gate_up_fused_proj", "input_linear"),
-    "down": ("down_proj", "w2", "fc2", "linear_fc2", "output_linear"),
+    "gate_up": ("gate_up_proj", "up_gate_proj", "gate_up_fused_proj", "input_linear", "w13_weight"),
+    "down": ("down_proj", "w2", "fc2", "linear_fc2", "output_linear", "w2_weight"),
     "q": ("q_proj", "wq"),
     "k": ("k_proj", "wk"),
     "v": ("v_proj", "wv"),
@@ -25,8 +25,8 @@ _KEPT_ROLES = {
     "norm": (r".*norm.*", r""),
     "router": (r".*router.*", r"gate|.*expert_gate|wg"),
     "head": (
-        r".*lm_head.*|cls|embed_out",
-        r"head|output|output_layer|score|classifier|proj_out|qa_outputs|vocab_projector",
+        r".*lm_head.*|cls|embed_out|score|rm_head",
+        r"head|output|output_layer|classifier|proj_out|qa_outputs|vocab_projector",
     ),
     "embedding": (r".*embed.*|(.*_)?embs?", r"wte|wpe|shared|relative_attention_bias"),
 }
@@ -113,8 +113,8 @@ def scaled_weights(name: str) -> tuple[str, ...]:
     layer, _, last = name.rpartition(".")
     if not _SCALE.fullmatch(last) or _ACTIVATION_SCALE.fullmatch(last):
         return ()
-    stem = last.partition("_scale")[0].removesuffix("_weight")
-    return child_of(layer, "weight"), child_of(layer, stem)
+    stem = child_of(layer, last.partition("_scale")[0])
+    return child_of(layer, "weight"), stem.removesuffix("_weight"), stem
 
 
 def is_linear(name: str, rank: int) -> bool:

@@ -7,6 +7,8 @@ from fnmatch import fnmatchcase
 from .. import formats
 from .names import kept_parts
 
+OWN = "its own"  # in place of a format: each layer keeps the one that its source gave it
+
 # Granite's experts do not have the word in their names, but users will ask for them by it.
 _UNNAMED_EXPERTS = re.compile(r"(?<=moe\.)(?=(in|out)put_linear)")
 
@@ -57,7 +59,7 @@ class Selection:
             )
         self.layer_formats = dict(layer_formats or {})
         as_patterns("layer_formats", list(self.layer_formats))
-        for name in (format, *self.layer_formats.values()):
+        for name in (*([] if format == OWN else [format]), *self.layer_formats.values()):
             formats.get(name)
 
     def check(self, names: Collection[str]) -> None:

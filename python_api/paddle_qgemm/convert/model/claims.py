@@ -44,7 +44,7 @@ def _sizes(source: Source, parts: Parts) -> Iterator[str]:
         yield f"{config.path} has hidden_size {hidden}, but the norms have {parts.text.hidden}"
     # ALBERT's layers share weights, and LongCat's num_hidden_layers counts each of them twice.
     count = config.size("num_hidden_groups", "num_layers", "num_hidden_layers")
-    if count is None or not parts.unnamed or source.is_one_shard:
+    if count is None or not parts.unnamed or source.is_one_shard or source.is_draft:
         return
     stack = max(parts.unnamed, key=lambda stack: len(parts.layers[stack]))
     found = parts.layers[stack]
@@ -129,7 +129,7 @@ def _stated_counts(fields: Mapping[str, object]) -> dict[str, list[int]]:
 
 
 def _exclusions(source: Source) -> Iterator[str]:
-    foreign = [w for w in source.weights.values() if w.quantization and not w.entry]
+    foreign = [w for w in source.weights.values() if w.format and not w.entry]
     origins = defaultdict(list)
     for weight in foreign:
         if origin := source.quantization.excluding(layer_of(weight.name)):
