@@ -360,10 +360,11 @@ def test_the_config_and_the_methods_are_saved_with_a_model(tmp_path):
     assert not (tmp_path / "other" / "config.json").exists()
 
 
-def test_the_static_input_scale_of_a_packed_layer_needs_no_place(tmp_path):
+@pytest.mark.parametrize("scale", ["0.input_scale", "attention.k_scale"])
+def test_a_static_scale_of_activations_needs_no_place(tmp_path, scale):
     tensors = {
         "0.weight": np.ones((8, HIDDEN), np.float32),
-        "0.input_scale": np.ones(1, np.float32),
+        scale: np.ones(1, np.float32),
     }
     model = nn.Sequential(nn.Linear(HIDDEN, 8, bias_attr=False))
     pq.load_model(model, converted(tmp_path, tensors, "fp8"))

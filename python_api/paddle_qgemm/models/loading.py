@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +16,16 @@ from ..operators.tensors import dtype_name, to_numpy, to_paddle
 from ..operators.weight import PackedWeight
 from ..storage.formula import ROLES
 from ..storage.manifest import read_manifest
-from ..storage.names import KV_GROUPS, layer_of, some
+from ..storage.names import KV_GROUPS, some
 from .checkpoint import Checkpoint, load
 from .linears import Linears, obstacle, whole_model
 from .moe import take_blocks, tuning_of
 from .state import check_shape, plain_values, tie_error
 from .unfusing import Finder, fit_packed
+
+# A source's fixed scales for activations. Our layers find their own on each call, and a model that
+# has no place for those of the KV cache does not quantize it.
+_STATIC_SCALES = ("input_scale", "input_global_scale", "activation_scale", "k_scale", "v_scale")
 
 
 def load_model(
@@ -44,12 +47,11 @@ def load_model(
     if (ranks := read_manifest(Path(path)).ranks) > 1:
         raise ValueError(f"{path} is cut for {ranks} ranks; load each rank's part with load()")
     checkpoint, finder = load(path, exclude=exclude), Finder(linears)
-    _drop_input_scales(checkpoint)
     layers: dict[str, nn.Layer] = {**take_blocks(checkpoint, linears.mixtures)}
     packed = _packed_weights(checkpoint, finder)
     state = _plain_state(model, linears, checkpoint, [*packed, *layers])
     values, extra = plain_values(state, checkpoint, finder)
-    if extra:
+    if extra := {name for name in extra if name.rpartition(".")[2] not in _STATIC_SCALES}:
         raise ValueError(
             f"model has no place for {some(extra)} of the checkpoint; if it is meant to do "
             "without, pass exclude="
@@ -76,13 +78,6 @@ def _is_quantized(layer: nn.Layer) -> bool:
 
 def _bias_of(name: str, linear: nn.Layer, state: dict[str, paddle.Tensor]) -> paddle.Tensor | None:
     return state.get(f"{name}.bias") if _is_quantized(linear) else linear.bias
-
-
-def _drop_input_scales(checkpoint: Checkpoint) -> None:
-    """A packed layer finds the scale of its input on each call, and needs none from its source."""
-    for source in chain.from_iterable(checkpoint.sources.values()):
-        for suffix in "input_scale", "input_global_scale":
-            checkpoint.tensors.pop(f"{layer_of(source)}.{suffix}", None)
 
 
 def _plain_state(
