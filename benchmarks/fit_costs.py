@@ -1,4 +1,4 @@
-"""Fits the cost model to a result of benchmarks.time_plans, and prints its constants as C++.
+"""Fits the cost model to benchmarks.time_plans, and prints gpu_kernels/gemm/plan/fitted_costs.cu.
 
 It needs no GPU. A seventh of the weights are held out of the fit. The regret is the time of the
 plan that the model picks, over that of the fastest: take the new constants if it falls on those.

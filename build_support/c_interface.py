@@ -138,14 +138,6 @@ class Library:
         names = map(self.function("variant_name"), itertools.count())
         return [name.decode() for name in itertools.takewhile(bool, names)]
 
-    def choose_variant(self, args: Any, multiprocessors: int) -> tuple[str, int]:
-        """The kernel that qgemm_matmul picks, and the number of ways that it splits K."""
-        splits = ctypes.c_int32()
-        index = self.function("choose_variant")(args, multiprocessors, splits)
-        if index < 0:
-            raise Refusal("no kernel is chosen for these sizes")
-        return self.variant_names[index], splits.value
-
     def list_plans(self, args: Any, multiprocessors: int) -> list[Any]:
         plans = (type(structure("plan")) * MAX_PLANS)()
         count = ctypes.c_int32(MAX_PLANS)

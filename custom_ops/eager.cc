@@ -1,4 +1,4 @@
-// The GEMM and the mixture of experts as C functions that Python calls through ctypes, in eager
+// The GEMM and the two layers as C functions that Python calls through ctypes, in eager
 // mode.
 //
 // Paddle's way into an operator costs more than the launch, and grows with every operator loaded,
@@ -7,6 +7,7 @@
 
 #include <exception>
 
+#include "linear.h"
 #include "matmul.h"
 #include "moe.h"
 
@@ -91,6 +92,13 @@ Tensor eager_matmul(Arguments arguments) {
   return {};
 }
 
+Tensor eager_linear(Arguments arguments) {
+  const LinearCall call{LinearOptions(arguments.text()), arguments.contiguous("x"),
+                        arguments.weight(kLinearNames)};
+  const InterpreterUnlocked unlocked;
+  return linear(call);
+}
+
 Tensor eager_moe(Arguments arguments) {
   const MoeCall call{MoeOptions(arguments.text()),
                      arguments.contiguous("x"),
@@ -122,7 +130,11 @@ extern "C" [[gnu::visibility("default")]] PyObject* qgemm_eager_matmul(PyObject*
   return qgemm::ops::to_python(qgemm::ops::eager_matmul, arguments);
 }
 
-// Takes the options and the operator's inputs.
+// These take the options and the operator's inputs.
+extern "C" [[gnu::visibility("default")]] PyObject* qgemm_eager_linear(PyObject* arguments) {
+  return qgemm::ops::to_python(qgemm::ops::eager_linear, arguments);
+}
+
 extern "C" [[gnu::visibility("default")]] PyObject* qgemm_eager_moe(PyObject* arguments) {
   return qgemm::ops::to_python(qgemm::ops::eager_moe, arguments);
 }

@@ -9,7 +9,8 @@ namespace {
 
 void launch(const Device& device, const MatmulCall& call, qgemm_matmul_args args) {
   AlignedOperands operands(device, call.x);
-  operands.align_rows(args.a, args.a_pitch, args.k, args.rows);
+  operands.align_rows(args.a, args.a_pitch, args.k * traits_of(args.format).activation_bytes(),
+                      args.rows);
   operands.align_weight(args, call.weight(), args.k);
   Tensor workspace;
   if (args.grouping == QGEMM_ROW_INDEX) {

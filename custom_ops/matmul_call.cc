@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "options.h"
-#include "projection.h"
+#include "saved_models/attributes.h"
 #include "scales.h"
 
 namespace qgemm::ops {
@@ -74,7 +74,6 @@ void read_activation_scales(const MatmulCall& call, qgemm_matmul_args& args) {
 
 MatmulOptions::MatmulOptions(std::string_view text) {
   // Saved models may hold the first of these by position, so a new option goes last.
-  constexpr int kPositional = 11;
   const std::initializer_list<Option> options = {
       {"format", &format, Option::kRequired},
       {"grouping", &grouping},
@@ -84,13 +83,14 @@ MatmulOptions::MatmulOptions(std::string_view text) {
       {"x_scale_axes", &x_scale_axes},
       {"x_scale_rows", &x_scale_rows},
       {"w_scale_axes", &w_scale_axes},
-      {"promote", &promote},
+      kSavedPromote,
       {"batch_invariant", &batch_invariant},
       {"expected_rows", &expected_rows},
       {"max_sms", &max_sms},
+      {"fast_sum", &fast_sum},
   };
   const bool named = text.find('=') != text.npos;
-  named ? read_named(text, options) : read_positional(text, options.begin(), kPositional);
+  named ? read_named(text, options) : read_positional(text, options.begin());
 }
 
 qgemm_matmul_args checked_args(const MatmulCall& call) {
@@ -105,14 +105,19 @@ qgemm_matmul_args checked_args(const MatmulCall& call) {
   require_within(args.n = call.n, "N", 0, QGEMM_MAX_CHANNELS);
   require_within(args.k = call.k, "K", 1, QGEMM_MAX_CHANNELS);
   args.expected_rows = std::clamp<int>(call.expected_rows, 0, QGEMM_MAX_ROWS);
-  args.promote = call.promote != 0;
+  args.fast_sum = call.fast_sum != 0;
   args.batch_invariant = call.batch_invariant != 0;
   require_within(call.max_sms, "max_sms", 0, INT32_MAX);
 
-  require_dtype(call.x, "x", {DataType::FLOAT8_E4M3FN});
-  args.a_pitch = columns_of(call.x, "x");
-  require(args.a_pitch >= args.k, "x must have at least K = ", args.k, " columns, got shape [",
-          call.x.dims(), "]");
+  if (format.weight_only()) {
+    require_dtype(call.x, "x", {DataType::BFLOAT16, DataType::FLOAT16});
+    args.a_dtype = float_dtype(call.x, "x");
+  } else {
+    require_dtype(call.x, "x", {DataType::FLOAT8_E4M3FN});
+  }
+  require(columns_of(call.x, "x") >= args.k, "x must have at least K = ", args.k,
+          " columns, got shape [", call.x.dims(), "]");
+  args.a_pitch = columns_of(call.x, "x") * format.activation_bytes();
   require_within(rows_of(call.x), "the number of rows of x", 0, QGEMM_MAX_ROWS);
   args.rows = rows_of(call.x);
   args.a = data_or_null(call.x);

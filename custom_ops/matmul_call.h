@@ -15,7 +15,7 @@ struct MatmulOptions {
   std::string_view out_dtype = "bfloat16";
   std::string_view x_scale_axes, w_scale_axes;  // as in scales.h
   int32_t x_scale_rows = 1;
-  int32_t promote = 0, batch_invariant = 0;
+  int32_t fast_sum = 0, batch_invariant = 0;
   int32_t expected_rows = 0;
   int32_t max_sms = 0;  // 0 is all of them
 };

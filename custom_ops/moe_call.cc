@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "options.h"
+#include "saved_models/attributes.h"
 #include "scales.h"
 
 namespace qgemm::ops {
@@ -29,7 +30,7 @@ void read_options(const MoeCall& call, qgemm_moe_args& args) {
           "limit must be positive and finite, or 0 for none, got ", call.limit);
   args.limit = call.limit;
   args.expected_rows = std::clamp<int>(call.expected_rows, 0, QGEMM_MAX_ROWS);
-  args.promote = call.promote != 0;
+  args.fast_sum = call.fast_sum != 0;
   args.batch_invariant = call.batch_invariant != 0;
 }
 
@@ -130,11 +131,12 @@ MoeOptions::MoeOptions(std::string_view text) {
                     {"total_experts", &total_experts},
                     {"activation", &activation},
                     {"limit", &limit},
-                    {"promote", &promote},
+                    {"fast_sum", &fast_sum},
                     {"batch_invariant", &batch_invariant},
                     {"max_sms", &max_sms},
                     {"out_dtype", &out_dtype},
-                    {"expected_rows", &expected_rows}});
+                    {"expected_rows", &expected_rows},
+                    kSavedPromote});
 }
 
 qgemm_moe_args checked_args(const MoeCall& call) {

@@ -17,7 +17,7 @@ struct MoeOptions {
   int32_t total_experts = 0;  // that the router chooses among; 0 ends them with those held here
   std::string_view activation = "swiglu";
   float limit = 0;  // 0 is none
-  int32_t promote = 0, batch_invariant = 0;
+  int32_t fast_sum = 0, batch_invariant = 0;
   int32_t max_sms = 0;         // 0 is all of them
   std::string_view out_dtype;  // empty is x's, if the result can have it, or else bfloat16
   int32_t expected_rows = 0;   // with counts; 0 is no hint

@@ -13,13 +13,6 @@
 namespace qgemm::ops {
 namespace {
 
-// A word may be empty, as are all past the last.
-std::string_view take_word(std::string_view& text) {
-  const std::string_view word = text.substr(0, text.find(' '));
-  text.remove_prefix(std::min(word.size() + 1, text.size()));
-  return word;
-}
-
 void parse(std::string_view word, std::string_view, std::string_view* value) { *value = word; }
 
 void parse(std::string_view word, std::string_view key, int32_t* value) {
@@ -39,11 +32,19 @@ void parse(std::string_view word, std::string_view key, float* value) {
           " must be a number that float32 can hold, got '", word, "'");
 }
 
-void set(const Option& option, std::string_view word) {
-  std::visit([&](auto* value) { parse(word, option.key, value); }, option.value);
-}
+void parse(std::string_view, std::string_view, Option::Ignored) {}
 
 }  // namespace
+
+void Option::set(std::string_view word) const {
+  std::visit([&](auto to) { parse(word, key, to); }, value);
+}
+
+std::string_view take_word(std::string_view& text) {
+  const std::string_view word = text.substr(0, text.find(' '));
+  text.remove_prefix(std::min(word.size() + 1, text.size()));
+  return word;
+}
 
 void read_named(std::string_view text, std::initializer_list<Option> options) {
   const Option *const first = options.begin(), *const last = options.end(), *previous = first;
@@ -59,16 +60,11 @@ void read_named(std::string_view text, std::initializer_list<Option> options) {
             "', which this version of paddle-qgemm does not know; a later one may have written it");
     require(!(given & bit(option)), "options has the key '", key, "' twice");
     given |= bit(previous = option);
-    set(*option, word.substr(key.size() + 1));
+    option->set(word.substr(key.size() + 1));
   }
   for (const Option& option : options) {
     require(!option.required || given & bit(&option), "options needs the key '", option.key, "'");
   }
-}
-
-void read_positional(std::string_view text, const Option* options, int count) {
-  for (int i = 0; i < count; ++i) set(options[i], take_word(text));
-  require(text.empty(), "options has more words than this version of paddle-qgemm knows");
 }
 
 }  // namespace qgemm::ops

@@ -14,17 +14,20 @@ namespace qgemm::ops {
 
 struct Option {
   static constexpr bool kRequired = true;
+  struct Ignored {};
 
   std::string_view key;
   // It holds the default beforehand. A text points into the attribute.
-  std::variant<std::string_view*, int32_t*, float*> value;
+  std::variant<std::string_view*, int32_t*, float*, Ignored> value;
   bool required = false;
+
+  void set(std::string_view word) const;
 };
 
 // Refuses an unknown, repeated or missing key. Words in the order of `options` are found fastest.
 void read_named(std::string_view text, std::initializer_list<Option> options);
 
-// Reads the form that release 0.1.0 wrote: the values alone, in order. A word may be empty.
-void read_positional(std::string_view text, const Option* options, int count);
+// Cuts the first word off. A word may be empty, as are all past the last.
+std::string_view take_word(std::string_view& text);
 
 }  // namespace qgemm::ops

@@ -22,8 +22,8 @@ struct WeightSizes {
 
   WeightSizes(const std::string& name, const Shape& stored, bool transposed, bool quantized)
       : format(format_named(name, "format")), leading(logical_shape(stored, transposed, "weight")) {
-    require(format.format != QGEMM_W4A8_SGLANG, "format must be one that pack_weight makes, got '",
-            name, "'");
+    require(format.format != QGEMM_W4A8_SGLANG && !format.weight_only(),
+            "format must be one that pack_weight makes, got '", name, "'");
     n = leading.rbegin()[1], columns = leading.back();
     k = quantized ? columns * values_per_byte() : columns;
     leading.resize(leading.size() - 2);
@@ -96,7 +96,8 @@ std::vector<Tensor> pack(const Tensor& weight, const Tensor& given_scales, const
   const Device device(weight);
   const bool quantized = given_scales.defined();
   const WeightSizes sizes(format, weight.shape(), transposed, quantized);
-  require(!bf16_scales || sizes.format.bf16_scales, "a ", format, " weight has float32 scales");
+  require(!bf16_scales || sizes.format.takes_scales(QGEMM_BF16), "a ", format,
+          " weight has float32 scales");
   auto rounding = sizes.arguments<qgemm_quantize_weight_args>();
   if (quantized) {
     require(!prune && !mask.defined(), "prune and mask do not go with scales");

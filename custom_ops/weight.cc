@@ -61,13 +61,13 @@ struct WeightReader {
 
   void read_scales(std::string_view axes) {
     const Tensor& scale = tensors.scale;
-    if (format.fp32_scales && format.bf16_scales) {
+    if (format.scale_dtypes == (kBf16 | kFp32)) {
       require_dtype(scale, names.scale, {DataType::BFLOAT16, DataType::FLOAT32});
-    } else {
+    } else if (format.scale_dtypes != kAnyFloat) {
       require_dtype(scale, names.scale,
-                    {format.fp32_scales ? DataType::FLOAT32 : DataType::BFLOAT16});
+                    {format.scale_dtypes == kFp32 ? DataType::FLOAT32 : DataType::BFLOAT16});
     }
-    projection.w_scale_dtype = scale.dtype() == DataType::FLOAT32 ? QGEMM_FP32 : QGEMM_BF16;
+    projection.w_scale_dtype = float_dtype(scale, names.scale);
     if (format.strided) {
       const int64_t rows = format.scale_of == ScaleOf::kBlock ? ceil_div(n, kBlockN) : n;
       const int64_t blocks = format.scale_of == ScaleOf::kChannel ? 1 : ceil_div(k, kBlockK);

@@ -3,7 +3,7 @@
 
 #include "checks.h"
 #include "formats/table.h"
-#include "qgemm_moe.h"
+#include "qgemm.h"
 
 namespace qgemm::ops {
 

@@ -1,4 +1,5 @@
 // Dependent launch: a kernel may start while the one before it on the stream is finishing.
+// https://docs.nvidia.com/cuda/parallel-thread-execution/#parallel-synchronization-and-communication-instructions-griddepcontrol
 #pragma once
 
 #include <cuda_runtime.h>
@@ -79,7 +80,8 @@ __device__ inline void see_settled_data(const void* byte) {
                : "memory");
 }
 
-// The next kernel may begin its set-up once a thread of every CTA has come here.
+// The next kernel may begin its set-up once a thread of every CTA has come here. The last kernel of
+// a call must never do this: the next is then someone else's, and some of those do not wait.
 __device__ inline void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 }  // namespace qgemm

@@ -3,7 +3,7 @@
 // A call enqueues work on `stream` (a cudaStream_t of the current device) and returns. It never
 // synchronizes or allocates on the GPU, and no call depends on an earlier one, so it is safe in a
 // CUDA graph and from any thread. It returns NULL, or a message that lasts until the thread's next
-// call.
+// call. Its first kernel may start early, and waits; the kernel after it never starts early.
 #pragma once
 
 #include <stdint.h>
@@ -16,7 +16,7 @@ enum {
   QGEMM_MAX_EXPERTS = 1 << 16,
   QGEMM_MAX_CHANNELS = 1 << 20,  // N and K
   QGEMM_MAX_ROWS = 1 << 26,
-  QGEMM_ALIGNMENT = 16,  // bytes; of activations, weights, metadata, int4 scales and row pitches
+  QGEMM_ALIGNMENT = 16,  // bytes; of activations, weights, metadata, groups' scales and row pitches
 };
 
 typedef enum { QGEMM_BF16, QGEMM_FP16, QGEMM_FP32 } qgemm_dtype;
@@ -35,6 +35,15 @@ typedef enum {
   QGEMM_W4A8_SGLANG,
   // w [E, T(N), T(K), 8448] in fragment order with its exponents, w_scale [E, 128 T(N)].
   QGEMM_MXFP4,
+
+  // The weight-only formats take 16-bit activations. The integer ones have G groups in a block:
+  // w [E, T(N), T(K), bytes] with its zero points, w_scale [E, T(N), T(K), 128 G] of any dtype.
+  QGEMM_W4A16,      // G = 1; 8256 bytes
+  QGEMM_W4A16_G64,  // G = 2; 8320 bytes
+  QGEMM_W4A16_G32,  // G = 4; 8448 bytes
+  QGEMM_W8A16,      // G = 1; 16512 bytes
+  // w [E, T(N), T(K), 9216] with its e4m3 scales, w_scale [E, 128 T(N)].
+  QGEMM_NVFP4,
 } qgemm_format;
 
 // Which rows expert e multiplies. `groups` is read on the device and clamped to the buffers.
@@ -58,8 +67,8 @@ typedef struct {
   int32_t experts, rows, n, k;
   int32_t expected_rows;  // a hint: the rows that one expert really has, or 0
 
-  const void* a;  // FP8 [rows, a_pitch]; bytes past K are not read
-  int64_t a_pitch;
+  const void* a;    // rows of FP8, or for a weight-only format of a_dtype; none is read past K
+  int64_t a_pitch;  // in bytes
   // Float32, or NULL for ones. QGEMM_MASKED counts rows from the expert's first one; the other
   // groupings count from row 0 and ignore expert_stride. Only QGEMM_BLOCK_FP8 has K blocks.
   qgemm_scales a_scale;
@@ -82,9 +91,26 @@ typedef struct {
   void* out;  // [rows, n], bf16 or fp16; rows of no expert are left as they are
   qgemm_dtype out_dtype;
 
-  int32_t promote;          // QGEMM_FP8 and QGEMM_MXFP4: move the sum to FP32 every 128 of K
+  // The whole sum may stay in the FP8 tensor core, which truncates: terms of one sign lose 1% for
+  // each 700 or so. It has no effect with batch_invariant.
+  int32_t fast_sum;
   int32_t batch_invariant;  // a row's result must not depend on the other rows
+  qgemm_dtype a_dtype;      // bf16 or fp16; only the weight-only formats read it
 } qgemm_matmul_args;
+
+// A weight with its bias, for the calls that hold GEMMs. The members are those above.
+typedef struct {
+  qgemm_format format;
+  const void* w;
+  int64_t w_pitch;
+  const void* w_meta;
+  qgemm_scales w_scale;
+  qgemm_dtype w_scale_dtype;
+
+  const void* bias;
+  int64_t bias_expert_stride;
+  qgemm_dtype bias_dtype;
+} qgemm_projection;
 
 const char* qgemm_matmul(const qgemm_matmul_args* args, void* stream);
 
@@ -107,11 +133,6 @@ const char* qgemm_matmul_planned(const qgemm_matmul_args* args, const qgemm_plan
 
 // The compiled kernels, by index: a name, or NULL past the last.
 const char* qgemm_variant_name(int32_t variant);
-
-// The kernel that qgemm_matmul picks for these sizes on `multiprocessors` SMs, and the number of
-// ways it splits K. Follows no pointer and needs no GPU.
-int32_t qgemm_choose_variant(const qgemm_matmul_args* args, int32_t multiprocessors,
-                             int32_t* splits);
 
 #ifdef __cplusplus
 }

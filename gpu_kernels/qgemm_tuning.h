@@ -15,7 +15,7 @@ const char* qgemm_list_plans(const qgemm_matmul_args* args, int32_t multiprocess
 
 // The cost model's constants. Times are in nanoseconds, and rates in bytes a nanosecond.
 typedef struct {
-  // Of the GPU: kMachineCost in gemm/cost_model.cu.
+  // Of the GPU.
   double memory_rate, memory_rate_of_sm, l2_rate;
   double reread_share;  // of the weights, read again for each further row tile
   double load_latency;
@@ -27,7 +27,7 @@ typedef struct {
   double crowding;  // of SMs by CTAs that could each have had their own
 } qgemm_machine_cost;
 
-// Of one variant, beside which it stands in formats/. Each pair is a time, and more for each token.
+// Of one variant. Each pair is a time, and more for each token.
 typedef struct {
   double block, block_row;    // a K block's share of the SM's throughput
   double serial, serial_row;  // the least that a consumer takes for a K block

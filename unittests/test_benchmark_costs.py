@@ -9,6 +9,7 @@ import pytest
 from benchmarks import fit_costs
 from benchmarks.harness.costs import fit, problems
 from build_support.c_interface import Refusal
+from build_support.libraries import ROOT
 from paddle_qgemm import formats
 from support.c_interface import library, needs_kernels
 
@@ -63,16 +64,13 @@ def test_the_fit_finds_another_gpus_plans_on_problems_that_it_has_not_seen(rng):
     text = fit_costs.report(library(), stored | {"multiprocessors": SMS})
     before, after = map(float, re.findall(r"([\d.]+) \(", re.search("Held out.*", text)[0]))
     assert before > 1.01 and after < 1.003
-    assert text.count("\n{") == len(timings.constants.groups)
+    assert text.count(".tile_row") == len(timings.constants.groups)
 
 
 def test_the_constants_are_printed_as_the_sources_have_them():
     constants = fit.Constants(library())
-    values = constants.fitted.copy()
-    values[0], values[len(fit.MACHINE) : len(fit.MACHINE) + 3] = 13049, [0.08444, 2, 191.2]
-    text = constants.as_cpp(values)
-    assert f"    .{fit.MACHINE[0]} = 13000,\n" in text
-    assert "\n{0.0844, 2, 191, " in text
+    source = ROOT / "gpu_kernels/gemm/plan/fitted_costs.cu"
+    assert constants.as_cpp(constants.fitted) == source.read_text()
 
 
 def test_times_of_another_build_or_too_few_are_refused():

@@ -63,11 +63,15 @@ float activation_scale(const qgemm_matmul_args& args, int64_t expert, int64_t ro
 
 void decode_rows(const qgemm_matmul_args& args, const Group& group, int64_t block, int depth,
                  RowStrip* strips) {
+  const bool weight_only = traits_of(args.format).weight_only();
   for (int64_t r = 0; r < group.rows; ++r) {
     const int64_t row = group.first_row + r, lane = r % kPatchRows;
-    const auto* codes = static_cast<const uint8_t*>(args.a) + row * args.a_pitch + block * kBlockK;
+    const auto* bytes = static_cast<const uint8_t*>(args.a) + row * args.a_pitch;
     RowStrip& strip = strips[r / kPatchRows];
-    for (int k = 0; k < depth; ++k) strip.values[k][lane] = kE4m3Values[codes[k]];
+    for (int64_t k = 0, at = block * kBlockK; k < depth; ++k, ++at) {
+      strip.values[k][lane] =
+          weight_only ? load_float(bytes, args.a_dtype, at) : kE4m3Values[bytes[at]];
+    }
     strip.scales[lane] = traits_of(args.format).block_scales()
                              ? activation_scale(args, group.expert, row, block)
                              : 1;

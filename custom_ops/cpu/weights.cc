@@ -16,6 +16,8 @@ const std::array<float, 256> kE4m3Values = [] {
 
 namespace {
 
+constexpr float kE2m1[8] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+
 struct Block {
   const qgemm_matmul_args& args;
   int64_t expert, channel, index;
@@ -29,7 +31,7 @@ struct Block {
     const int64_t block_row = expert * ceil_div(args.n, kBlockN) + channel / kBlockN;
     return block_row * ceil_div(args.k, kBlockK) + index;
   }
-  float int4_scale(int64_t at) const {
+  float group_scale(int64_t at) const {
     return load_float(args.w_scale.data, args.w_scale_dtype, at);
   }
 };
@@ -73,7 +75,7 @@ float decode_w4a8(const Block& block, float* values) {
     const uint8_t* word = codes + k / 64 * 2048 + k / 4 % 4 * 16 + k / 16 % 4 * 4;
     for (int i = 0; i < 4; ++i) values[k + i] = kZigzag[word[i] >> shift & 15];
   }
-  return block.int4_scale(block.position() * kBlockN + row);
+  return block.group_scale(block.position() * kBlockN + row);
 }
 
 float decode_w4a8_sglang(const Block& block, float* values) {
@@ -84,12 +86,11 @@ float decode_w4a8_sglang(const Block& block, float* values) {
   }
   const int64_t blocks = block.args.k / kBlockK, together = blocks % 4 ? 1 : 4;
   const int64_t scale_row = (block.expert * blocks + block.index) / together;
-  return block.int4_scale((scale_row * block.args.n + block.channel) * together +
-                          block.index % together);
+  return block.group_scale((scale_row * block.args.n + block.channel) * together +
+                           block.index % together);
 }
 
 float decode_mxfp4(const Block& block, float* values) {
-  constexpr float kE2m1[8] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
   const int row = block.channel % kBlockN, slab = row / 64, h = row / 8 % 2;
   const int quad = row / 16 % 4 * 8 + row % 8;  // four threads share a channel
   const auto* words = reinterpret_cast<const uint32_t*>(block.bytes(block.position() * 8448));
@@ -110,6 +111,60 @@ float decode_mxfp4(const Block& block, float* values) {
   return 1;
 }
 
+// A channel in a weight-only block, of which four threads of the GEMM hold 16-bit fragments.
+struct Fragments {
+  const uint8_t* bytes;
+  int slab, quad, h;
+
+  explicit Fragments(const Block& block)
+      : bytes(block.bytes(block.position() * traits_of(block.args.format).sizes(1, 1).bytes())),
+        slab(block.channel / 64 % 2),
+        quad(block.channel / 16 % 4 * 8 + block.channel % 8),
+        h(block.channel / 8 % 2) {}
+
+  // Among arrays that are [slab, quad].
+  int quad_of_block() const { return 32 * slab + quad; }
+
+  // The 16 bits that hold the value at `k`. `word` counts among its thread's, in parts of four.
+  template <int kParts>
+  uint32_t half_word(int k, int word) const {
+    const int thread = 4 * quad + k / 2 % 4;
+    const uint8_t* at = bytes + ((slab * kParts + word / 4) * 128 + thread) * 16 + word % 4 * 4;
+    return at[k % 2 * 2] | at[k % 2 * 2 + 1] << 8;
+  }
+};
+
+template <int kBits, int kGroups>
+float decode_integers(const Block& block, float* values) {
+  constexpr int kMask = (1 << kBits) - 1, kLength = kBlockK / kGroups;
+  const Fragments own(block);
+  const uint8_t* zero_points = own.bytes + kBlockN * kBlockK * kBits / 8;
+  for (int g = 0; g < kGroups; ++g) {
+    const int index = 2 * (own.quad_of_block() * kGroups + g) + own.h;
+    const int zero = zero_points[index * kBits / 8] >> index * kBits % 8 & kMask;
+    const float scale = block.group_scale(block.position() * kBlockN * kGroups + index);
+    for (int k = g * kLength; k < (g + 1) * kLength; ++k) {
+      const uint32_t bits =
+          kBits == 8 ? own.half_word<4>(k, k / 8) : own.half_word<2>(k, k / 16) >> k / 8 % 2 * 8;
+      values[k] = (int(bits >> kBits * own.h & kMask) - zero) * scale;
+    }
+  }
+  return 1;
+}
+
+float decode_nvfp4(const Block& block, float* values) {
+  constexpr int kSigns[] = {13, 12, 15, 14};
+  const Fragments own(block);
+  const uint8_t* scales = own.bytes + kBlockN * kBlockK / 2 + 16 * own.quad_of_block();
+  for (int k = 0; k < kBlockK; ++k) {
+    const int step = k / 16, i = k / 8 % 2 * 2 + own.h;
+    const uint32_t bits = own.half_word<2>(k, step);
+    values[k] = kE2m1[bits >> 3 * i & 7] * (bits >> kSigns[i] & 1 ? -1 : 1) *
+                kE4m3Values[scales[step / 2 * 4 + 2 * own.h + step % 2]];
+  }
+  return 1;
+}
+
 float sparse_fp8_channel_scale(const qgemm_matmul_args& args, int64_t expert, int64_t channel) {
   const int64_t interleaved = channel / 16 * 16 + channel % 8 * 2 + channel / 8 % 2;
   const auto* scales = static_cast<const float*>(args.w_scale.data);
@@ -120,7 +175,7 @@ float fp8_channel_scale(const qgemm_matmul_args& args, int64_t expert, int64_t c
   return scale_at(args.w_scale, expert, channel, 0);
 }
 
-float mxfp4_channel_scale(const qgemm_matmul_args& args, int64_t expert, int64_t channel) {
+float padded_channel_scale(const qgemm_matmul_args& args, int64_t expert, int64_t channel) {
   return static_cast<const float*>(args.w_scale.data)[expert * round_up(args.n, kBlockN) + channel];
 }
 
@@ -143,7 +198,17 @@ constexpr Decoder decoder_of(qgemm_format format) {
     case QGEMM_W4A8_SGLANG:
       return {decode_w4a8_sglang};
     case QGEMM_MXFP4:
-      return {decode_mxfp4, mxfp4_channel_scale};
+      return {decode_mxfp4, padded_channel_scale};
+    case QGEMM_W4A16:
+      return {decode_integers<4, 1>};
+    case QGEMM_W4A16_G64:
+      return {decode_integers<4, 2>};
+    case QGEMM_W4A16_G32:
+      return {decode_integers<4, 4>};
+    case QGEMM_W8A16:
+      return {decode_integers<8, 1>};
+    case QGEMM_NVFP4:
+      return {decode_nvfp4, padded_channel_scale};
   }
   return {};
 }

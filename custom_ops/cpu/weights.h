@@ -15,8 +15,8 @@ inline float scale_at(const qgemm_scales& scales, int64_t expert, int64_t row, i
                    block * scales.block_stride];
 }
 
-// Writes the unscaled weights of one channel for one block of 128 along K; those past K may be
-// anything. Returns the scale of that block, or 1 if the format scales whole channels.
+// Writes the weights of one channel for one block of 128 along K; those past K may be anything.
+// Returns the scale that they have yet to be multiplied by, apart from the channel's.
 float decode_block(const qgemm_matmul_args& args, int64_t expert, int64_t channel, int64_t block,
                    float* values);
 

@@ -1,13 +1,13 @@
 // Plain row-major FP8 weights, [E, N, K], as the per-channel and block-scaled formats hold them.
 #pragma once
 
-#include "gemm/instantiate.cuh"
+#include "gemm/kernel/instantiate.cuh"
 
 namespace qgemm {
 
 // One of a consumer's slabs.
 __device__ inline SharedMatrix slab_of(const Operands& in, int slab) {
-  return in.weight_rows + in.offset(slab) + in.half(slab) * kSlab * kRowBytes;
+  return in.weight_rows + in.offset(slab) + in.half(slab) * kSlab * kLineBytes;
 }
 
 // In place of a slab's packed weights, which wgmma reads from shared memory itself.
@@ -16,7 +16,7 @@ struct InPlace {};
 // Nothing in this layout is blocked, so a weight block may also be a single slab.
 template <int kBlockChannels_>
 struct RowMajorFp8 : FormatDefaults {
-  static constexpr int kBlockChannels = kBlockChannels_, kBlockBytes = kBlockChannels * kRowBytes;
+  static constexpr int kBlockChannels = kBlockChannels_, kBlockBytes = kBlockChannels * kLineBytes;
   static constexpr int kWeightBytes = kBlockN * kBlockK;
 
   static void describe(Params& p) {
@@ -36,8 +36,9 @@ struct RowMajorFp8 : FormatDefaults {
   template <int kRows, class Product>
   __device__ __forceinline__ static void start_product(const Operands& in, int slab, InPlace,
                                                        Product& product) {
-    start_dense_product<kRows>([&](int step) { return slab_of(in, slab).at(step * kDenseStep); },
-                               in.token_rows, product);
+    start_dense_product<Mma, kRows>(
+        [&](int step) { return slab_of(in, slab).at(step * Mma::kStepBytes); }, in.token_rows,
+        product);
   }
 };
 
@@ -45,8 +46,8 @@ struct RowMajorFp8 : FormatDefaults {
 // pays with experts' many short tiles.
 template <class Format>
 struct GroupedOnly : Format {
-  static bool serves(const qgemm_matmul_args& args) {
-    return args.grouping != QGEMM_DENSE && Format::serves(args);
+  static bool serves(const Problem& problem) {
+    return problem.grouping != QGEMM_DENSE && Format::serves(problem);
   }
 };
 

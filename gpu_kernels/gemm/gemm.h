@@ -1,10 +1,10 @@
-// A GEMM as the planner and the kernels see it: the C arguments, and whatever an MoE block fuses
-// into it. A plain GEMM leaves the rest zero.
+// A GEMM as the kernels see it: the C arguments, and whatever a layer or an MoE block fuses into
+// it. A plain GEMM leaves the rest zero.
 #pragma once
 
-#include "moe/activation.cuh"
-#include "moe/lookahead.cuh"
-#include "moe/slots.cuh"
+#include "gemm/epilogue/activation.cuh"
+#include "gemm/kernel/lookahead.cuh"
+#include "gemm/tokens/slots.cuh"
 
 namespace qgemm {
 
@@ -13,7 +13,7 @@ enum class Fusion {
   kNone,
   // The weight is gate and up, and `out` is their activation, of n / 2 columns: see gated.cuh.
   kGated,
-  // Every row is a slot, with an expert of its own, and `a` is not yet FP8: see by_slot.cuh.
+  // Every row is a slot with an expert of its own, and `a` is yet to be prepared: see resident.cuh.
   kBySlot,
 };
 
@@ -22,6 +22,7 @@ constexpr int kMaxSlotK = 8192;  // the longest row that a CTA can quantize for 
 
 struct Gemm : qgemm_matmul_args {
   bool in_block;
+  bool followed;  // by another kernel of the same call
   Fusion fusion;
   Activation activation;
 
@@ -35,10 +36,10 @@ struct Gemm : qgemm_matmul_args {
 
   float* out_scales;  // kGated block FP8: [n / 256, rows], for an `out` of FP8
 
-  // kBySlot: a slot reads row slot / top_k of `a`, or with a top_k of 0 activates its own row.
+  // kBySlot: a slot reads row slot / top_k of `a`, which is of a_dtype in any format, or with a
+  // top_k of 0 activates its own row.
   Ids ids;
   int top_k;
-  qgemm_dtype a_dtype;
 };
 
 }  // namespace qgemm

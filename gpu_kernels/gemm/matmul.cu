@@ -1,13 +1,11 @@
 // The GEMM's C interface: check the arguments, choose a plan, launch.
-#include <algorithm>
-
-#include "gemm/checks.h"
-#include "gemm/choose.h"
-#include "gemm/cluster_limit.h"
-#include "gemm/row_runs.h"
-#include "gemm/scale_columns.h"
-#include "gemm/variants.h"
-#include "launch.cuh"
+#include "gemm/plan/checks.h"
+#include "gemm/plan/choose.h"
+#include "gemm/plan/current_gpu.h"
+#include "gemm/plan/variants.h"
+#include "gemm/tokens/row_runs.h"
+#include "gemm/tokens/scale_columns.h"
+#include "status.h"
 
 using namespace qgemm;
 
@@ -18,13 +16,12 @@ const char* qgemm_matmul_planned(const qgemm_matmul_args* args, const qgemm_plan
     check_wish(*wish);
     if (args->rows == 0 || args->n == 0) return;
     check_operands(*args);
-    require_hopper();
-    const Plan plan = choose_plan({*args}, *wish, multiprocessor_count(), cluster_limit()).plan;
+    Gemm gemm = {*args};
+    const Plan plan = choose_plan({gemm, current_gpu(wish->max_sms)}, *wish).plan;
     require(plan.variant, "no kernel fits this problem and plan");
     if (args->grouping == QGEMM_ROW_INDEX) {
       find_row_runs(args->groups, args->rows, args->workspace, stream);
     }
-    Gemm gemm = {*args};
     if (wish->scratch && scale_column_bytes(gemm) > 0)
       gemm.a_scale = make_scale_columns(gemm, static_cast<float*>(wish->scratch), stream);
     plan.variant->launch(gemm, plan, stream);
@@ -43,20 +40,6 @@ int64_t qgemm_scratch_bytes(const qgemm_matmul_args* args) {
 
 const char* qgemm_variant_name(int32_t variant) {
   const auto& all = all_variants();
-  return variant >= 0 && variant < static_cast<int>(all.size()) ? all[variant]->name : nullptr;
-}
-
-int32_t qgemm_choose_variant(const qgemm_matmul_args* args, int32_t multiprocessors,
-                             int32_t* splits) {
-  int32_t index = -1;
-  report([&] {
-    check_sizes(*args);
-    if (args->rows == 0 || args->n == 0 || multiprocessors <= 0) return;
-    const Plan plan = choose_plan({*args}, {}, multiprocessors).plan;
-    if (!plan.variant) return;
-    const auto& all = all_variants();
-    index = std::find(all.begin(), all.end(), plan.variant) - all.begin();
-    *splits = plan.splits;
-  });
-  return index;
+  return variant >= 0 && variant < static_cast<int>(all.size()) ? all[variant]->name.c_str()
+                                                                : nullptr;
 }

@@ -1,14 +1,13 @@
 // The block's C interface: check the arguments, plan, and launch the steps.
 //
 //   by slot   gate_up, down, combine
-//   routed    route, quantize or gather, gate_up, activation, down, combine
-//   masked    quantize, gate_up, activation, down
+//   routed    route, encode or sort, gate_up, activation, down, combine
+//   masked    encode, gate_up, activation, down
 //
-// FP8 tokens need no quantizing. A gated gate_up leaves only the quantizing of its result, or, in
-// block FP8, nothing.
-#include "gemm/checks.h"
-#include "gemm/cluster_limit.h"
-#include "launch.cuh"
+// Tokens that the first GEMM takes as they are need no encoding. A gated gate_up leaves only the
+// quantizing of its result, or, in block FP8 and before a weight-only format, nothing.
+#include "gemm/plan/checks.h"
+#include "gemm/plan/current_gpu.h"
 #include "moe/block.h"
 #include "moe/steps.h"
 
@@ -19,33 +18,23 @@ namespace {
 constexpr int kMostSlotsToLookAhead = 4096, kMostRowsToLookAhead = 512;
 constexpr int kLeastDiscardedBytes = 2 << 20;  // fewer cost less to write back than to discard
 
-// The quantizing of `x` into what `gemm` reads.
+// The making of what `gemm` reads, for the rows in use.
 Operand operand_of(const Gemm& gemm, const void* x, qgemm_dtype dtype) {
-  Operand operand = {};
-  operand.granularity = traits_of(gemm.format).block_scales() ? QGEMM_PER_BLOCK : QGEMM_PER_TOKEN;
-  const bool masked = gemm.grouping == QGEMM_MASKED;
-  operand.experts = masked ? gemm.experts : 1;
-  operand.capacity = gemm.rows / operand.experts;
-  operand.counts = masked ? gemm.groups : gemm.groups + gemm.experts;
-  operand.k = gemm.k;
-  operand.x = x, operand.x_dtype = dtype;
-  operand.q = const_cast<void*>(gemm.a), operand.q_pitch = gemm.a_pitch;
-  operand.scale = static_cast<float*>(const_cast<void*>(gemm.a_scale.data));
-  operand.scale_expert_stride = gemm.a_scale.expert_stride;
-  operand.scale_row_stride = gemm.a_scale.row_stride;
-  operand.scale_block_stride = gemm.a_scale.block_stride;
+  Operand operand = {encoding_for(gemm, x, dtype)};
+  operand.counts = gemm.grouping == QGEMM_MASKED ? gemm.groups : gemm.groups + gemm.experts;
   return operand;
 }
 
-void launch_route(const Block& b, const Scratch& scratch, const BlockPlan& plan, void* stream) {
+void launch_route(const Moe& b, const Scratch& scratch, const BlockPlan& plan, void* stream) {
   Routing routing = {
-      {b.rows(), b.first_expert, b.experts, b.ids, b.id_bytes, scratch.offsets, scratch.rows}};
+      {b.rows(), b.first_expert, b.experts, b.ids, b.id_bytes, scratch.offsets, scratch.rows},
+      true};
   if (plan.gather_in_loads()) routing.source_rows = scratch.source_rows, routing.by_top_k = b.top_k;
   if (b.rows() <= kMostSlotsToLookAhead) routing.lookahead = look_ahead_at(plan.gate_up);
   route(routing, stream);
 }
 
-void quantize_tokens(const Block& b, const Scratch& scratch, const BlockPlan& plan, void* stream) {
+void encode_tokens(const Moe& b, const Scratch& scratch, const BlockPlan& plan, void* stream) {
   Operand operand = operand_of(plan.gate_up, b.x, b.x_dtype);
   operand.x_scale = b.x_scale, operand.x_pitch = b.x_pitch;
   // Codes that had such scales then keep their mantissas.
@@ -53,17 +42,17 @@ void quantize_tokens(const Block& b, const Scratch& scratch, const BlockPlan& pl
   if (b.masked()) return make_operand(operand, stream);
   operand.capacity = b.tokens, operand.counts = nullptr, operand.ready = Ready::kNow;
   plan.gather_in_loads() ? make_operand(operand, stream)
-                         : gather({operand, scratch.rows, b.top_k}, stream);
+                         : sort_tokens(operand, scratch.rows, b.top_k, stream);
 }
 
-void quantize_activation(const BlockPlan& plan, void* stream) {
+void encode_activation(const BlockPlan& plan, void* stream) {
   Operand operand = operand_of(plan.down, plan.gate_up.out, QGEMM_BF16);
   operand.ready = Ready::kCountsNow;
   operand.gated = !plan.gated_epilogue(), operand.activation = plan.down.activation;
   make_operand(operand, stream);
 }
 
-void launch_combine(const Block& b, const Scratch& scratch, const BlockPlan& plan, void* stream) {
+void launch_combine(const Moe& b, const Scratch& scratch, const BlockPlan& plan, void* stream) {
   const int32_t* rows = plan.by_slot() ? nullptr : scratch.rows;
   Combination combination = {{b.tokens, b.top_k, b.hidden, scratch.y, rows, b.weights,
                               b.weights_dtype, b.out, b.out_dtype},
@@ -73,22 +62,21 @@ void launch_combine(const Block& b, const Scratch& scratch, const BlockPlan& pla
   combine(combination, stream);
 }
 
-void run(const Block& b, const qgemm_moe_plan& wish, void* stream) {
+void run(const Moe& b, const qgemm_moe_plan& wish, void* stream) {
   check_sizes(b);
   if (b.rows() == 0) return;
   const Scratch scratch(b, b.workspace);
   check_tensors(b, scratch);
-  require_hopper();
-  BlockPlan plan = plan_block(b, scratch, wish, multiprocessor_count(), cluster_limit());
-  if (expected_rows(plan.down) * b.experts <= kMostRowsToLookAhead)
+  BlockPlan plan = plan_block(b, scratch, wish, current_gpu(b.max_sms));
+  if (rows_of_expert(plan.down) * b.experts <= kMostRowsToLookAhead)
     plan.gate_up.lookahead = look_ahead_at(plan.down);
 
   if (!plan.by_slot()) {
     if (!b.masked()) launch_route(b, scratch, plan, stream);
-    if (!b.x_is_operand()) quantize_tokens(b, scratch, plan, stream);
+    if (plan.gate_up.a != b.x) encode_tokens(b, scratch, plan, stream);
   }
   plan.gate_up_plan.variant->launch(plan.gate_up, plan.gate_up_plan, stream);
-  if (!plan.by_slot() && !plan.gate_up.out_scales) quantize_activation(plan, stream);
+  if (!plan.feeds_down()) encode_activation(plan, stream);
   plan.down_plan.variant->launch(plan.down, plan.down_plan, stream);
   if (!b.masked()) launch_combine(b, scratch, plan, stream);
 }
@@ -100,7 +88,7 @@ using namespace qgemm;
 
 const char* qgemm_moe_workspace_bytes(const qgemm_moe_args* args, int64_t* bytes) {
   return report([&] {
-    const Block block = {*args};
+    const Moe block = {*args};
     check_sizes(block);
     *bytes = Scratch(block, nullptr).bytes;
   });
@@ -121,15 +109,16 @@ const char* qgemm_moe_planned(const qgemm_moe_args* args, const qgemm_moe_plan* 
 const char* qgemm_moe_complete_plan(const qgemm_moe_args* args, int32_t multiprocessors,
                                     qgemm_moe_plan* wish) {
   return report([&] {
-    const Block block = {*args};
+    const Moe block = {*args};
     check_sizes(block);
     check_wish(wish->gate_up), check_wish(wish->down);
     require(block.rows() > 0, "an empty block has no plan");
     require(multiprocessors > 0, "multiprocessors must be positive");
-    const BlockPlan plan = plan_block(block, Scratch(block, nullptr), *wish, multiprocessors);
+    const BlockPlan plan =
+        plan_block(block, Scratch(block, nullptr), *wish, {multiprocessors, block.max_sms});
     const auto choice = [](bool taken) { return taken ? QGEMM_ALWAYS : QGEMM_NEVER; };
     const auto named = [&](const Plan& each) {
-      return qgemm_plan{each.variant->name, each.row_spacing, each.splits, block.max_sms};
+      return qgemm_plan{each.variant->name.c_str(), each.row_spacing, each.splits, block.max_sms};
     };
     *wish = {choice(plan.by_slot()), choice(plan.gather_in_loads()), choice(plan.gated_epilogue()),
              named(plan.gate_up_plan), named(plan.down_plan)};

@@ -1,17 +1,15 @@
 // What the C interface refuses of a block's arguments.
-#include "gemm/checks.h"
+#include "gemm/plan/checks.h"
 #include "moe/block.h"
 
 namespace qgemm {
 namespace {
 
-constexpr int64_t kMostGatheredBytes = int64_t{1} << 36;  // gather.cuh counts 16 bytes in 32 bits
-
-bool is_dtype(qgemm_dtype dtype) { return dtype >= QGEMM_BF16 && dtype <= QGEMM_FP32; }
+constexpr int64_t kMostGatheredBytes = int64_t{1} << 36;  // gathered.cuh counts 16 bytes in 32 bits
 
 }  // namespace
 
-void check_sizes(const Block& b) {
+void check_sizes(const Moe& b) {
   require(b.experts > 0 && b.experts <= QGEMM_MAX_EXPERTS, "experts must be 1 to 2^16");
   require(b.hidden > 0 && b.hidden <= QGEMM_MAX_CHANNELS, "hidden must be 1 to 2^20");
   require(b.inner > 0 && b.inner <= QGEMM_MAX_CHANNELS / 2, "inner must be 1 to 2^19");
@@ -28,9 +26,11 @@ void check_sizes(const Block& b) {
   };
   check_gemm(b.gate_up.format, 2 * b.inner, b.hidden);
   check_gemm(b.down.format, b.hidden, b.inner);
+  require(!b.first().weight_only() || 2 * int64_t{b.tokens} * b.hidden < kMostGatheredBytes,
+          "16-bit tokens must be below 64 GB");
 }
 
-void check_tensors(const Block& b, const Scratch& scratch) {
+void check_tensors(const Moe& b, const Scratch& scratch) {
   require(b.x && b.out, "x and out are needed");
   require(!b.x_scale.data || (aligned(b.x, b.x_pitch) && b.x_pitch >= b.hidden &&
                               b.x_pitch < kMostGatheredBytes / b.tokens),

@@ -15,6 +15,7 @@ __device__ inline int row_of(const Combination& args, int slot) {
 }
 
 // The eight lanes that have read a line of each row drop one row's each from the L2.
+// https://docs.nvidia.com/cuda/parallel-thread-execution/#data-movement-and-conversion-instructions-discard
 __device__ inline void discard(const Combination& args, const int (&rows)[kRowsInFlight],
                                int column) {
   constexpr int kLine = 128 / sizeof(nv_bfloat16);
@@ -32,7 +33,6 @@ __device__ inline void discard(const Combination& args, const int (&rows)[kRowsI
 template <class Out, class Weight, bool kAligned>
 __global__ void __launch_bounds__(kThreads) combine_rows(const Combination args) {
   if (!args.settled) wait_for_previous_kernel();
-  start_next_kernel();
   const int token = blockIdx.x, column = (blockIdx.y * kThreads + threadIdx.x) * kVectorWidth;
   const int end = (token + 1) * args.top_k, slots = args.tokens * args.top_k;
   const auto* y = static_cast<const nv_bfloat16*>(args.y);

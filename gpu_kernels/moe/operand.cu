@@ -1,5 +1,5 @@
-// Quantizes the rows that a GEMM of the block will multiply: tokens as they are, tokens that came
-// in FP8 with other scales, or the activation, which goes from FP32 registers straight to FP8.
+// Makes the rows that a GEMM of the block will multiply: of tokens as they are, of tokens that came
+// in FP8, or of the activation, which is rounded only once.
 #include "moe/steps.h"
 #include "quantize/rows.cuh"
 
@@ -67,17 +67,17 @@ struct DequantizedRow {
 
   __device__ Scaled load(unsigned column) const {
     return {Vector<__nv_fp8_e4m3>::load<kAligned>(codes, column, length),
-            column < length ? scales[column / kScaleGroup * block_stride] : 0};
+            column < length && block_stride ? scales[column / kScaleGroup * block_stride] : 1};
   }
 };
 
 // blockIdx.x is the expert. Its blocks take its rows in turn.
-template <qgemm_granularity kGranularity, class Row>
+template <class Target, class Row>
 __global__ void __launch_bounds__(kMaxTeam)
-    quantize_counted_rows(const __grid_constant__ Operand args) {
+    encode_counted_rows(const __grid_constant__ Operand args) {
   if (args.ready == Ready::kAfterPrevious) wait_for_previous_kernel();
   if (args.ready == Ready::kNow) see_settled_data(args.x);
-  start_next_kernel();
+  if (args.followed) start_next_kernel();
   const int count =
       args.counts ? min(__ldcg(args.counts + blockIdx.x), args.capacity) : args.capacity;
   if (args.ready == Ready::kCountsNow) wait_for_previous_kernel();
@@ -85,8 +85,8 @@ __global__ void __launch_bounds__(kMaxTeam)
   for (int first = blockIdx.y * blockDim.y; first < count; first += gridDim.y * blockDim.y) {
     const bool in_use = first + threadIdx.y < count;
     const int index = blockIdx.x * args.capacity + first + threadIdx.y;
-    quantize_row<kGranularity>(args, Row(args, index, in_use), index, in_use, SameRow{});
-    if (kGranularity == QGEMM_PER_TOKEN) __syncthreads();
+    Target::encode(args, Row(args, index, in_use), index, in_use, SameRow{});
+    if (std::is_same_v<Target, ToFp8<QGEMM_PER_TOKEN>>) __syncthreads();
   }
   if (args.ready == Ready::kNow && blockIdx.y == 0) wait_for_previous_kernel();
 }
@@ -101,9 +101,9 @@ void launch_rows(const Operand& args, void* stream) {
     using Row = typename decltype(tag)::type;
     LaunchShape shape = team_shape(args.capacity, args.q_pitch, Row::kHeld);
     shape.grid = dim3(args.experts, std::min<int>(shape.grid.x, most_blocks));
-    launch(args.granularity == QGEMM_PER_TOKEN ? quantize_counted_rows<QGEMM_PER_TOKEN, Row>
-                                               : quantize_counted_rows<QGEMM_PER_BLOCK, Row>,
-           shape, stream, args);
+    with_target(args.activations, [&](auto target) {
+      launch(encode_counted_rows<decltype(target), Row>, shape, stream, args);
+    });
   });
 }
 

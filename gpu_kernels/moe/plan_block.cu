@@ -3,7 +3,7 @@
 #include <cmath>
 #include <limits>
 
-#include "gemm/choose.h"
+#include "gemm/plan/choose.h"
 #include "moe/block.h"
 
 namespace qgemm {
@@ -21,38 +21,34 @@ constexpr double kCrowdingRate = 600;
 constexpr double kMostRepeatedWeights = 64e6;
 
 // What both GEMMs share, whatever is fused.
-Gemm projection(const Block& block, const Scratch& scratch, const qgemm_projection& weight, int n,
+Gemm projection(const Moe& block, const Scratch& scratch, const qgemm_projection& weight, int n,
                 int k) {
   Gemm gemm = {};
-  gemm.format = weight.format;
+  set_weight(gemm, weight);
   gemm.grouping = block.masked() ? QGEMM_MASKED : QGEMM_OFFSETS;
   gemm.groups = block.masked() ? block.counts : scratch.offsets;
   gemm.experts = block.experts, gemm.rows = block.rows(), gemm.n = n, gemm.k = k;
   gemm.expected_rows =
       block.masked() ? block.expected_rows : ceil_div(block.rows(), block.choices());
   gemm.a_scale_rows = 1;
-  gemm.w = weight.w, gemm.w_pitch = weight.w_pitch, gemm.w_meta = weight.w_meta;
-  gemm.w_scale = weight.w_scale, gemm.w_scale_dtype = weight.w_scale_dtype;
-  gemm.bias = weight.bias, gemm.bias_expert_stride = weight.bias_expert_stride;
-  gemm.bias_dtype = weight.bias_dtype;
   gemm.out_dtype = QGEMM_BF16;
-  gemm.promote = block.promote, gemm.batch_invariant = block.batch_invariant;
+  gemm.fast_sum = block.fast_sum, gemm.batch_invariant = block.batch_invariant;
   gemm.activation = Activation::of(block.activation, block.limit);
-  gemm.in_block = true;
+  gemm.in_block = gemm.followed = true;
   return gemm;
 }
 
 // A loader reads column-major block scales fastest, unless it gathers them.
-void read_from(Gemm& gemm, const Fp8Rows& rows) {
+void read_from(Gemm& gemm, const OperandRows& rows) {
   const bool by_token = gemm.source_rows && traits_of(gemm.format).block_scales();
-  gemm.a = rows.codes, gemm.a_pitch = rows.pitch;
+  gemm.a = rows.data, gemm.a_pitch = rows.pitch;
   gemm.a_scale = by_token ? qgemm_scales{rows.scales, 0, ceil_div(gemm.k, kBlockK), 1}
                           : qgemm_scales{rows.scales, gemm.rows / gemm.experts, 1, gemm.rows};
 }
 
 // By slot, an expert is multiplied once for each token that chose it. This counts the weights of
 // those repeats, if tokens choose at random.
-double repeated_weights(const Block& b) {
+double repeated_weights(const Moe& b) {
   const double chance = std::min(double(b.top_k) / b.choices(), 1.0);
   const double repeats = b.experts * (b.tokens * chance - 1 + std::pow(1 - chance, b.tokens));
   return repeats * 3 * b.hidden * b.inner;
@@ -71,18 +67,14 @@ Options options(qgemm_choice choice, bool can_take, bool can_leave, const char* 
 
 class Planner {
  public:
-  Planner(const Block& block, const Scratch& scratch, const qgemm_moe_plan& wish,
-          int multiprocessors, int max_cluster)
-      : block_(block),
-        scratch_(scratch),
-        wish_(wish),
-        multiprocessors_(multiprocessors),
-        max_cluster_(max_cluster) {
+  Planner(const Moe& block, const Scratch& scratch, const qgemm_moe_plan& wish, const Gpu& gpu)
+      : block_(block), scratch_(scratch), wish_(wish), gpu_(gpu) {
     plan_.gate_up = projection(block, scratch, block.gate_up, 2 * block.inner, block.hidden);
     plan_.gate_up.out = scratch.gate_up;
+    if (!block.x_scale.data && block.x_dtype == QGEMM_FP16) plan_.gate_up.a_dtype = QGEMM_FP16;
     plan_.down = projection(block, scratch, block.down, block.hidden, block.inner);
     plan_.down.out = block.masked() ? block.out : scratch.y;
-    if (block.masked()) plan_.down.out_dtype = block.out_dtype;
+    if (block.masked()) plan_.down.out_dtype = block.out_dtype, plan_.down.followed = false;
     plan_.down.settled = true;
   }
 
@@ -94,13 +86,12 @@ class Planner {
   }
 
  private:
-  TimedPlan choose(const Gemm& gemm, qgemm_plan wish) const {
-    wish.max_sms = block_.max_sms;
-    return choose_plan(gemm, wish, multiprocessors_, max_cluster_);
+  TimedPlan choose(const Gemm& gemm, const qgemm_plan& wish) const {
+    return choose_plan({gemm, gpu_}, wish);
   }
 
   bool plan_by_slot() {
-    const Block& b = block_;
+    const Moe& b = block_;
     const char* refusal =
         "by_slot needs few routed slots, aligned 16-bit rows of at most 8192, and a format with "
         "such a kernel";
@@ -114,7 +105,7 @@ class Planner {
     if (!ways.last || (!ways.first && repeated_weights(b) > kMostRepeatedWeights)) return false;
 
     Gemm first = plan_.gate_up, second = plan_.down;
-    first.a = b.x, first.a_dtype = b.x_dtype, first.top_k = b.top_k;
+    first.a = b.x, first.top_k = b.top_k;
     // Some CTAs may still be reading gate_up when others store y, so it goes where y is not.
     second.a = first.out = scratch_.slot_gate_up;
     for (Gemm* gemm : {&first, &second}) gemm->fusion = Fusion::kBySlot, gemm->ids = b.routed_ids();
@@ -128,42 +119,49 @@ class Planner {
 
   // Gate and up, with the choices applied.
   Gemm first_gemm(bool gathers, bool gated) const {
-    const Block& b = block_;
+    const Moe& b = block_;
     Gemm gemm = plan_.gate_up;
     if (gathers) gemm.source_rows = scratch_.source_rows;
     read_from(gemm, scratch_.x);
-    if (b.x_is_operand()) gemm.a = b.x, gemm.a_pitch = b.x_pitch, gemm.a_scale = b.x_scale;
+    const bool reads_x = b.x_is_operand() && (gathers || b.masked());
+    if (reads_x) gemm.a = b.x, gemm.a_pitch = b.x_scale.data ? b.x_pitch : 2 * b.hidden;
+    // A scale for each FP8 token goes to the sum, so that its codes are widened exactly.
+    if (reads_x || (b.first().weight_only() && b.x_scale.block_stride == 0))
+      gemm.a_scale = b.x_scale;
     // Any other kernel that makes the operand waits for the groups before it lets this GEMM start.
-    gemm.settled = !gathers && !b.x_is_operand();
-    if (gated) gemm.fusion = Fusion::kGated;
-    if (gated && b.gate_up_by_blocks())
-      gemm.out = scratch_.h.codes, gemm.out_scales = scratch_.h.scales;
+    gemm.settled = !gathers && !reads_x;
+    if (!gated) return gemm;
+    gemm.fusion = Fusion::kGated;
+    if (b.first().block_scales()) gemm.out_scales = scratch_.h.scales;
+    if (gemm.out_scales || b.second().weight_only()) gemm.out = scratch_.h.data;
     return gemm;
   }
 
   // The nanoseconds of the short kernels' work that depends on the choices.
   double time_around(const Gemm& first) const {
-    const double rows = double(expected_rows(first)) * block_.experts;
-    const double rate = expected_rows(first) <= kMostStreamedRows ? kCrowdingRate : kStreamingRate;
-    const double sorting = first.source_rows ? 0 : rows * block_.hidden / rate;
-    const double bytes_of_h = first.out_scales ? 0 : first.fusion == Fusion::kGated ? 3 : 5;
-    return sorting + rows * block_.inner * bytes_of_h / kStreamingRate +
-           (first.out_scales ? 0 : kShortKernel);
+    const Moe& b = block_;
+    const double each = rows_of_expert(first), rows = each * b.experts;
+    const double rate = each <= kMostStreamedRows ? kCrowdingRate : kStreamingRate;
+    double time = first.a == b.x ? 0 : kShortKernel;
+    if (!first.source_rows) time += rows * b.hidden * b.first().activation_bytes() / rate;
+    if (first.out == scratch_.h.data) return time;
+    const int bytes_of_h = (first.fusion == Fusion::kGated ? 2 : 4) + b.second().activation_bytes();
+    return time + kShortKernel + rows * b.inner * bytes_of_h / kStreamingRate;
   }
 
   void plan_by_expert() {
-    const Block& b = block_;
+    const Moe& b = block_;
     // With at most a chunk of rows for each expert, gathering costs the GEMM nothing.
     const bool worth_sorting =
-        wish_.gather_in_loads == QGEMM_NEVER || expected_rows(plan_.gate_up) > kChunkRows;
+        wish_.gather_in_loads == QGEMM_NEVER || rows_of_expert(plan_.gate_up) > kChunkRows;
     const Options gathers = options(
         wish_.gather_in_loads, !b.masked(), b.masked() || (!b.x_scale.data && worth_sorting),
         "gather_in_loads is for routed rows, and routed FP8 rows need it");
     // Gating changes a rounding, and whether it pays depends on the batch.
     const bool can_gate = b.inner % kBlockN == 0 && !b.batch_invariant &&
-                          (b.down_by_blocks() || !b.gate_up_by_blocks());
-    const bool worth_weighing =
-        wish_.gated_epilogue == QGEMM_ALWAYS || expected_rows(plan_.gate_up) >= kLeastGatedRows;
+                          (b.second().block_scales() || !b.first().block_scales());
+    const bool worth_weighing = wish_.gated_epilogue == QGEMM_ALWAYS || b.second().weight_only() ||
+                                rows_of_expert(plan_.gate_up) >= kLeastGatedRows;
     const Options gates =
         options(wish_.gated_epilogue, can_gate && worth_weighing, true,
                 "gated_epilogue needs inner a multiple of 128, no batch_invariant, and block FP8 "
@@ -187,18 +185,18 @@ class Planner {
     plan_.down_plan = choose(plan_.down, wish_.down).plan;
   }
 
-  const Block& block_;
+  const Moe& block_;
   const Scratch& scratch_;
   const qgemm_moe_plan& wish_;
-  const int multiprocessors_, max_cluster_;
+  const Gpu gpu_;
   BlockPlan plan_ = {};
 };
 
 }  // namespace
 
-BlockPlan plan_block(const Block& block, const Scratch& scratch, const qgemm_moe_plan& wish,
-                     int multiprocessors, int max_cluster) {
-  return Planner(block, scratch, wish, multiprocessors, max_cluster).plan();
+BlockPlan plan_block(const Moe& block, const Scratch& scratch, const qgemm_moe_plan& wish,
+                     const Gpu& gpu) {
+  return Planner(block, scratch, wish, gpu).plan();
 }
 
 Lookahead look_ahead_at(const Gemm& gemm) {

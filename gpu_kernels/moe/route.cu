@@ -17,7 +17,7 @@ constexpr int kMostMarked = 1024;  // experts, for the lookahead
 // Calls visit(slot, expert) for this warp's share of the slots, in order, 32 at a time. Experts
 // count from the range's first; `experts` stands for any other id, and more for no slot at all.
 template <class Id, class Visit>
-__device__ void visit_slots(const qgemm_route_args& args, Visit visit) {
+__device__ void visit_slots(const RouteArgs& args, Visit visit) {
   const int share = (args.slots + blockDim.x - 1) / blockDim.x * 32;
   const int begin = threadIdx.x / 32 * share, end = min(begin + share, args.slots);
 #pragma unroll 1
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(32 * kMostWarps, 1)
     __syncthreads();
   }
   wait_for_previous_kernel();
-  start_next_kernel();
+  if (args.followed) start_next_kernel();
 
   int lower = 0, own = 0;
   visit_slots<Id>(args, [&](int, int expert) {

@@ -3,13 +3,16 @@
 
 #include <cutlass/fast_math.h>
 
-#include "moe/activation.cuh"
-#include "moe/lookahead.cuh"
-#include "moe/slots.cuh"
+#include "gemm/epilogue/activation.cuh"
+#include "gemm/kernel/lookahead.cuh"
+#include "gemm/tokens/slots.cuh"
+#include "moe/step_arguments.h"
+#include "quantize/encoding.h"
 
 namespace qgemm {
 
-struct Routing : qgemm_route_args {
+struct Routing : RouteArgs {
+  bool followed;         // by another kernel of the same call
   int32_t* source_rows;  // null, or [slots]: the token of each row
   cutlass::FastDivmod by_top_k;
   Lookahead lookahead;
@@ -17,7 +20,8 @@ struct Routing : qgemm_route_args {
 
 void route(const Routing& routing, void* stream);
 
-void gather(const qgemm_gather_args& args, void* stream);
+// As SortArgs says.
+void sort_tokens(const Encoding& encoding, const int32_t* rows, int top_k, void* stream);
 
 // When a step's input is ready, and so what it may overlap. In each case the step ends after the
 // previous kernel does, so that the next needs to wait for this one alone.
@@ -27,20 +31,20 @@ enum class Ready {
   kNow,            // the previous kernel has waited for the rows, and does not change them
 };
 
-// The making of a GEMM's FP8 operand, in time that follows the counts and not the capacity.
-struct Operand : qgemm_quantize_args {
+// The making of a GEMM's operand, in time that follows the counts and not the capacity.
+struct Operand : Encoding {
   Ready ready;
 
   bool gated;  // x is bf16 gate and up, of 2 k columns
   Activation activation;
 
-  qgemm_scales x_scale;  // if it has data, x is FP8 with a scale for each 1 x 128
+  qgemm_scales x_scale;  // if it has data, x is FP8; a scale for a whole row is left to the GEMM
   int64_t x_pitch;
 };
 
 void make_operand(const Operand& operand, void* stream);
 
-struct Combination : qgemm_combine_args {
+struct Combination : CombineArgs {
   Ids ids;  // if it has data, a slot's row is its own index, or none if the id is not held here
   bool discards;  // y is scratch of whole lines, which need not be written back once they are read
   bool settled;   // only y comes from the previous kernel

@@ -1,16 +1,17 @@
-// What both steps of packing share: reading a weight at any strides, and the checks of a call.
+// What both steps of packing share: reading a weight at any strides, and launching.
 #pragma once
 
 #include <climits>
 
 #include "formats/table.h"
 #include "launch.cuh"
-#include "qgemm_pack.h"
+#include "pack/packer.h"
 
 namespace qgemm::pack {
 
 constexpr int kBlock = 128;  // a weight is packed in blocks of so many channels by so much of K
 constexpr int kWarp = 32;
+constexpr int kRoundingThreads = 256;
 
 using packed_sizes::blocks;
 
@@ -38,22 +39,6 @@ struct Matrix {
     return row < n && column < k ? data[row * row_stride + column * column_stride] : T{};
   }
 };
-
-inline bool is_aligned(const void* data, int bytes = QGEMM_ALIGNMENT) {
-  return data && reinterpret_cast<uintptr_t>(data) % bytes == 0;
-}
-
-template <class Args>
-void check_call(const Args& args) {
-  require(args.format >= 0 && args.format < kFormatCount && args.format != QGEMM_W4A8_SGLANG,
-          "format must be a qgemm_format other than QGEMM_W4A8_SGLANG");
-  require(1 <= args.experts && args.experts <= QGEMM_MAX_EXPERTS,
-          "experts must be from 1 to QGEMM_MAX_EXPERTS");
-  require(
-      1 <= args.n && args.n <= QGEMM_MAX_CHANNELS && 1 <= args.k && args.k <= QGEMM_MAX_CHANNELS,
-      "n and k must be from 1 to QGEMM_MAX_CHANNELS");
-  require(is_aligned(args.refused, sizeof(int32_t)), "refused must point to an int32_t");
-}
 
 // Clears `refused`, which the kernel's threads can then only set, and launches the kernel.
 template <class Args>

@@ -22,32 +22,45 @@ template <class Row>
 void quantize_tensor(const qgemm_quantize_args& args, void* stream) {
   const LaunchShape shape = rows_shape<Row>(args);
   if (args.granularity == QGEMM_STATIC_TENSOR) {
-    return launch(quantize_rows<QGEMM_STATIC_TENSOR, Row, SameRow>, shape, stream, args, SameRow{},
-                  0);
+    return launch(encode_rows_kernel<ToFp8<QGEMM_STATIC_TENSOR>, Row, SameRow>, shape, stream,
+                  Encoding{args}, SameRow{}, 0);
   }
   require(args.workspace, "QGEMM_PER_TENSOR needs a workspace");
   constexpr int kBlocksPerMultiprocessor = 4;
   const int partials = std::min({int(shape.grid.x), int{QGEMM_QUANTIZE_WORKSPACE},
                                  kBlocksPerMultiprocessor * multiprocessor_count()});
   launch(find_amax<Row>, {dim3(partials), shape.block}, stream, args);
-  launch(quantize_rows<QGEMM_PER_TENSOR, Row, SameRow>, shape, stream, args, SameRow{}, partials);
+  launch(encode_rows_kernel<ToFp8<QGEMM_PER_TENSOR>, Row, SameRow>, shape, stream, Encoding{args},
+         SameRow{}, partials);
+}
+
+void check_sizes(const qgemm_quantize_args& args) {
+  require(args.experts >= 0 && args.capacity >= 0 &&
+              int64_t{args.experts} * args.capacity <= QGEMM_MAX_ROWS,
+          "experts * capacity must be from 0 to QGEMM_MAX_ROWS");
+  require(0 <= args.k && args.k <= args.q_pitch && args.q_pitch <= QGEMM_MAX_CHANNELS,
+          "k and q_pitch must satisfy 0 <= k <= q_pitch <= QGEMM_MAX_CHANNELS");
 }
 
 void quantize(const qgemm_quantize_args& args, void* stream) {
   check_sizes(args);
+  require(args.granularity >= QGEMM_STATIC_TENSOR && args.granularity <= QGEMM_PER_BLOCK,
+          "granularity is not a qgemm_granularity");
   require_hopper();
+  if (args.granularity == QGEMM_PER_TOKEN || args.granularity == QGEMM_PER_BLOCK)
+    return encode_rows(by_rows(args), stream);
   with_dtype(args.x_dtype, [&](auto element) {
-    using T = decltype(element);
-    if (args.granularity == QGEMM_STATIC_TENSOR || args.granularity == QGEMM_PER_TENSOR) {
-      with_alignment<StoredRow, T>(
-          args, [&](auto tag) { quantize_tensor<typename decltype(tag)::type>(args, stream); });
-    } else {
-      quantize_each_row<StoredRow, T>(args, SameRow{}, stream);
-    }
+    with_alignment<StoredRow, decltype(element)>(
+        args, [&](auto tag) { quantize_tensor<typename decltype(tag)::type>(args, stream); });
   });
 }
 
 }  // namespace
+
+void encode_rows(const Encoding& encoding, void* stream) {
+  encode_stored_rows(encoding, SameRow{}, stream);
+}
+
 }  // namespace qgemm
 
 const char* qgemm_quantize(const qgemm_quantize_args* args, void* stream) {

@@ -1,8 +1,10 @@
-// The one way to quantize rows. Two policies adapt it:
+// The one way to make a GEMM's activations. Three policies adapt it:
 //   a Row gives the values: as they are stored, or computed on the way;
+//   a Target says what they become;
 //   a Placement says which rows of the output receive them.
 #pragma once
 
+#include "quantize/encoding.h"
 #include "quantize/team.cuh"
 
 namespace qgemm {
@@ -122,24 +124,54 @@ __device__ __forceinline__ void quantize_row(const qgemm_quantize_args& args, co
   }
 }
 
-template <qgemm_granularity kGranularity, class Row, class Placement>
+template <qgemm_granularity kGranularity>
+struct ToFp8 {
+  template <class... Arguments>
+  __device__ __forceinline__ static void encode(const Arguments&... arguments) {
+    quantize_row<kGranularity>(arguments...);
+  }
+};
+
+// fp16 stays as it is, and anything else is rounded to bf16.
+struct To16Bits {
+  template <class Row, class Placement>
+  __device__ __forceinline__ static void encode(const qgemm_quantize_args& args, const Row& row,
+                                                unsigned index, bool in_use,
+                                                const Placement& placement, int = 0) {
+    using Out = std::conditional_t<std::is_same_v<typename Row::Value, half>, half, nv_bfloat16>;
+    if (!in_use) return;
+    Piece<Row> piece;
+#pragma unroll 1
+    for (unsigned start = 0; start < args.k; start += piece.length()) {
+      piece.read(row, start);
+      placement(args, index, [&](int64_t offset, int64_t) {
+#pragma unroll
+        for (int i = 0; i < Row::kHeld; ++i) {
+          piece.vectors[i].template rounded<Out>().template store<true>(
+              static_cast<Out*>(args.q) + offset, piece.column(i), args.k);
+        }
+      });
+    }
+  }
+};
+
+template <class Body>
+void with_target(Activations activations, Body body) {
+  if (activations == Activations::k16Bit) return body(To16Bits{});
+  if (activations == Activations::kFp8ByBlock) return body(ToFp8<QGEMM_PER_BLOCK>{});
+  body(ToFp8<QGEMM_PER_TOKEN>{});
+}
+
+template <class Target, class Row, class Placement>
 __global__ void __launch_bounds__(kMaxTeam)
-    quantize_rows(const qgemm_quantize_args args, const Placement placement, const int partials) {
+    encode_rows_kernel(const Encoding args, const Placement placement, const int partials) {
   wait_for_previous_kernel();
-  start_next_kernel();
+  if (args.followed) start_next_kernel();
   const unsigned index = blockIdx.x * blockDim.y + threadIdx.y;
   const bool in_use = row_in_use(args, index);
   // An idle team stays for its neighbours' shuffles and barriers; block 0 owes the tensor's scale.
   if (args.counts && !__syncthreads_or(in_use || blockIdx.x == 0)) return;
-  quantize_row<kGranularity>(args, Row(args, index, in_use), index, in_use, placement, partials);
-}
-
-inline void check_sizes(const qgemm_quantize_args& args) {
-  require(args.experts >= 0 && args.capacity >= 0 &&
-              int64_t{args.experts} * args.capacity <= QGEMM_MAX_ROWS,
-          "experts * capacity must be from 0 to QGEMM_MAX_ROWS");
-  require(0 <= args.k && args.k <= args.q_pitch && args.q_pitch <= QGEMM_MAX_CHANNELS,
-          "k and q_pitch must satisfy 0 <= k <= q_pitch <= QGEMM_MAX_CHANNELS");
+  Target::encode(args, Row(args, index, in_use), index, in_use, placement, partials);
 }
 
 // Calls `body` with the row type, Row<T, true> or Row<T, false>, that the arguments allow.
@@ -155,18 +187,17 @@ LaunchShape rows_shape(const qgemm_quantize_args& args) {
   return team_shape(args.experts * args.capacity, args.q_pitch, Row::kHeld);
 }
 
-// Quantizes per token or per block.
-template <template <class, bool> class Rows, class T, class Placement>
-void quantize_each_row(const qgemm_quantize_args& args, const Placement& placement, void* stream) {
-  const bool per_token = args.granularity == QGEMM_PER_TOKEN;
-  require(per_token || args.granularity == QGEMM_PER_BLOCK,
-          "granularity must be QGEMM_PER_TOKEN or QGEMM_PER_BLOCK");
+template <class Placement>
+void encode_stored_rows(const Encoding& args, const Placement& placement, void* stream) {
   if (args.experts == 0 || args.capacity == 0) return;
-  with_alignment<Rows, T>(args, [&](auto tag) {
-    using Row = typename decltype(tag)::type;
-    launch(per_token ? quantize_rows<QGEMM_PER_TOKEN, Row, Placement>
-                     : quantize_rows<QGEMM_PER_BLOCK, Row, Placement>,
-           rows_shape<Row>(args), stream, args, placement, 0);
+  with_dtype(args.x_dtype, [&](auto element) {
+    with_alignment<StoredRow, decltype(element)>(args, [&](auto tag) {
+      with_target(args.activations, [&](auto target) {
+        using Row = typename decltype(tag)::type;
+        launch(encode_rows_kernel<decltype(target), Row, Placement>, rows_shape<Row>(args), stream,
+               args, placement, 0);
+      });
+    });
   });
 }
 

@@ -43,6 +43,18 @@ struct Vector {
     }
   }
 
+  template <class To>
+  __device__ Vector<To> rounded() const {
+    if constexpr (std::is_same_v<To, T>) {
+      return *this;
+    } else {
+      Vector<To> result;
+#pragma unroll
+      for (int i = 0; i < kVectorWidth; ++i) result.set(i, To((*this)[i]));
+      return result;
+    }
+  }
+
   // Columns from `length` on are not touched, and read as zero.
   template <bool kAligned>
   __device__ static Vector load(const T* row, unsigned column, unsigned length) {

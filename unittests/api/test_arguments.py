@@ -43,7 +43,6 @@ def weight_of(format, *experts):
         ("block_fp8", {}, ValueError, r"x_scale .* \[5, 3\] .* \[1, 3\] .* got \[5, 1\]"),
         ("block_fp8", {"x_scale": ones(3, 5)}, ValueError, r"x_scale .* got \[3, 5\]"),
         ("block_fp8", {"x": ones(K, dtype=FP8)}, ValueError, r"x_scale .* shape \[3\]"),
-        ("sparse_fp8", {"promote": True}, ValueError, "promote is not available"),
         ("fp8", {"bias": ones(N + 1)}, ValueError, r"bias must have shape \[24\]"),
         ("fp8", {"bias": ones(N, dtype=np.int32)}, TypeError, "bias must be"),
         ("fp8", {"bias": 0}, TypeError, "bias must be a Paddle tensor"),

@@ -14,7 +14,7 @@ from support.tensors import download, upload
 pytestmark = pytest.mark.parametrize(
     "base",
     [Case(format, promote=promote) for format, promote in SUMS],
-    ids=[format + "_promoted" * promote for format, promote in SUMS],
+    ids=[format + "_fast" * (not promote) for format, promote in SUMS],
 )
 every_grouping = pytest.mark.parametrize("grouping", GROUPINGS)
 

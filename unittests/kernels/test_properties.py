@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.calls import quantize_and_check, run_and_check
 from support.moe_problems import ACTIVATIONS, LIMIT, Block, Size, fp8_tokens
 from support.numbers import BF16, FP16, FP32
-from support.problems import FORMATS, GROUPINGS, PROMOTABLE, X_SCALES, Case, draw
+from support.problems import FORMATS, GROUPINGS, X_SCALES, Case, draw
 
 generators = st.integers(0, 2**32).map(np.random.default_rng)
 
@@ -48,7 +48,7 @@ def cases(format, grouping):
             bias=st.sampled_from([None, "shared", "expert"]),
             bias_dtype=st.sampled_from([FP32, BF16, FP16]),
             dtype=st.sampled_from([BF16, FP16]),
-            promote=st.booleans() if format in PROMOTABLE else st.just(False),
+            promote=st.booleans(),
             batch_invariant=st.booleans(),
             expected_rows=st.none() | st.integers(1, 1000),
         )

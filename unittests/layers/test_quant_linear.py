@@ -61,8 +61,6 @@ def test_errors_name_the_argument(rng):
         pq.QuantLinear(weight, upload(np.zeros(200, FP32)))
     with pytest.raises(TypeError, match="bias must be float32"):
         pq.QuantLinear(weight, upload(np.zeros(40)))
-    with pytest.raises(ValueError, match="promote"):
-        pq.QuantLinear(weight, promote=True)
     with pytest.raises(ValueError, match=r"x must have shape \[..., 200\]; got \[3, 199\]"):
         layer(upload(np.zeros((3, 199), FP32)))  # padded, it would be as wide as 200
     with pytest.raises(TypeError, match="x must be bfloat16"):

@@ -9,7 +9,7 @@ import paddle
 import pytest
 
 import paddle_qgemm as pq
-from paddle_qgemm.operators import gemm, moe, native
+from paddle_qgemm.operators import eager, gemm, moe, native
 from support.accuracy import assert_same_bits
 from support.moe_problems import Block
 from support.numbers import BF16, FP8, FP32
@@ -140,8 +140,8 @@ def test_without_the_entry_the_registered_operators_serve(rng, monkeypatch, x, s
     product, mixture = download(pq.matmul(x, scale, weight)), download(block.layer(*inputs))
 
     monkeypatch.setattr(native, "has_eager_entry", lambda: False)
-    monkeypatch.setattr(gemm, "_eager_matmul", native.eager("matmul"))
-    monkeypatch.setattr(moe, "_eager_moe", native.eager("moe"))
+    monkeypatch.setattr(gemm, "_eager_matmul", eager.entry("matmul"))
+    monkeypatch.setattr(moe, "_eager_moe", eager.entry("moe"))
     called, run = [], native.run
     monkeypatch.setattr(native, "run", lambda name, *rest: called.append(name) or run(name, *rest))
     out = upload(np.zeros((ROWS, N), BF16))

@@ -29,8 +29,10 @@ _SAMPLED_VALUES = 1 << 18
 _SMALLEST_TOKEN_TILE = 16
 
 
-def bound_for(format, promote=False):
-    return PROMOTED if promote or format in ("block_fp8", "w4a8") else TENSOR_CORE
+def bound_for(format, promote=True):
+    """A sparse sum leaves the tensor core only every 1,024 of K."""
+    in_tensor_core = format == "sparse_fp8" or (not promote and format in ("fp8", "mxfp4"))
+    return TENSOR_CORE if in_tensor_core else PROMOTED
 
 
 def ranges(indices, most=12):

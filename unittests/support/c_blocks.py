@@ -46,7 +46,7 @@ class BlockCase:
     id_dtype: type = np.int32
     weights_dtype: np.dtype = FP32
     dtype: np.dtype = BF16
-    promote: bool = False
+    promote: bool = True
     batch_invariant: bool = False
     max_sms: int = 0
 
@@ -93,7 +93,7 @@ class Block:
             activation=enumerator(case.activation),
             limit=case.limit,
             out_dtype=dtype_code(case.dtype),
-            promote=case.promote,
+            fast_sum=not case.promote,
             batch_invariant=case.batch_invariant,
             max_sms=case.max_sms,
         )

@@ -35,7 +35,7 @@ def sizes_of(case, **operands):
         "expected_rows": case.expected_rows or 0,
         "a_scale_rows": 1,
         "out_dtype": dtype_code(case.dtype),
-        "promote": case.promote,
+        "fast_sum": not case.promote,
         "batch_invariant": case.batch_invariant,
     }
     return structure("matmul_args", **members | operands)

@@ -21,9 +21,9 @@ from .numbers import (
 from .reference import KEPT_POSITIONS, Operand, Product, experts_of_spans, sglang_scales
 
 FORMATS = ("sparse_fp8", "fp8", "block_fp8", "w4a8", "mxfp4")
-PROMOTABLE = ("fp8", "mxfp4")
+WITH_FAST_SUM = ("sparse_fp8", "fp8", "mxfp4")
 # Each way to sum: (format, promote).
-SUMS = [*((format, False) for format in FORMATS), *((format, True) for format in PROMOTABLE)]
+SUMS = [*((format, True) for format in FORMATS), *((format, False) for format in WITH_FAST_SUM)]
 SGLANG = "w4a8_sglang"  # w4a8 in SGLang's layout: "offsets" only, 8 | N and 128 | K
 GROUPED = ("offsets", "masked", "expert_index")
 GROUPINGS = ("dense", *GROUPED)
@@ -53,7 +53,7 @@ class Case:
     bias: str | None = None  # "shared" or "expert"
     bias_dtype: np.dtype = FP32
     dtype: np.dtype = BF16
-    promote: bool = False
+    promote: bool = True
     batch_invariant: bool = False
     expected_rows: int | None = None
     exact: bool = True  # small integers and powers of two, or normal values

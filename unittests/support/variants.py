@@ -10,7 +10,7 @@ from .driver import NoGpu
 from .problems import SGLANG, SUMS, Case
 
 # Each has kernels of its own: (format, promote).
-FAMILIES = [*SUMS, (SGLANG, False)]
+FAMILIES = [*SUMS, (SGLANG, True)]
 
 LONGER_THAN_ANY_RING = 17  # blocks of K
 SPLITS = range(1, 9)

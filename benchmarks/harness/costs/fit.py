@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 from collections import Counter
+from string import Template
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,28 @@ CLOSENESS = 4  # a plan counts by this power of the fastest time over its own
 STEP = 1e-5  # of a logarithm, for the slopes
 OUTLIER = 0.03  # errors beyond this count linearly, so that a few bad times do not steer the fit
 PRIOR = 0.03  # a constant that the times say nothing about stays where it is
+
+SOURCE = Template("""\
+// Written by benchmarks/fit_costs.py, from timed plans.
+#include "gemm/plan/fitted_costs.h"
+
+namespace qgemm {
+
+const qgemm_machine_cost kMachineCost = {
+$machine
+};
+
+const std::map<std::string, qgemm_variant_cost>& variant_costs() {
+  // clang-format off
+  static const std::map<std::string, qgemm_variant_cost> costs = {
+$variants
+  };
+  // clang-format on
+  return costs;
+}
+
+}  // namespace qgemm
+""")
 
 
 class Constants:
@@ -53,12 +76,12 @@ class Constants:
             return np.format_float_positional(value, 3, fractional=False, trim="-")
 
         machine, blocks = self.split(values)
-        lines = ["// gemm/cost_model.cu", "const qgemm_machine_cost kMachineCost = {"]
-        lines += [*(f"    .{name} = {number(value)}," for name, value in machine.items()), "};"]
+        rows = []
         for names, block in zip(self.groups, blocks, strict=True):
-            cost = ", ".join(map(number, block.values()))
-            lines += ["", f"// {', '.join(names)}", f"{{{cost}}}"]
-        return "\n".join(lines)
+            cost = ", ".join(f".{name} = {number(value)}" for name, value in block.items())
+            rows.append(f'      {{"{names[0]}", {{{cost}}}}},')
+        members = (f"    .{name} = {number(value)}," for name, value in machine.items())
+        return SOURCE.substitute(machine="\n".join(members), variants="\n".join(rows))
 
 
 class Regret(NamedTuple):

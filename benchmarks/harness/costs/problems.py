@@ -79,9 +79,7 @@ def sizes_of(shape: Shape, rows: int, expected_rows: int = 0) -> dict[str, Any]:
 
 def arguments(sizes: dict[str, Any]) -> Any:
     named = {name: enumerator(sizes[name]) for name in ("format", "grouping")}
-    members = sizes | named
-    members["promote"] = not members.pop("fast_sum") and sizes["format"] in ("fp8", "mxfp4")
-    return structure("matmul_args", **members)
+    return structure("matmul_args", **sizes | named)
 
 
 def plan_members(plan: Any) -> dict[str, Any]:

@@ -157,7 +157,6 @@ FORMAT = Format(
     bytes_per_weight=1 / 2 + 1 / 8,  # the kept values, and two bits for the position of each
     needs_x_scale=False,
     has_fast_sum=True,
-    can_promote=False,
     packs_on_gpu=True,
     quantize=quantize,
     dequantize=dequantize,

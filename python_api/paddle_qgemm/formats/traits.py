@@ -57,7 +57,6 @@ class Format:
             None means that they stay in 16 bits.
         needs_x_scale: whether unscaled activations are refused.
         has_fast_sum: whether the sum can stay in the FP8 tensor core, which is less accurate.
-        can_promote: whether `promote=True`, which asks for an accurate sum, is accepted.
         packs_on_gpu: whether gpu_kernels/pack/ makes it too. If not, a GPU tensor goes to the host.
         quantize: rounds a floating-point weight to values and scales.
         dequantize: turns values and scales into a float32 weight.
@@ -80,7 +79,6 @@ class Format:
     x_granularity: Literal["token", "block"] | None = "token"
     needs_x_scale: bool = True
     has_fast_sum: bool = False
-    can_promote: bool = True
     packs_on_gpu: bool = False
     quantize: Callable[..., Quantized]
     dequantize: Callable[..., np.ndarray]

@@ -1,13 +1,11 @@
-"""A linear layer that quantizes its input."""
+"""A linear layer with a quantized weight."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import paddle
 
-from .. import formats
-from ..operators import gemm, native
-from ..operators.arguments import DYNAMIC, contiguous, shape_of
+from ..operators import linear
 from ..operators.static import untranslated
 from ..operators.weight import PackedWeight
 from . import migration
@@ -30,7 +28,7 @@ class QuantLinear(PackedLayer):
         weight: PackedWeight,
         bias: paddle.Tensor | None = None,
         *,
-        promote: bool = False,
+        promote: bool = True,
         batch_invariant: bool = False,
     ) -> None:
         n, _ = weight_shape("weight", weight, "N", "K")
@@ -61,11 +59,12 @@ class QuantLinear(PackedLayer):
         self._configure(**other.options)
 
     def _configure(self, *, promote: bool, batch_invariant: bool) -> None:
-        traits = formats.get(self.format)
-        gemm.check_promote(traits, promote)
         self._promote, self._batch_invariant = bool(promote), bool(batch_invariant)
-        self._block_scales = traits.x_granularity == "block"
-        self._scale_axes = gemm.packed_scale_axes(traits, self.shape)
+        n, k = self.shape
+        self._options = (
+            f"format={self.format} n={n} k={k} fast_sum={int(not promote)} "
+            f"batch_invariant={int(self._batch_invariant)}"
+        )
 
     @untranslated
     def forward(
@@ -76,29 +75,7 @@ class QuantLinear(PackedLayer):
             if x is not None:
                 raise TypeError("x and input are two names for one argument; give only one")
             x = input
-        shape, (n, k) = shape_of("x", x), self.entry.shape
-        if not shape or shape[-1] not in (k, DYNAMIC):
-            raise ValueError(f"x must have shape [..., {k}]; got {list(shape)}")
-        x = contiguous("x", x)
-        granularity = "block" if self._block_scales else "token"
-        # Column-major scales are read fastest, but only a matrix has one axis of rows.
-        xs_axes = "kr" if self._block_scales and x.ndim == 2 else "rk" if x.ndim > 1 else "k"
-        xq, xs = native.run("qgemm_quantize", x, None, None, granularity, xs_axes == "kr", False)
-        options = gemm.options(
-            self.entry.format,
-            n,
-            k,
-            out_dtype="float16" if x.dtype == paddle.float16 else "bfloat16",
-            x_scale_axes=xs_axes,
-            w_scale_axes=self._scale_axes,
-            promote=self._promote,
-            batch_invariant=self._batch_invariant,
-        )
-        data, meta, scale, bias = self.operands()
-        y = gemm.launch(options, xq, xs, data, scale, meta, bias=bias)
-        if x.dtype == paddle.float32:
-            y = native.run("qgemm_combine", x, y, None, None)[0]
-        return y
+        return linear.launch(self._options, self.entry.shape[1], x, self.operands())
 
 
 DEFAULTS: dict[str, Any] = dict(QuantLinear.__init__.__kwdefaults__ or {})  # of its options

@@ -6,7 +6,6 @@ from typing import Any, Literal
 import paddle
 from paddle import nn
 
-from .. import formats
 from ..formats.checks import MAX_EXPERTS
 from ..formats.tiling import ALIGNMENT, round_up
 from ..operators import gemm, moe
@@ -59,7 +58,7 @@ class QuantMoE(nn.Layer):
         routing: Literal["plain"] | Recorded = RECORDED,
         first_expert: int = 0,
         total_experts: int | None = None,
-        promote: bool = False,
+        promote: bool = True,
         batch_invariant: bool = False,
         max_sms: int | None = None,
     ) -> None:
@@ -166,8 +165,6 @@ class QuantMoE(nn.Layer):
         batch_invariant: bool,
         max_sms: int | None,
     ) -> None:
-        for layer in self.gate_up, self.down:
-            gemm.check_promote(formats.get(layer.format), promote)
         self._settings: dict[str, Any] = {
             "first_expert": first_expert,
             "total_experts": total_experts,
@@ -180,7 +177,10 @@ class QuantMoE(nn.Layer):
             "hidden": self.down.shape[1],
             "inner": self.down.shape[2],
             **moe.activation_options(self.formula.activation, self.formula.limit),
-            **{key: int(value) for key, value in self._settings.items()},
+            "first_expert": first_expert,
+            "total_experts": total_experts,
+            "fast_sum": int(not promote),
+            "batch_invariant": int(bool(batch_invariant)),
         }
         self._fixed_options = " ".join(f"{key}={value}" for key, value in words.items())
         self.max_sms = max_sms

@@ -10,7 +10,7 @@ import paddle
 from ..formats import Format
 from ..formats.checks import MAX_ROWS
 from ..formats.tiling import Shape
-from . import native
+from . import eager, native
 from .arguments import (
     call_eagerly,
     contiguous,
@@ -24,7 +24,7 @@ from .tensors import dtype_name
 
 INT32_MAX = 2**31 - 1  # of the integers in an operator's attribute
 
-_eager_matmul = native.eager("matmul")
+_eager_matmul = eager.entry("matmul")
 _X, _X_AND_BIAS = {1: "x"}, {1: "x", 8: "bias"}  # by their positions among its inputs
 
 
@@ -39,7 +39,7 @@ def options(
     x_scale_axes: str = "",
     x_scale_rows: int = 1,
     w_scale_axes: str = "",
-    promote: bool = False,
+    promote: bool = True,
     batch_invariant: bool = False,
     expected_rows: int = 0,
     max_sms: int = 0,
@@ -57,20 +57,13 @@ def options(
         "x_scale_axes": x_scale_axes,
         "x_scale_rows": x_scale_rows,
         "w_scale_axes": w_scale_axes,
-        "promote": int(promote),
         "batch_invariant": int(batch_invariant),
         "expected_rows": expected_rows,
         "max_sms": max_sms,
+        "fast_sum": int(not promote),
     }
     # A zero or an empty word is the default, and each word costs time on every call.
     return " ".join(f"{key}={value}" for key, value in words.items() if value or key in ("n", "k"))
-
-
-def check_promote(format: Format, promote: bool) -> None:
-    if promote and not format.can_promote:
-        raise ValueError(
-            f"promote is not available for {format.name}, which sums in the tensor core"
-        )
 
 
 def packed_scale_axes(format: Format, shape: Shape) -> str:

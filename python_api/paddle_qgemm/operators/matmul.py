@@ -1,4 +1,4 @@
-"""Multiplying quantized activations by a packed weight."""
+"""Multiplying activations by a packed weight."""
 
 from functools import lru_cache
 from typing import Any
@@ -25,7 +25,7 @@ def matmul(
     bias: paddle.Tensor | None = None,
     out: paddle.Tensor | None = None,
     out_dtype: Any = None,
-    promote: bool = False,
+    promote: bool = True,
     batch_invariant: bool = False,
     expected_rows: int | None = None,
     max_sms: int | None = None,
@@ -36,17 +36,19 @@ def matmul(
     and stay on the device. Rows of no expert are left as they are in `out`, or uninitialized.
 
     Args:
-        x: FP8 [..., K]; K may be padded to a multiple of 16, as `quantize` does.
+        x: FP8 [..., K]; K may be padded to a multiple of 16, as `quantize` does. A weight-only
+            format takes bfloat16 or float16 instead.
         x_scale: float32. For block_fp8, one per 1x128 or 128x128 block, with any strides.
-            Otherwise one per row or one in all; with sparse_fp8 it may be None.
+            Otherwise one per row or one in all; with sparse_fp8 or 16-bit `x` it may be None.
         weight: [N, K] or [E, N, K].
         offsets: [E + 1]; expert e has rows `offsets[e]` to `offsets[e + 1]`.
         counts: [E]; `x` is [E, capacity, K], and expert e has the first `counts[e]` rows of `x[e]`.
         expert_index: each row's expert, or -1 for padding.
         bias: [N] or [E, N], in float32, bfloat16 or float16.
         out: a contiguous tensor to write and return.
-        out_dtype: bfloat16 or float16; by default that of `out`, or else bfloat16.
-        promote: for fp8 and mxfp4, move the sum to FP32 every 128 of K, as block_fp8 and w4a8 do.
+        out_dtype: bfloat16 or float16; by default that of `out` or of a 16-bit `x`, or bfloat16.
+        promote: False lets sparse_fp8, fp8 and mxfp4 keep the whole sum in the tensor core, which
+            is a little faster in prefill, and loses several percent on long sums of one sign.
         batch_invariant: make each row's result independent of the other rows.
         expected_rows: how many rows an expert usually has. It changes the speed alone.
         max_sms: the most SMs to occupy, so that other streams can run; by default all.
@@ -56,11 +58,14 @@ def matmul(
             f"weight must be a PackedWeight, as pack_weight returns; got {type(weight).__name__}"
         )
     grouping, groups = _grouping(offsets, counts, expert_index)
+    x_shape = shape_of("x", x)
+    if out is None and out_dtype is None and x.dtype == paddle.float16:
+        out_dtype = paddle.float16
     axes, options = _plan(
         weight.format,
         weight.shape,
         grouping,
-        shape_of("x", x),
+        x_shape,
         None if x_scale is None else shape_of("x_scale", x_scale),
         None if out is None else shape_of("out", out),
         gemm.output_dtype(out, out_dtype),
@@ -113,7 +118,6 @@ def _plan(
             f"with counts, x must have shape [{(1, *weight)[-3]}, capacity, K]; got {list(x)}. "
             "For rows with no padding between the experts, give offsets"
         )
-    gemm.check_promote(traits, promote)
 
     row_axes = "er" if grouping == "masked" else "r" if rows else ""
     axes, shared_rows = "", 1

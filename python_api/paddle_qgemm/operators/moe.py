@@ -7,11 +7,11 @@ import numpy as np
 import paddle
 
 from ..storage.formula import ACTIVATIONS
-from . import gemm, native
+from . import eager, gemm, native
 from .arguments import call_eagerly, is_strided, made_contiguous, shape_of
 from .tensors import dtype_name
 
-_eager_moe = native.eager("moe")
+_eager_moe = eager.entry("moe")
 # What may be a strided view, by its position among the inputs.
 _ROUTED, _MASKED = {1: "x", 3: "topk_ids", 4: "topk_weights"}, {1: "x", 5: "counts"}
 

@@ -55,13 +55,8 @@ def load() -> Callable[..., list[Any]]:
         return _run_custom_op
 
 
-def eager(name: str) -> Callable[[tuple[Any, ...]], Any]:
-    """Returns the "matmul" or "moe" function of custom_ops/eager.cc, or its slower stand-in."""
-    load()
-    if not has_eager_entry():
-        from . import registered
-
-        return getattr(registered, name)
+def eager_entry(name: str) -> Callable[[tuple[Any, ...]], Any]:
+    """Returns the "matmul", "linear" or "moe" function of custom_ops/eager.cc."""
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
     return prototype((f"qgemm_eager_{name}", ctypes.PyDLL(str(_OPERATOR_LIBRARY))))
 
