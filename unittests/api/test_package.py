@@ -16,7 +16,7 @@ pytestmark = pytest.mark.host
 PACKAGE = Path(pq.__file__).parent
 OFFLINE = ["formats", "storage", "sources", "calibration", "convert"]
 RUN_TIME = ["operators", "layers", "models", "compat", "engines"]
-FOLDERS = [*OFFLINE, *RUN_TIME, "cli"]
+FOLDERS = [*OFFLINE, *RUN_TIME, "evaluation", "cli"]
 
 
 def imports_of(folder):
@@ -56,6 +56,12 @@ def test_an_offline_folder_never_imports_paddle(folder):
     modules = pkgutil.walk_packages([str(PACKAGE / folder)], f"paddle_qgemm.{folder}.")
     names = ", ".join(module.name for module in modules)
     assert "paddle" not in run(f"import sys, {names}; print(*sys.modules)")
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_only_evaluation_imports_the_extra_transformers(folder):
+    libraries = {name.partition(".")[0] for name in imports_of(folder)}
+    assert bool(libraries & {"greenlet", "torch", "transformers"}) == (folder == "evaluation")
 
 
 def test_the_benchmarks_method_needs_only_numpy():

@@ -10,7 +10,9 @@ from .. import __version__
 from .bench import bench
 from .check import check
 from .convert import convert
+from .evaluate import evaluate
 from .inspect import inspect
+from .record import record
 from .terminal import printable, say
 
 
@@ -55,5 +57,7 @@ def _describe(
 
 app.command()(convert)
 app.command()(inspect)
+app.command()(record)
+app.command()(evaluate)
 app.command()(check)
 app.command()(bench)

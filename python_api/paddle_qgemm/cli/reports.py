@@ -12,6 +12,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 
 from ..convert.report import Report
+from ..storage.balance import uneven_warning
 from .terminal import printable
 
 _WORST_SHOWN = 8
@@ -91,7 +92,21 @@ def _totals(report: Report) -> list[str]:
         f"{report['expert_parallel']} expert-parallel. "
         f"Format version {report['version']}{unchecked}.",
         f"Size: {size}.",
+        *_balance(report),
     ]
+
+
+def largest_rank_line(report: Report) -> str:
+    ranks = report["tensor_parallel"] * report["expert_parallel"]
+    size = decimal(report["largest_rank_bytes"])
+    return f"Largest rank: {size}, on rank {report['largest_rank']} of {ranks}."
+
+
+def _balance(report: Report) -> list[str]:
+    if report["tensor_parallel"] * report["expert_parallel"] == 1:
+        return []
+    warning = uneven_warning(report)
+    return [largest_rank_line(report), *([f"Warning: {printable(warning)}."] if warning else [])]
 
 
 def _rounded_groups(report: Report) -> list[str]:

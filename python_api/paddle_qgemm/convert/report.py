@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ..storage.balance import Holding, describe_balance
 from ..storage.files import FileTensor
 from ..storage.manifest import VERSION, Manifest, read_manifest
 from ..storage.names import role_of
@@ -29,7 +30,12 @@ def describe_plan(plan: Plan) -> Report:
         }
         for target in plan.targets
     ]
-    report = _report(plan.manifest, weights, plan.copies)
+    holdings = [
+        Holding(target.name, cut.shard, target.bytes_of(cut), cut.ranks)
+        for target in plan.targets
+        for cut in target.cuts
+    ]
+    report = _report(plan.manifest, weights, plan.copies, holdings)
     for copy in report["copied"]:
         copy["reason"] = plan.reasons.get(copy["name"], "not a linear layer's weight")
     return report
@@ -52,7 +58,9 @@ def describe_checkpoint(folder: Path, verify: bool = True) -> Report:
     manifest = read_manifest(folder)
     weights: dict[str, dict[str, Any]] = {}
     copies: list[FileTensor] = []
-    for part in read_parts(folder, manifest, verify=verify):
+    holdings = []
+    parts = read_parts(folder, manifest, verify=verify)
+    for part, ranks in zip(parts, manifest.files.values(), strict=True):
         for tensor in part.all_tensors():
             tensor.verify()
         copies += part.tensors.values()
@@ -75,12 +83,19 @@ def describe_checkpoint(folder: Path, verify: bool = True) -> Report:
             if entry.rounded_groups:
                 weight["rounded_groups"] = entry.rounded_groups
             weight["shards"].append(entry.shape)
-            weight["bytes_after"] += sum(array.nbytes for array in part.arrays[name].values())
-    report = _report(manifest, list(weights.values()), copies)
+            nbytes = sum(array.nbytes for array in part.arrays[name].values())
+            weight["bytes_after"] += nbytes
+            holdings.append(Holding(name, entry.shard, nbytes, ranks))
+    report = _report(manifest, list(weights.values()), copies, holdings)
     return report | {"checksums": bool(manifest.checksums)}
 
 
-def _report(manifest: Manifest, weights: list[dict[str, Any]], copies: list[FileTensor]) -> Report:
+def _report(
+    manifest: Manifest,
+    weights: list[dict[str, Any]],
+    copies: list[FileTensor],
+    holdings: list[Holding],
+) -> Report:
     copied = sum(tensor.nbytes for tensor in copies)
     before = [weight["bytes_before"] for weight in weights]
     return {
@@ -91,6 +106,7 @@ def _report(manifest: Manifest, weights: list[dict[str, Any]], copies: list[File
         "expert_parallel": manifest.expert_parallel,
         "bytes_before": None if None in before else copied + sum(before),
         "bytes_after": copied + sum(weight["bytes_after"] for weight in weights),
+        **describe_balance(holdings, copied, manifest.ranks),
         "weights": sorted(weights, key=lambda weight: natural_order(weight["name"])),
         "copied": [
             {"name": t.name, "dtype": t.dtype.name, "shape": t.shape, "bytes": t.nbytes}

@@ -51,8 +51,10 @@ class Target:
 
     @property
     def packed_bytes(self) -> int:
-        layouts = (formats.get(self.format).layout(cut.shape) for cut in self.cuts)
-        specs = (spec for layout in layouts for spec in layout.values())
+        return sum(map(self.bytes_of, self.cuts))
+
+    def bytes_of(self, cut: Cut) -> int:
+        specs = formats.get(self.format).layout(cut.shape).values()
         return sum(math.prod(spec.shape) * np.dtype(spec.dtypes[0]).itemsize for spec in specs)
 
     @property

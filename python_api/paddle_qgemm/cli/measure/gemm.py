@@ -11,8 +11,6 @@ from ...operators.weight import PackedWeight
 from . import method, timing
 from .operands import RandomGemm, RandomWeight
 
-_MAX_COPIES = 256  # a weight under 0.6 MB stays partly in the L2
-
 
 def measure(format: str, shape: Shape, row_counts: Sequence[int]) -> Iterator[dict[str, Any]]:
     """Gives a checked result for each mean number of rows an expert. Routing is uniform."""
@@ -22,7 +20,7 @@ def measure(format: str, shape: Shape, row_counts: Sequence[int]) -> Iterator[di
     uploaded: list[PackedWeight] = []
     for rows in row_counts:
         gemm = RandomGemm(weight, rng.multinomial(rows * experts, [1 / experts] * experts), rng)
-        copies = min(method.copies_to_defeat_l2(gemm.weight_bytes), _MAX_COPIES) if on_gpu else 1
+        copies = method.rotation(gemm.weight_bytes) if on_gpu else 1
         uploaded += [weight.upload() for _ in range(len(uploaded), copies)]
         calls = [gemm.bound_to(packed) for packed in uploaded[:copies]]
         error = gemm.check(calls[0]())

@@ -33,6 +33,11 @@ def copies_to_defeat_l2(read_bytes: float) -> int:
     return int(160e6 // read_bytes) + 1
 
 
+def rotation(read_bytes: float) -> int:
+    """The same, for `bench`, which takes any size: a weight under 0.6 MB stays partly in the L2."""
+    return min(copies_to_defeat_l2(read_bytes), 256)
+
+
 def laps_per_graph(copies: int) -> int:
     """How often a graph goes round the copies: eight calls or more hide the cost of its launch."""
     return -(-8 // copies)

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 
 from ... import formats
-from ...formats import e4m3
+from ...formats import QuantizedWeight, e4m3
 from ...formats.tiling import TILE, Shape, tiles
 from ...operators.matmul import matmul
 from ...operators.tensors import to_numpy, to_paddle
@@ -36,16 +36,15 @@ class RandomWeight:
     def __init__(self, format: str, shape: Shape, rng: np.random.Generator) -> None:
         self.format, self.shape, traits = format, shape, formats.get(format)
         *experts, n, k = shape
-        distinct, _ = traits.prune_and_quantize(_normal(k, rng))
-        values = _spread(distinct, n, rng)
-        unit = 1 / np.linalg.norm(distinct.astype(np.float32), axis=1).mean()
-        # Along K they differ by powers of two, which every format can hold.
-        scales = rng.choice([0.5, 1, 1, 1, 1, 2], traits.scale_shape((n, k)))
-        scales = (scales.T * unit * rng.uniform(0.5, 1.25, len(scales))).T
-        scales = scales.astype(ml_dtypes.bfloat16).astype(np.float32)  # as w4a8's quantizer picks
-        self.matrix = traits.dequantize(values, scales)
+        gains = rng.choice([0.5, 1, 1, 1, 1, 2], (_DISTINCT_ROWS, tiles(k))).repeat(TILE, 1)[:, :k]
+        gains *= rng.uniform(0.5, 1.25, (_DISTINCT_ROWS, 1)) / np.sqrt(k)
+        floats = (_normal(k, rng) * gains).astype(np.float32)
+        distinct = QuantizedWeight.prune_and_quantize(traits, floats)
+        rows, height = rng.integers(_DISTINCT_ROWS, size=n), traits.scale_block.rows
+        beside = (array[rows[::height] // height] for array in distinct.arrays[1:])
+        weight = QuantizedWeight.from_arrays(traits, [distinct.values[rows], *beside])
+        self.matrix, self._arrays = weight.dequantize(), weight.pack()
         self.factors = np.ones(1, np.float32)
-        self._arrays = traits.pack(values, scales)
         if experts:
             self.factors = rng.choice(np.array([-2, -1, -0.5, 0.5, 1, 2], np.float32), experts)
 
@@ -65,13 +64,19 @@ class RandomGemm:
     def __init__(self, weight: RandomWeight, counts: np.ndarray, rng: np.random.Generator) -> None:
         self._weight, self._counts, self._rows = weight, counts, int(counts.sum())
         self._n, self._k = weight.shape[-2:]
-        by_block = formats.get(weight.format).x_granularity == "block"
-        blocks = tiles(self._k) if by_block else 1
-        self._codes = _spread(e4m3.encode(_normal(self._k, rng)), self._rows, rng)
-        self._scales = rng.uniform(0.5, 1.5, (self._rows, blocks)).astype(np.float32)
-        self._x, self._x_scale = to_paddle(self._codes), to_paddle(self._scales)
-        if by_block:  # column-major, as in benchmarks.gemms
+        self._granularity = formats.get(weight.format).x_granularity
+        normal = _normal(self._k, rng)
+        if self._granularity is None:
+            self._values = _spread(normal.astype(ml_dtypes.bfloat16), self._rows, rng)
+            self._scales, self._x_scale = np.ones((self._rows, 1), np.float32), None
+        else:
+            blocks = tiles(self._k) if self._granularity == "block" else 1
+            self._values = _spread(e4m3.encode(normal), self._rows, rng)
+            self._scales = rng.uniform(0.5, 1.5, (self._rows, blocks)).astype(np.float32)
+            self._x_scale = to_paddle(self._scales)
+        if self._granularity == "block":  # column-major, as in benchmarks.gemms
             self._x_scale = to_paddle(self._scales.T.copy()).transpose([1, 0])
+        self._x = to_paddle(self._values)
         offsets = np.cumsum([0, *counts], dtype=np.int32)
         self._offsets = to_paddle(offsets) if len(weight.shape) == 3 else None
 
@@ -89,7 +94,8 @@ class RandomGemm:
         if scales.shape[1] > 1:
             scales = scales.repeat(TILE, axis=1)[:, : self._k]
         factors = self._weight.factors.repeat(self._counts)[rows, None]
-        reference = (e4m3.decode(self._codes[rows]) * scales * factors) @ self._weight.matrix.T
+        x = self._values[rows].astype(np.float32)
+        reference = (x * scales * factors) @ self._weight.matrix.T
         error = relative_error(to_numpy(out)[rows], reference)
         # Any shape may come here: a few outputs can all round badly, and a long sum drifts further.
         bound = 2**-8 + method.ERROR_BOUND[self._weight.format] * max(1, self._k / 16384)
@@ -108,4 +114,5 @@ class RandomGemm:
     @property
     def limit_us(self) -> float:
         moved = self.weight_bytes + method.activation_bytes(self._rows, self._n, self._k)
+        moved += 0 if self._granularity else self._rows * self._k  # an input's second byte
         return method.limit_us(self._weight.format, moved, 2 * self._rows * self._n * self._k)

@@ -78,7 +78,8 @@ def _replay_us(replay: Call) -> float:
 
 def median_us(*contenders: Sequence[Call]) -> list[float]:
     """The time of one call of each contender, which is given as its copies. They take turns."""
-    graphs = [list(copies) * method.laps_per_graph(len(copies)) for copies in contenders]
+    laps = method.laps_per_graph if on_gpu() else lambda copies: 1
+    graphs = [list(copies) * laps(len(copies)) for copies in contenders]
     with contextlib.ExitStack() as stack:
         replays = [stack.enter_context(_captured(calls)) for calls in graphs]
         for replay, calls in zip(replays, graphs, strict=True):

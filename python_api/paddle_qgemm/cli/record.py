@@ -1,0 +1,65 @@
+"""`paddle-qgemm record`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..storage.names import some
+from ..storage.samples import Writer
+from . import running
+from .progress import showing_progress
+from .terminal import printable, say
+
+TOKENS = 131072
+
+
+def record(
+    model: Annotated[str, typer.Argument(help="Any source that convert reads.")],
+    text: Annotated[
+        Path, typer.Argument(help="Plain text, or JSON Lines with `text` or `messages`.")
+    ],
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Record only these layers.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Leave these layers out.")
+    ] = None,
+    tokens: Annotated[
+        int | None,
+        typer.Option(min=2, help=f"How many to draw from all over the text. Default: {TOKENS}."),
+    ] = None,
+    window: running.Window = None,
+    device: running.Device = "cpu",
+    trust_remote_code: running.TrustRemoteCode = False,
+    layout: running.GivenLayout = None,
+    qkv_order: running.GivenOrder = None,
+) -> None:
+    """Run a model on a text, and write the layers' inputs for convert --calibration.
+
+    \b
+    It holds one layer's weights at a time, and needs the extra `transformers`.
+      paddle-qgemm record MODEL text.txt samples --include experts
+      paddle-qgemm convert MODEL out --format w4a8 --include experts --calibration samples
+    """
+    from ..evaluation import recording
+    from ..evaluation.inputs import Inputs, Options
+
+    if folder.exists() and any(folder.iterdir()):  # before a download that may take hours
+        raise FileExistsError(f"{folder} is not empty; record into a new folder")
+    orders = layout and layout.value, qkv_order and qkv_order.value
+    options = Options(tokens, window, device, trust_remote_code, *orders)
+    with running.memory_errors():
+        inputs = Inputs(model, text, options, TOKENS, mixed=True)
+        taps = recording.choose(inputs.source, include or (), exclude or ())
+        recording.check_size(taps, inputs.tokens, folder)
+        for note in inputs.notes:
+            say("warning", note)
+        total = inputs.tokens * inputs.source.depth
+        with Writer(folder) as writer, showing_progress(total) as advance:
+            called = recording.record(inputs.source, taps, inputs.batches, writer, advance)
+    if idle := {tap.name for tap in taps} - called:
+        say("warning", f"never called, and so not recorded: {some(idle)}")
+    place = printable(str(folder))
+    typer.echo(f"Recorded {inputs.tokens:,} tokens in {len(called)} layers, into {place}.")

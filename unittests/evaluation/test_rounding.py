@@ -1,0 +1,69 @@
+"""`evaluate` rounds as the kernels do, so that its figures are those of a served model."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+pytest.importorskip("paddle_qgemm.evaluation")
+
+import torch
+from tiny_families import WINDOW, convert
+
+import paddle_qgemm as pq
+from paddle_qgemm import formats
+from paddle_qgemm.evaluation.rounding import RoundedProducts, Rounding
+from paddle_qgemm.formats import QuantizedWeight
+from paddle_qgemm.operators.packing import upload
+from paddle_qgemm.operators.tensors import to_numpy
+
+EXAMPLE = Path(__file__).parents[2] / "examples/on_kernels.py"
+
+
+def relative(result, expected):
+    return float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
+
+
+@pytest.mark.parametrize("format", formats.ALL, ids=formats.NAMES)
+def test_a_rounded_product_is_a_quant_linear(format, rng):
+    weight = QuantizedWeight.prune_and_quantize(format, rng.standard_normal((72, 328), np.float32))
+    floats = torch.from_numpy(weight.dequantize())
+    x = torch.from_numpy(rng.standard_normal((3, 7, 328), np.float32) * rng.lognormal(size=328))
+    x = x.float()
+    bits = paddle.to_tensor(x.bfloat16().view(torch.uint16).numpy())
+    expected = to_numpy(pq.QuantLinear(upload(weight))(bits)).astype(np.float32)
+    with RoundedProducts({"weight": (floats, Rounding(format.x_granularity))}):
+        products = torch.nn.functional.linear(x, floats), x @ floats.T
+    for product in products:
+        assert relative(product.numpy(), expected) < 0.004
+    # The comparison can tell FP8 from 16 bits.
+    assert (relative((x @ floats.T).numpy(), expected) < 0.01) == format.weight_only
+
+
+@pytest.mark.host
+def test_each_rank_scales_its_own_channels():
+    x = torch.tensor([[1e6] * 128 + [1.0] * 128])
+    assert Rounding("token", (0, 128))(x)[0, -1] == pytest.approx(1)
+    assert Rounding("token")(x)[0, -1] == 0
+
+
+@pytest.mark.host
+def test_a_weight_that_escapes_the_rounding_is_refused():
+    weight, x = torch.ones(4, 8), torch.ones(2, 8)
+    with (
+        RoundedProducts({"q_proj": (weight, Rounding("token"))}),
+        pytest.raises(ValueError, match="uses q_proj in einsum"),
+    ):
+        torch.einsum("tk,nk->tn", x, weight[:2])
+
+
+@pytest.mark.slow
+def test_the_kernels_give_the_perplexity_that_evaluate_predicts(saved, text, tmp_path, capsys):
+    source = saved("granitemoe")
+    folders = [convert(source, tmp_path / f, f, "--include", "experts") for f in formats.NAMES]
+    runpy.run_path(str(EXAMPLE))["main"](str(source), folders, text, 256, WINDOW)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-len(folders) :]]
+    assert [row[-1] for row in rows] == list(map(str, folders))
+    assert all(abs(float(row[1]) / float(row[0]) - 1) < 0.001 for row in rows)
