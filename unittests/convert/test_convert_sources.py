@@ -233,8 +233,9 @@ def cache(tmp_path, monkeypatch):
     def download(name, allow_patterns, ignore_patterns):
         assert name == "owner/model-1.5"
         for path in {path for p in allow_patterns for path in (tmp_path / "hub").glob(p)}:
-            cache.mkdir(exist_ok=True)
-            (cache / path.name).symlink_to(path)
+            link = cache / path.relative_to(tmp_path / "hub")
+            link.parent.mkdir(exist_ok=True)
+            link.symlink_to(path)
         return str(cache)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
@@ -253,7 +254,9 @@ def test_a_hub_name_downloads_only_the_indexed_weights(tmp_path, rng, cache):
     tensors, config = moe_model(rng)
     hub = write_source(tmp_path / "hub", tensors, config, shards=2)
     (hub / "consolidated.safetensors").touch()
+    write_source(hub / "mtp", tensors)
     convert("owner/model-1.5", tmp_path / "out", "--format", "fp8")
     assert_same_weights(read(tmp_path / "out")[0], expected_weights(tensors, "fp8"))
+    assert_same_weights(read(tmp_path / "out" / "mtp")[0], expected_weights(tensors, "fp8"))
     assert not (cache / "consolidated.safetensors").exists()
     assert not (tmp_path / "out" / "config.json").is_symlink()

@@ -183,7 +183,7 @@ def _parse_rules(rules: list[str]) -> dict[str, str]:
 
 def _execute_with_progress(plan: Plan, dest: Path, force: bool, jobs: int | None) -> None:
     console = Console(stderr=True)
-    total = sum(batch.nbytes for batch in plan.batches)
+    total = plan.nbytes
     if not console.is_terminal:
         run.execute(plan, dest, force, jobs, _LoggedProgress(total))
         return

@@ -27,7 +27,6 @@ def choose(
         name: [member for expert in group for member in expert]
         for name, group in arrangement.groups.items()
     }
-    selection.check([*groups, *source.tensors])
     quantized = {name for name, group in groups.items() if any(m.quantization for m in group)}
     is_quantized = any(source.quantization.method or selection.format_of(n) for n in quantized)
     chosen, copied = {}, {}
@@ -53,15 +52,17 @@ def choose(
         f"{reason}, and so copied unless {_naming(selection)} names it: {some(names)}"
         for reason, names in spared.items()
     ]
-    if not chosen and selection.format == OWN and not quantized:
-        raise ValueError(
+    return chosen, copied, notes
+
+
+def nothing_chosen(source: Source, selection: Selection, notes: list[str]) -> ValueError:
+    if selection.format == OWN and not source.is_quantized:
+        return ValueError(
             f"{source.path} is not quantized, so it needs a --format, such as w8a16 or fp8 for "
             "half its size, or w4a16 for a quarter"
         )
-    if not chosen:
-        complaint = f"{source.path} has no linear layer that the options select"
-        raise ValueError("; ".join([complaint, *notes]))
-    return chosen, copied, notes
+    complaint = f"{source.path} has no linear layer that the options select"
+    return ValueError("; ".join([complaint, *notes]))
 
 
 def _naming(selection: Selection) -> str:

@@ -3,21 +3,22 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from .. import formats
 from ..sources import experts
 from ..sources.arrangement import Arrangement
 from ..sources.identity import Identity
 from ..sources.orientation import is_table
-from ..sources.source import Source
+from ..sources.source import Source, open_source
 from ..storage.files import FileTensor
 from ..storage.manifest import UNKNOWN, Manifest
 from ..storage.names import KEPT_ROLES, parent_of, role_of, some
 from ..storage.parts import MAX_ITEMS, part_name
 from ..storage.selection import OWN, Selection
 from .calibrated.layers import Calibration, Layer, match, method_for
-from .choice import choose, settle
+from .choice import choose, nothing_chosen, settle
 from .model import claims
 from .model.blocks import NEVER_CUT
 from .model.cuts import Ranks
@@ -61,6 +62,12 @@ class Plan:
     reasons: dict[str, str]  # why each tensor of a linear weight is copied
     notes: list[str]
     calibrated: list[Layer]
+    drafts: dict[str, "Plan"] = field(default_factory=dict)  # by subfolder
+
+    @property
+    def nbytes(self) -> int:
+        """Of the source, with its drafts."""
+        return sum(each.nbytes for each in (*self.batches, *self.drafts.values()))
 
     @property
     def targets(self) -> list[Target]:
@@ -85,8 +92,41 @@ def make_plan(source: Source, options: Options) -> Plan:
     if options.prune == CALIBRATED and not options.calibration:
         raise ValueError("--prune calibrated needs --calibration, the folder of a recording")
     arrangement = Arrangement(source, options.layout, options.qkv_order)
+    drafts, names = {}, [*arrangement.groups, *source.tensors, *(f.name for f in source.drafts)]
+    for folder in source.drafts:
+        if folder.name not in options.selection.exclude:
+            drafts[folder.name], own_names = _plan_draft(folder, options)
+            names += own_names
+    options.selection.check(names)
+    plan = _plan(source, arrangement, options, is_main=True)
+    notes = [f"{name}/: {note}" for name, draft in drafts.items() for note in draft.notes]
+    return replace(plan, notes=plan.notes + notes, drafts=drafts)
+
+
+def _plan_draft(folder: Path, options: Options) -> tuple[Plan, list[str]]:
+    """Return its plan, and the names that patterns may match in it."""
+    try:
+        source = open_source(str(folder))
+        if options.calibration:
+            format, given = OWN if source.is_quantized else "fp8", options.selection
+            source.notes.append(f"a draft has no samples, so its format is {format}")
+            selection = Selection(format, given.include, given.exclude)
+            options = replace(options, selection=selection, prune=None, calibration=None)
+        arrangement = Arrangement(source, options.layout, options.qkv_order)
+        plan = _plan(source, arrangement, options, is_main=False)
+    except (ValueError, OSError) as error:
+        way_on = f"to convert the model without its draft, --exclude {folder.name}"
+        raise ValueError(f"{folder}: {error}; {way_on}") from None
+    return plan, [*arrangement.groups, *source.tensors]
+
+
+def _plan(source: Source, arrangement: Arrangement, options: Options, is_main: bool) -> Plan:
+    """Options that find nothing to do are errors only in the main model."""
+    parallel = options.tensor_parallel, options.expert_parallel
     parts, identities, groups = arrangement.parts, arrangement.identities, arrangement.groups
     chosen, left, notes = choose(source, arrangement, options.selection)
+    if is_main and not chosen:
+        raise nothing_chosen(source, options.selection, notes)
     packed = [member.name for name in chosen for expert in groups[name] for member in expert]
     source, stacks = arrangement.stack(chosen)
     notes += claims.check(source, parts, groups, stacks)
@@ -95,6 +135,9 @@ def make_plan(source: Source, options: Options) -> Plan:
     targets = list(
         make_targets(groups, stacks, identities, chosen, options.prune, Ranks(*parallel))
     )
+
+    if is_main:
+        _check_options_apply(targets, options)
 
     # Every tensor of the source is now part of a target, or among these.
     kept = [(member, why) for n, why in left.items() for expert in groups[n] for member in expert]
@@ -119,6 +162,14 @@ def _may_round(stack: experts.Stack, format: str, options: Options) -> bool:
     if options.requantize or not options.calibration or format == OWN:
         return options.requantize
     return method_for(stack.format, format, options.prune) is not None
+
+
+def _check_options_apply(targets: list[Target], options: Options) -> None:
+    if options.prune and not any(target.prune for target in targets):
+        sparse = " or ".join(formats.SPARSE_NAMES)
+        raise ValueError(f"--prune is for {sparse}, and no layer has that format")
+    if options.expert_parallel > 1 and all(len(t.stack.shape) == 2 for t in targets):
+        raise ValueError("--expert-parallel is for experts, and none are selected")
 
 
 def _layouts(
@@ -180,16 +231,11 @@ def _format_notes(targets: list[Target], options: Options) -> Iterator[str]:
             "magnitude pruning drops half the weights and costs much quality "
             f"({_count(pruned, targets)}); --prune calibrated loses far less"
         )
-    elif options.prune and not any(target.prune for target in targets):
-        sparse = " or ".join(formats.SPARSE_NAMES)
-        raise ValueError(f"--prune is for {sparse}, and no layer has that format")
     if kept := [t for t in targets if options.selection.format_of(t.name) not in (t.format, OWN)]:
         yield f"kept in the source's format, for want of --requantize: {_count(kept, targets)}"
 
 
 def _rank_notes(targets: list[Target], copied: Collection[str], options: Options) -> Iterator[str]:
-    if options.expert_parallel > 1 and all(len(t.stack.shape) == 2 for t in targets):
-        raise ValueError("--expert-parallel is for experts, and none are selected")
     if options.tensor_parallel == 1:
         return
     whole = defaultdict(list)

@@ -12,6 +12,7 @@ from ..formats.scales import concatenate
 from ..sources import listing
 from ..sources.source import open_source
 from ..storage.destination import Destination, open_destination
+from ..storage.manifest import is_converted
 from ..storage.parts import Entry, write_part
 from .calibrated.stage import calibrate
 from .model.cuts import Cut
@@ -66,6 +67,11 @@ def execute(
                 shutil.copyfile(path, scratch)
                 if is_setting(path):
                     stamp.check(path)
+        for name in listing.DRAFTS:
+            if name in plan.drafts:
+                execute(plan.drafts[name], folder / name, True, jobs, progress)
+            elif is_converted(folder / name):  # it guessed for the model that is being replaced
+                destination.set_aside(folder / name)
         destination.commit(plan.manifest, [path.name for path in listing.companions(folder)])
 
 

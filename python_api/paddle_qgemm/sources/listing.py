@@ -19,7 +19,7 @@ _COMPANIONS = (
 )
 _USUAL_STEMS = ("model", "model_state")
 _BESIDE_MODEL = ("adapter_", "consolidated")  # LoRA, and the same model under Mistral's names
-_DRAFTS = ("mtp", "draft", "eagle")  # subfolders with a model that guesses the next tokens
+DRAFTS = ("mtp", "draft", "eagle")  # subfolders with a model that guesses the next tokens
 _NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)")
 
 
@@ -29,7 +29,12 @@ def companions(folder: Path) -> list[Path]:
 
 
 def is_draft(folder: Path) -> bool:
-    return folder.absolute().name in _DRAFTS and (folder.absolute().parent / _CONFIG).exists()
+    return folder.absolute().name in DRAFTS and (folder.absolute().parent / _CONFIG).exists()
+
+
+def drafts(folder: Path) -> list[Path]:
+    subfolders = (folder / name for name in DRAFTS)
+    return [sub for sub in subfolders if is_draft(sub) and other_weight_files(sub, [])]
 
 
 def config_file(folder: Path) -> Path:
@@ -91,16 +96,16 @@ def locate(source: str) -> Path:
             source, sorted({*_weight_map(indexes[0]).values()}) if indexes else [f"*{suffix}"]
         )
         if _preferred(folder, suffix):
-            return folder
+            return _download(source, [f"{draft}/*" for draft in DRAFTS], "*/*/*")
     raise FileNotFoundError(f"{source} on the hub holds no .safetensors or .pdparams file")
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _download(name: str, patterns: list[str], ignored: str = "*/*") -> Path:
     import huggingface_hub  # slow to import, and only needed here
 
     try:
         folder = huggingface_hub.snapshot_download(
-            name, allow_patterns=patterns, ignore_patterns="*/*"
+            name, allow_patterns=patterns, ignore_patterns=ignored
         )
     except Exception as error:  # its errors and its HTTP library's have no common base
         reason = str(error).strip().partition("\n")[0]

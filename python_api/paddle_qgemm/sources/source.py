@@ -31,11 +31,16 @@ class Source:
     tensors: Tensors = field(default_factory=dict)  # all that are not part of a weight
     writer: str | None = None  # the `format` that all its files state, such as "pt"
     manifest: Manifest | None = None  # if we wrote it
+    drafts: list[Path] = field(default_factory=list)  # subfolders, each a checkpoint of its own
     notes: list[str] = field(default_factory=list)
 
     @property
     def is_one_shard(self) -> bool:
         return self.path.is_file() and listing.is_one_of_several(self.path)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(weight.quantization for weight in self.weights.values())
 
     @property
     def is_draft(self) -> bool:
@@ -71,7 +76,9 @@ def open_source(name: str, *, rank: int | None = None, config: Config | None = N
     if path.is_dir() and (others := listing.other_weight_files(folder, source.files)):
         source.notes.append(f"not part of the model, and not read: {', '.join(map(str, others))}")
     is_whole_folder = path.is_dir() or path.name.endswith(listing.INDEX_SUFFIX)
-    if is_whole_folder and (left := listing.left_behind(folder, [*companions, folder / MANIFEST])):
+    source.drafts = listing.drafts(folder) if is_whole_folder else []
+    taken = [*companions, *source.drafts, folder / MANIFEST]
+    if is_whole_folder and (left := listing.left_behind(folder, taken)):
         source.notes.append(f"not copied from {folder}: {', '.join(left)}")
     if source.is_one_shard:
         source.notes.append(f"{path} is one shard of several; for the whole model, name its folder")

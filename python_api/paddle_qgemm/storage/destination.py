@@ -96,9 +96,16 @@ class Destination:
             return read_manifest(self.folder).side_files
         return None
 
-    def _preserve(self, paths: list[Path]) -> None:
+    def _home_for_replaced(self) -> Path:
         homes = (self.folder / REPLACED / str(number) for number in itertools.count(1))
-        home = next(home for home in homes if not home.exists())
+        return next(home for home in homes if not home.exists())
+
+    def set_aside(self, subfolder: Path) -> None:
+        (home := self._home_for_replaced()).mkdir(parents=True)
+        subfolder.replace(home / subfolder.name)
+
+    def _preserve(self, paths: list[Path]) -> None:
+        home = self._home_for_replaced()
         for path in paths:
             with _writing(home / path.name):
                 home.mkdir(parents=True, exist_ok=True)

@@ -28,6 +28,7 @@ DTYPES: dict[str, Any] = {
     "C64": np.complex64,
 }
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_SEEK_BYTES = 16 << 10  # to skip fewer costs more than to read them
 _CHUNK_BYTES = 1 << 20  # small enough to be hashed from the cache
 
 
@@ -91,8 +92,15 @@ class FileTensor:
 
     def read_rows(self, rows: range) -> np.ndarray:
         height, width = self.shape[0], math.prod(self.shape[1:])
-        if self.column_major:
+        if self.column_major and height * self.dtype.itemsize > _SEEK_BYTES:
             return self._read_runs(range(rows.start, height * width, height), len(rows)).T
+        if self.column_major:
+            stored, step = self.transposed(), _CHUNK_BYTES // (height * self.dtype.itemsize)
+            own = np.empty((width, len(rows)), self.dtype)
+            for at in range(0, width, step):
+                whole = stored.read_rows(range(at, min(at + step, width)))
+                own[at : at + step] = whole[:, rows.start : rows.stop]
+            return own.T
         return self._read_runs([rows.start * width], len(rows) * width).reshape(-1, *self.shape[1:])
 
     def take_rows(self, rows: np.ndarray) -> np.ndarray:
