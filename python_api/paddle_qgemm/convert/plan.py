@@ -67,7 +67,8 @@ class Plan:
     @property
     def nbytes(self) -> int:
         """Of the source, with its drafts."""
-        return sum(each.nbytes for each in (*self.batches, *self.drafts.values()))
+        own = sum(batch.nbytes for batch in self.batches)
+        return own + sum(draft.nbytes for draft in self.drafts.values())
 
     @property
     def targets(self) -> list[Target]:

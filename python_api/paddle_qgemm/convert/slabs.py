@@ -56,9 +56,12 @@ def slabs_of(target: Target) -> Iterator[Slab]:
     for index, cut in enumerate(target.cuts):
         key = cut.shard.experts, cut.shard.rows, cut.shape[-2]
         sharing.setdefault(key, {})[index] = cut.shard.columns, cut.shape[-1]
-    step = max(1, SLAB_WEIGHTS // target.stack.shape[-1] // TILE) * TILE
     matrices = target.solved.experts if target.solved else target.stack.experts
-    is_exact = target.action == "repack" and formats.get(target.format).weight_only
+    format = formats.get(target.format)
+    is_exact = target.action == "repack" and format.weight_only
+    # Without floats a slab can be taller, and GPTQ's and AWQ's columns are read in longer runs.
+    size = SLAB_WEIGHTS * (16 // format.bits if is_exact else 1)
+    step = max(1, size // target.stack.shape[-1] // TILE) * TILE
     seen: set[tuple[range, range]] = set()
     for (experts, sections, n), columns in sharing.items():
         repeats = {section for section in sections if (experts, section) in seen}
