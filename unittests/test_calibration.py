@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from paddle_qgemm import formats
-from paddle_qgemm.calibration import methods
+from paddle_qgemm.calibration import methods, solver
 from paddle_qgemm.formats import QuantizedWeight, w4a8, wna16
 
 pytestmark = pytest.mark.host
@@ -68,7 +68,10 @@ def optimal_brain_surgeon(weight, x, format):
 
 
 @pytest.mark.parametrize("format", ["w4a8", "sparse_fp8", *WEIGHT_ONLY])
-def test_the_solver_is_the_optimal_brain_surgeon_with_the_strongest_channels_first(rng, format):
+def test_the_solver_is_the_optimal_brain_surgeon_with_the_strongest_channels_first(
+    rng, monkeypatch, format
+):
+    monkeypatch.setattr(solver, "DESCENTS", 0)
     k, span = 256, formats.get(format).group_size or 4
     method = "sparsegpt" if format == "sparse_fp8" else "gptq"
     x = correlated(rng, 1024, k)
@@ -81,6 +84,24 @@ def test_the_solver_is_the_optimal_brain_surgeon_with_the_strongest_channels_fir
     wanted = optimal_brain_surgeon(weight, x, format)[:, shuffle]
     # A near tie may round the other way in float32, and then the rest of that row differs too.
     assert np.isclose(got, wanted, rtol=1e-5, atol=1e-7).all(axis=1).mean() >= 0.9
+
+
+@pytest.mark.parametrize("format", ["w4a8", *WEIGHT_ONLY])
+def test_descents_end_where_no_single_value_can_do_better(rng, monkeypatch, format):
+    x, weight = correlated(rng, 512, 200), rng.normal(size=(8, 200)).astype(np.float32)
+    hessian = x.T.astype(np.float64) @ x
+    padded = -200 % formats.get(format).group_size
+    hessian += solver.DAMPING * hessian.trace() / (200 + padded) * np.eye(200)
+    costs = []
+    for descents in 0, 1, 12:
+        monkeypatch.setattr(solver, "DESCENTS", descents)
+        got, outcome = calibrated(weight, "gptq", x, format)
+        costs.append(np.vdot((weight - got) @ hessian, weight - got))
+    assert costs[0] > costs[1] >= costs[2]
+    solved = outcome.weight
+    steps = solved.scales.repeat(solved.format.group_size, axis=1)[:, :200]
+    wanted = solved.values + (weight - got) @ hessian / hessian.diagonal() / steps
+    assert (np.abs(wanted.clip(-8, 7) - solved.values) < 0.501).all()
 
 
 def test_wanda_weighs_each_weight_by_the_norm_of_its_input():
@@ -151,12 +172,15 @@ def test_eight_rows_for_256_channels_fall_back(rng, method, fallback):
 
 @pytest.mark.parametrize("method", FORMAT_OF)
 @pytest.mark.parametrize(("rows", "reason"), [(0, "saw no row"), (300, "saw only zeros")])
-def test_a_layer_that_saw_nothing_falls_back(rng, method, rows, reason):
-    weight = rng.normal(size=(16, 256)).astype(np.float32)
-    got, outcome = calibrated(weight, method, np.zeros((rows, 256), np.float32))
+def test_a_layer_that_saw_nothing_is_rounded_and_never_pruned(rng, method, rows, reason):
+    weight, x = rng.normal(size=(16, 256)).astype(np.float32), np.zeros((rows, 256), np.float32)
+    if method != "gptq":
+        with pytest.raises(methods.CannotPrune, match=reason):
+            calibrated(weight, method, x)
+        weight[:, ::2] = 0
+    got, outcome = calibrated(weight, method, x)
     np.testing.assert_array_equal(got, uncalibrated(weight, FORMAT_OF[method]))
-    assert outcome.method == ("rounding" if method == "gptq" else "magnitude")
-    assert reason in outcome.note
+    assert outcome.method == "rounding" and reason in outcome.note
 
 
 @pytest.mark.parametrize("method", FORMAT_OF)

@@ -44,7 +44,7 @@ def test_the_gradient_is_that_of_finite_differences(rng, activation, limit):
 
 def test_the_grids_round_as_the_formats_do(rng):
     weight = (rng.normal(size=(500, 128)) * rng.lognormal(0, 4, (500, 1))).astype(np.float32)
-    int4 = grids.Int4Grid(w4a8.FORMAT, weight.T[None])
+    int4 = grids.IntegerGrid(w4a8.FORMAT, weight.T[None])
     int4.begin_span(0, weight.T[None], np.ones((1, 128)))
     np.testing.assert_array_equal(
         int4.result(0, np.arange(128)).scales[:, 0], w4a8.choose_scales(weight)
@@ -85,7 +85,7 @@ def correlated(rng, rows, k):
 def test_admm_beats_sparsegpt(rng, k):
     x, weight = correlated(rng, 2048, k), rng.normal(size=(48, k)).astype(np.float32)
     weight[1] = 0
-    inputs = mixtures._inputs(x, routing.Rows(np.arange(2048), np.ones(2048)))
+    inputs = mixtures._inputs(x, routing.Rows(np.arange(2048), np.ones(2048)), "admm")
     ours, theirs = (
         methods.calibrate(weight, FORMAT_OF[method], method, inputs)
         for method in ("admm", "sparsegpt")
@@ -175,17 +175,17 @@ def test_a_pruned_expert_keeps_the_norm_of_its_outputs(rng):
 def test_the_steps_move_only_the_weights_that_pruning_kept(rng, chosen):
     expert, x = expert_of(rng), correlated(rng, 8192, 32)
     group = [(expert, routing.Rows(np.arange(4096), np.ones(4096, np.float32)))]
-    before, after = (
-        mixtures._solved(
-            expert,
-            mixtures.compress(group, formats_of(chosen), chosen, lambda rows: x[rows], steps)[0],
-        )
+    outcomes = [
+        mixtures.compress(group, formats_of(chosen), chosen, lambda rows: x[rows], steps)[0]
         for steps in (0, 100)
-    )
+    ]
+    before, after = (mixtures._solved(expert, each) for each in outcomes)
     for name, method in chosen.items():
         old, new = getattr(before, name), getattr(after, name)
         assert not new[old == 0].any()
-        assert np.array_equal(old, new) == (method != "admm")
+        assert np.array_equal(*(each[name].weight.values for each in outcomes)) == (
+            method != "admm"
+        )
     if "gate_up" in chosen:  # down alone is a linear problem, which ADMM has nearly solved
         old, new = (np.linalg.norm(e(x[4096:]) - expert(x[4096:])) for e in (before, after))
         assert new < 0.97 * old
@@ -197,3 +197,14 @@ def test_the_refit_undoes_a_linear_change_of_the_activations(rng):
     refitted = mixtures._refit(down, changed, changed.T @ changed, inner - changed)
     before, after = (np.linalg.norm(changed @ w.T - wanted) for w in (down, refitted))
     assert after < 0.02 * before
+
+
+@pytest.mark.parametrize("format", ["w4a8", "w4a16", "w4a16_g32"])
+def test_an_integer_expert_keeps_the_norm_of_its_outputs_in_scales_of_16_bits(rng, format):
+    expert, x = expert_of(rng, 128, 128), rng.normal(size=(1024, 128)).astype(np.float32)
+    group = [(expert, routing.Rows(np.arange(len(x)), np.ones(len(x), np.float32)))]
+    own, chosen = (dict.fromkeys(("gate_up", "down"), each) for each in (format, "gptq"))
+    (outcomes,) = mixtures.compress(group, own, chosen, lambda tokens: x[tokens], 0)
+    got = mixtures._solved(expert, outcomes)(x)
+    assert np.linalg.norm(got) == pytest.approx(np.linalg.norm(expert(x)), rel=2**-9)  # bfloat16
+    assert outcomes["down"].weight.pack()["scale"].itemsize == 2

@@ -172,7 +172,7 @@ class Experts(nn.Layer):
     ("format", "prune", "wanted"),
     [
         ("w4a8", None, ["gptq", "rounding", "rounding", "rounding"]),
-        ("sparse_fp8", "sparsegpt", ["sparsegpt", "wanda", "magnitude", "magnitude"]),
+        ("sparse_fp8", "sparsegpt", ["sparsegpt", "wanda", "rounding", "rounding"]),
     ],
 )
 def test_starved_experts_fall_back_and_say_so(rng, format, prune, wanted):
@@ -183,6 +183,7 @@ def test_starved_experts_fall_back_and_say_so(rng, format, prune, wanted):
     assert [layer.method for layer in report.values()] == wanted
     assert "saw 8 rows for 256" in report["experts.1"].note
     assert "saw no row" in report["experts.3"].note
+    assert model.experts[3].format == report["experts.3"].format == ("fp8" if prune else format)
     assert paddle.isfinite(model(paddle.to_tensor(x))).all()
 
 

@@ -5,7 +5,6 @@ from typing import Protocol
 import numpy as np
 
 from ..formats import Format, QuantizedWeight, e4m3, sparse_fp8, w4a8, wna16
-from ..formats.tiling import TILE, tiles
 from .arrays import Array, library_of, round_mantissa, to_host
 
 _QUAD = 4
@@ -17,8 +16,6 @@ _NUMBERS = e4m3.decode(np.arange(256, dtype=np.uint8))
 
 class Grid(Protocol):
     """Channels are numbered in the order in which they are rounded."""
-
-    def __init__(self, format: Format, channels: Array) -> None: ...
 
     def begin_span(self, first: int, channels: Array, pivots: Array) -> None:
         """Decide for a span, from its weights as the errors of earlier spans have left them."""
@@ -35,54 +32,8 @@ def span_of(format: Format) -> int:
     return format.group_size or _QUAD
 
 
-def grid_for(format: Format, channels: Array) -> Grid:
-    grid_type = (
-        SparseFp8Grid if format.sparse else ZeroPointGrid if format.zero_points else Int4Grid
-    )
-    return grid_type(format, channels)
-
-
-class Int4Grid:
-    """GPTQ: each group of 128 gets its scale when the solver reaches it."""
-
-    def __init__(self, format: Format, channels: Array) -> None:
-        self._format = format
-        self._xp = xp = library_of(channels)
-        members, k, n = channels.shape
-        self._values = xp.empty(channels.shape, np.int8)
-        self._scales = xp.empty((members, tiles(k), n), np.float32)
-
-    def begin_span(self, first: int, channels: Array, pivots: Array) -> None:
-        """Search the candidates of `w4a8.choose_scales`, on the weights' device."""
-        xp, high, low = self._xp, channels.max(axis=1), channels.min(axis=1)
-        amax = xp.maximum(xp.maximum(high, -low), e4m3.MIN_AMAX)
-        extreme = xp.where(high > -low, -amax, amax)
-        best, least = extreme, xp.full_like(amax, np.inf)
-        for reach in w4a8._REACHES:
-            scale = round_mantissa(extreme / reach, 7)
-            steps = channels / scale[:, None]
-            steps -= self._to_int4(steps)
-            steps *= steps
-            error = steps.sum(axis=1) * xp.square(scale / amax)
-            best, least = xp.where(error < least, scale, best), xp.minimum(error, least)
-        self._scales[:, first // TILE] = self._scale = best
-
-    def round(self, index: int, channel: Array) -> Array:
-        self._values[:, index] = steps = self._to_int4(channel / self._scale)
-        return steps * self._scale
-
-    def result(self, member: int, places: np.ndarray) -> QuantizedWeight:
-        scales = _columns(self._scales[member], places[::TILE] // TILE)
-        return QuantizedWeight(
-            self._format, to_host(_columns(self._values[member], places)), to_host(scales)
-        )
-
-    def _to_int4(self, steps: Array) -> Array:
-        return self._xp.rint(steps).clip(w4a8.MIN, w4a8.MAX)
-
-
-class ZeroPointGrid:
-    """GPTQ for the weight-only integers: a group gets a zero point with its scale."""
+class IntegerGrid:
+    """GPTQ: each group gets its scale, and its zero point if any, when the solver reaches it."""
 
     def __init__(self, format: Format, channels: Array) -> None:
         self._format, self._integers = format, wna16.Integers(format.bits, span_of(format))
@@ -90,24 +41,52 @@ class ZeroPointGrid:
         members, k, n = channels.shape
         self._values = xp.empty(channels.shape, np.int8)
         self._scales = xp.empty((members, k // span_of(format), n), np.float32)
-        self._zeros = xp.empty(self._scales.shape, np.int8)
+        self._zeros = xp.zeros_like(self._scales)
 
     def begin_span(self, first: int, channels: Array, pivots: Array) -> None:
-        self._scale, self._zero = self._integers.choose_grid(channels, xp=self._xp)
         group = first // self._integers.group
-        self._scales[:, group], self._zeros[:, group] = self._scale, self._zero
+        if self._format.zero_points:
+            grid = self._integers.choose_grid(channels, xp=self._xp)
+            self._scales[:, group], self._zeros[:, group] = grid
+        else:
+            self._scales[:, group] = _symmetric_scales(channels)
 
     def round(self, index: int, channel: Array) -> Array:
-        values = self._integers.nearest(channel / self._scale, self._zero, self._xp)
-        self._values[:, index] = values
-        return (values - self._zero) * self._scale
+        """A channel may be rounded again, to the same grid."""
+        scale, zero = self._grid_of(index)
+        self._values[:, index] = values = self._integers.nearest(channel / scale, zero, self._xp)
+        return (values - zero) * scale
+
+    def rounded(self, index: int) -> Array:
+        scale, zero = self._grid_of(index)
+        return (self._values[:, index] - zero) * scale
+
+    def _grid_of(self, index: int) -> tuple[Array, Array]:
+        group = index // self._integers.group
+        return self._scales[:, group], self._zeros[:, group]
 
     def result(self, member: int, places: np.ndarray) -> QuantizedWeight:
         groups = places[:: self._integers.group] // self._integers.group
         parts = (self._values, places), (self._scales, groups), (self._zeros, groups)
-        return QuantizedWeight(
-            self._format, *(to_host(_columns(array[member], own)) for array, own in parts)
-        )
+        values, scales, zeros = (to_host(_columns(array[member], own)) for array, own in parts)
+        points = zeros.astype(np.int8) if self._format.zero_points else None
+        return QuantizedWeight(self._format, values, scales, points)
+
+
+def _symmetric_scales(channels: Array) -> Array:
+    """Search the candidates of `w4a8.choose_scales`, on the weights' device."""
+    xp, high, low = library_of(channels), channels.max(axis=1), channels.min(axis=1)
+    amax = xp.maximum(xp.maximum(high, -low), e4m3.MIN_AMAX)
+    extreme = xp.where(high > -low, -amax, amax)
+    best, least = extreme, xp.full_like(amax, np.inf)
+    for reach in w4a8._REACHES:
+        scale = round_mantissa(extreme / reach, 7)
+        steps = channels / scale[:, None]
+        steps -= xp.rint(steps).clip(w4a8.MIN, w4a8.MAX)
+        steps *= steps
+        error = steps.sum(axis=1) * xp.square(scale / amax)
+        best, least = xp.where(error < least, scale, best), xp.minimum(error, least)
+    return best
 
 
 class SparseFp8Grid:

@@ -26,6 +26,10 @@ _DENSE_WEIGHT = (
 )
 
 
+class CannotPrune(ValueError):
+    """The inputs say nothing, and pruning by magnitude would ruin a layer that others do reach."""
+
+
 @dataclass(frozen=True)
 class Inputs:
     """What calibration saw of a layer's inputs X: X'X, or for Wanda only its diagonal."""
@@ -125,7 +129,10 @@ def _fall_back(weight: Array, format: Format, method: str, inputs: Inputs, reaso
     elif inputs.energy.any():
         outcome = Outcome(_wanda(weight, inputs.energy), "wanda")
     else:
-        outcome = quantize(weight, format.name, "magnitude")
+        try:
+            outcome = quantize(weight, format.name, "rounding")  # it may be 2:4 already
+        except ValueError:
+            raise CannotPrune(f"{method} {reason}, and so cannot choose what to prune") from None
     return outcome._replace(note=f"{method} {reason}, and fell back to {outcome.method}")
 
 

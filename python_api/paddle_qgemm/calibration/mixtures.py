@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .arrays import Array, add_to_diagonal, library_of
+from .arrays import Array, add_to_diagonal, library_of, round_mantissa, to_host
 from .expert import Expert
 from .grids import to_fp8
 from .methods import ADMM, Inputs, Outcome, calibrate_group
@@ -14,6 +14,7 @@ from .solver import DAMPING
 from .tuning import tune
 
 _SHRINKAGE = 2  # times the channels for each row; on Granite, 1 to 3 do about equally well
+_FLOOR = 0.5  # of the median diagonal; on Granite, it takes 6% off the squared error on other text
 _NORM_ROWS = 1024
 
 Solved = Mapping[str, Outcome]  # of an expert's "gate_up" and "down"
@@ -39,14 +40,14 @@ def compress(
     outcomes: list[dict[str, Outcome]] = [{} for _ in group]
 
     def gate_up_problem(original: Expert, rows: Rows, _own: object) -> tuple[Array, Inputs]:
-        return original.gate_up, _inputs(_weigh(take(rows.tokens), rows), rows)
+        return original.gate_up, _inputs(_weigh(take(rows.tokens), rows), rows, methods["gate_up"])
 
     def down_problem(original: Expert, rows: Rows, own: Solved) -> tuple[Array, Inputs]:
         x = take(rows.tokens)
         wanted = original.inner(x)
         inner = _solved(original, own).inner(x) if own else wanted
         missing, inner = _weigh(wanted - inner, rows), _weigh(inner, rows)
-        inputs = _inputs(inner, rows)
+        inputs = _inputs(inner, rows, methods["down"])
         return _refit(original.down, inner, inputs.moments, missing), inputs
 
     for name, problem in ("gate_up", gate_up_problem), ("down", down_problem):
@@ -61,7 +62,7 @@ def compress(
             x = take(rows.tokens)
             tuned = tune(_solved(original, own), original, pruned, x, rows.weights, steps)
             own |= {name: Outcome(to_fp8(tuned[name]), ADMM, own[name].note) for name in pruned}
-        if "down" in pruned:
+        if "down" in own and own["down"].method in (ADMM, "gptq"):
             own["down"] = _restore_norm(original, own, rows, take)
     return outcomes
 
@@ -69,15 +70,18 @@ def compress(
 def _restore_norm(original: Expert, own: Solved, rows: Rows, take: Take) -> Outcome:
     """Return down, scaled so that the expert's outputs are as large as they were.
 
-    Least squares shrinks what it cannot fit. That loss has one sign in every expert and layer, so
-    it costs the model more than the larger noise does, which averages out.
+    Clipping and least squares both shrink them. That loss has one sign in every expert and layer,
+    so it costs the model more than the larger noise does, which averages out.
     """
     xp, x = library_of(original.down), take(rows.tokens[draw(rows.weights, _NORM_ROWS)])
     experts = original, _solved(original, own)
     before, after = (float(xp.square(each(x).astype(np.float64)).sum()) for each in experts)
     gain = np.float32((before / after) ** 0.5 if after else 1)
     down = own["down"].weight
-    return own["down"]._replace(weight=replace(down, scales=down.scales * gain))
+    scales = down.scales * gain
+    if down.format.group_size:  # these are stored in bfloat16
+        scales = round_mantissa(scales, 7)
+    return own["down"]._replace(weight=replace(down, scales=scales))
 
 
 def _solved(original: Expert, own: Solved) -> Expert:
@@ -92,12 +96,16 @@ def _weigh(x: Array, rows: Rows) -> Array:
     return x
 
 
-def _inputs(x: Array, rows: Rows) -> Inputs:
-    """X'X gets a larger diagonal if few rows really count: their correlations mislead."""
+def _inputs(x: Array, rows: Rows, method: str) -> Inputs:
+    """X'X gets a larger diagonal if few rows really count: their correlations mislead.
+
+    Other text also wakes channels that these rows hardly use, so GPTQ may not count on any to rest.
+    """
     hessian = x.T @ x
     if len(x):
-        share = _SHRINKAGE * len(hessian) / effective_rows(rows.weights)
-        add_to_diagonal(hessian, share * hessian.diagonal())
+        share, energy = _SHRINKAGE * len(hessian) / effective_rows(rows.weights), hessian.diagonal()
+        floor = _FLOOR * float(np.median(to_host(energy))) if method == "gptq" else 0.0
+        add_to_diagonal(hessian, share * energy + floor)
     return Inputs(len(x), hessian)
 
 

@@ -14,7 +14,7 @@ from ..operators.tensors import to_numpy
 _MOMENT_BYTES = 4 << 30
 
 
-class Recorder:
+class MomentCollector:
     """Sums X'X over the calls of one linear layer, or only its diagonal, on the layer's device."""
 
     def __init__(self, linear: nn.Linear, diagonal: bool) -> None:
@@ -49,7 +49,7 @@ class RoutedInputs(NamedTuple):
         return self.x[tokens].astype(np.float32)
 
 
-class RoutedRecorder:
+class RowCollector:
     """Keeps the rows and the routing that a layer of stacked experts is called with."""
 
     bytes = 0  # a block's rows are as large as its activations, which are held anyway
@@ -73,31 +73,31 @@ class RoutedRecorder:
         return RoutedInputs(x, ids, weights.astype(np.float32))
 
 
-def record(
-    recorders: Mapping[str, Recorder | RoutedRecorder], run: Callable[[], object]
+def collect(
+    collectors: Mapping[str, MomentCollector | RowCollector], run: Callable[[], object]
 ) -> Iterator[tuple[str, Inputs | RoutedInputs]]:
     """Yield each layer's inputs, calling `run` once for as many layers as memory allows."""
-    for batch in _batches(recorders):
+    for batch in _batches(collectors):
         hooks = [
-            recorder.layer.register_forward_pre_hook(recorder, with_kwargs=True)
-            for recorder in batch.values()
+            collector.layer.register_forward_pre_hook(collector, with_kwargs=True)
+            for collector in batch.values()
         ]
         try:
             run()
         finally:
             for hook in hooks:
                 hook.remove()
-        for name, recorder in batch.items():
-            yield name, recorder.take()
+        for name, collector in batch.items():
+            yield name, collector.take()
 
 
 def _batches(
-    recorders: Mapping[str, Recorder | RoutedRecorder],
-) -> Iterator[dict[str, Recorder | RoutedRecorder]]:
-    batch: dict[str, Recorder | RoutedRecorder] = {}
-    for name, recorder in recorders.items():
-        if batch and recorder.bytes + sum(each.bytes for each in batch.values()) > _MOMENT_BYTES:
+    collectors: Mapping[str, MomentCollector | RowCollector],
+) -> Iterator[dict[str, MomentCollector | RowCollector]]:
+    batch: dict[str, MomentCollector | RowCollector] = {}
+    for name, collector in collectors.items():
+        if batch and collector.bytes + sum(each.bytes for each in batch.values()) > _MOMENT_BYTES:
             yield batch
             batch = {}
-        batch[name] = recorder
+        batch[name] = collector
     yield batch

@@ -12,6 +12,7 @@ import paddle
 from paddle import nn
 
 from ..calibration import methods
+from ..calibration.threads import share_of_cores
 from ..calibration.tuning import STEPS
 from ..formats import SPARSE_NAMES
 from ..layers.linear import QuantLinear
@@ -21,7 +22,7 @@ from ..operators.tensors import to_numpy
 from ..storage.formula import ROLES
 from ..storage.selection import Selection
 from . import stacked
-from .inputs import Recorder, RoutedInputs, RoutedRecorder, record
+from .inputs import MomentCollector, RoutedInputs, RowCollector, collect
 from .linears import Linears, obstacle
 from .moe import is_stacked, stacks_of
 from .replay import in_blocks
@@ -34,7 +35,7 @@ class LayerReport:
     """What became of one linear layer, or of one stack of experts.
 
     Attributes:
-        format: its format.
+        format: its format, which is "fp8" if it was to be pruned and saw no input.
         method: "rounding", "gptq", "magnitude", "wanda" or "sparsegpt": the one really used.
         note: what its calibration lacked and what it fell back to, or "".
     """
@@ -79,17 +80,25 @@ def quantize_model(
     samples = _as_samples(calibration)
     plan = _choose_methods(formats, prune, bool(samples))
 
+    def replace(
+        name: str, inputs: Any, formats: dict[str, str], plan: dict[str, str]
+    ) -> dict[str, LayerReport]:
+        if name in mixtures:
+            return _replace_mixture(linears, name, mixtures[name], formats, plan, inputs, steps)
+        return _replace_linear(linears, name, formats[name], plan[name], inputs)
+
     report = {}
     try:
         with _inference(model):
             for name, inputs in _with_inputs(model, linears, mixtures, plan, samples):
                 try:
-                    if name in mixtures:
-                        done = _replace_mixture(
-                            linears, name, mixtures[name], formats, plan, inputs, steps
-                        )
-                    else:
-                        done = _replace_linear(linears, name, formats[name], plan[name], inputs)
+                    with share_of_cores():
+                        done = replace(name, inputs, formats, plan)
+                except methods.CannotPrune as reason:
+                    dense = {n: "fp8" if f in SPARSE_NAMES else f for n, f in formats.items()}
+                    done = replace(name, None, dense, dict.fromkeys(plan, "rounding"))
+                    note = f"{reason}: it is not pruned"
+                    done = {n: LayerReport(r.format, r.method, note) for n, r in done.items()}
                 except ValueError as error:
                     raise ValueError(f"{name}: {error}") from None
                 for weight, layer in done.items():
@@ -211,17 +220,17 @@ def _with_inputs(
 ) -> Iterator[tuple[str, Any]]:
     """The layers that need no inputs go first, so that calibration sees their error too."""
     chosen = [name for name in plan if name in linears.layers]
-    recorders: dict[str, Recorder | RoutedRecorder] = {
-        name: Recorder(linears.layers[name], diagonal=plan[name] not in methods.NEED_HESSIAN)
+    collectors: dict[str, MomentCollector | RowCollector] = {
+        name: MomentCollector(linears.layers[name], diagonal=plan[name] not in methods.NEED_HESSIAN)
         for name in chosen
         if plan[name] in methods.CALIBRATED
     }
     for name, mixture in mixtures.items():
         if any(plan[s] in methods.CALIBRATED for s in _stack_names(name, mixture.layer).values()):
-            recorders[name] = RoutedRecorder(mixture.layer, len(mixture.expert(0).down))
-    yield from ((name, None) for name in (*chosen, *mixtures) if name not in recorders)
-    for block in in_blocks(model, list(recorders), samples):
-        yield from record({name: recorders[name] for name in block.linears}, block.run)
+            collectors[name] = RowCollector(mixture.layer, len(mixture.expert(0).down))
+    yield from ((name, None) for name in (*chosen, *mixtures) if name not in collectors)
+    for block in in_blocks(model, list(collectors), samples):
+        yield from collect({name: collectors[name] for name in block.linears}, block.run)
 
 
 def _replace_linear(
