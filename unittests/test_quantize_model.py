@@ -187,6 +187,14 @@ def test_starved_experts_fall_back_and_say_so(rng, format, prune, wanted):
     assert paddle.isfinite(model(paddle.to_tensor(x))).all()
 
 
+def test_a_nan_in_the_last_weight_is_found_before_any_solving(samples, monkeypatch):
+    model = Toy()
+    model.layers[2].down_proj.weight[0, 0] = np.nan
+    monkeypatch.delattr(methods, "calibrate")
+    with pytest.raises(ValueError, match=r"2\.down_proj: weight must be finite"):
+        pq.quantize_model(model, "w4a8", calibration=samples)
+
+
 @pytest.mark.parametrize(
     ("spoiled", "message"),
     [("weight", "1.up_proj: weight must be finite"), ("bias", "1.down_proj: calibration must")],

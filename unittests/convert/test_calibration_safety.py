@@ -105,6 +105,14 @@ def test_a_nan_anywhere_is_found_before_any_solving(case, name):
     assert not case.solved and not case.dest.exists()
 
 
+def test_a_nan_in_the_draft_model_is_found_before_any_solving(case):
+    case.write()
+    case.tensors[f"{LAYER}.self_attn.v_proj.weight"][-1] = np.nan
+    write_source(case.source / "mtp", case.tensors, case.config)
+    assert "NaN or Inf" in case.refusal(*W4A8)
+    assert not case.solved
+
+
 def test_a_dense_weight_and_a_small_disk_are_found_before_any_solving(case, monkeypatch):
     assert "not 2:4" in case.write().refusal(*W4A8, "--layer-format", "v_proj=sparse_fp8")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10_000))

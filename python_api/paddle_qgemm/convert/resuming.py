@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 
 from .. import __version__
@@ -15,6 +15,7 @@ from ..storage.manifest import is_converted
 from .calibrated.checks import Checked, check
 from .plan import Plan
 from .slabs import Slab, convert_slab, read_copy, slabs_of
+from .targets import Target
 
 _MAX_THREADS = 16
 
@@ -48,14 +49,11 @@ def prepare(plan: Plan) -> tuple[str, list[Checked]]:
     source, calibration, layers = plan.source, plan.options.calibration, []
     inputs: list[object]
     if calibration:
-        for target in plan.targets:
-            target.verify()
-        inputs = [(t.name, t.dtype, t.shape, checksum([read_copy(t)])) for t in plan.copies]
-        solved = {layer.targets[key].name for layer in plan.calibrated for key in layer.methods}
         with ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS)) as pool:
+            for draft in plan.drafts.values():
+                _rehearse(draft, pool)
+            inputs = _rehearse(plan, pool)
             layers = [check(layer, calibration.steps, pool) for layer in plan.calibrated]
-            for target in (target for target in plan.targets if target.name not in solved):
-                inputs += pool.map(_rehearse, slabs_of(target))
         inputs += [calibration.max_error, *(layer.files for layer in layers)]
     else:
         weights = source.stamps().items() - source.companions.items()
@@ -67,16 +65,34 @@ def prepare(plan: Plan) -> tuple[str, list[Checked]]:
     return checksum([repr((__version__, inputs, plan.manifest)).encode()]), layers
 
 
-def _rehearse(slab: Slab) -> str:
-    return checksum(a for cut in convert_slab(slab).arrays.values() for a in cut.values())
+def _rehearse(plan: Plan, pool: Executor) -> list[object]:
+    """Convert all that is not solved, and keep only its checksums."""
+
+    def convert(slab: Slab) -> str:
+        return checksum(a for cut in convert_slab(slab).arrays.values() for a in cut.values())
+
+    found: list[object] = [
+        (t.name, t.dtype, t.shape, checksum([read_copy(t)])) for t in plan.copies
+    ]
+    solved = {target.name for target in _solved(plan)}
+    for target in plan.targets:
+        target.verify()
+        if target.name not in solved:
+            found += pool.map(convert, slabs_of(target))
+    return found
+
+
+def _solved(plan: Plan) -> list[Target]:
+    return [layer.targets[key] for layer in plan.calibrated for key in layer.methods]
 
 
 def check_room(plan: Plan, destination: Destination) -> None:
     """A full disk loses no work, but it would stop a calibration with nobody there."""
-    solved = [layer.targets[key] for layer in plan.calibrated for key in layer.methods]
-    written = [*destination.staged.iterdir(), *destination.solved.iterdir()]
-    needed = sum(target.packed_bytes for target in plan.targets + solved)
-    needed += sum(t.nbytes for t in plan.copies) - sum(path.stat().st_size for path in written)
+    needed = sum(target.packed_bytes for target in _solved(plan))
+    for each in plan, *plan.drafts.values():
+        needed += sum(t.packed_bytes for t in each.targets) + sum(t.nbytes for t in each.copies)
+    for home in destination.staged, destination.solved:
+        needed -= sum(path.stat().st_size for path in home.iterdir())
     if needed > (free := shutil.disk_usage(destination.folder).free):
         raise ValueError(
             f"{destination.folder} needs {needed / 1e9:.3g} GB more, and its disk has "

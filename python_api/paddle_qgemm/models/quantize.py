@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import nn
 
@@ -79,6 +80,9 @@ def quantize_model(
     formats = _choose_layers(linears, selection, bool(mixtures)) | formats
     samples = _as_samples(calibration)
     plan = _choose_methods(formats, prune, bool(samples))
+
+    if samples:
+        _check_finite(linears, mixtures, plan)
 
     def replace(
         name: str, inputs: Any, formats: dict[str, str], plan: dict[str, str]
@@ -209,6 +213,16 @@ def _choose_methods(formats: dict[str, str], prune: str | None, calibrated: bool
             "prune='sparsegpt' or 'wanda'"
         )
     return plan
+
+
+def _check_finite(
+    linears: Linears, mixtures: dict[str, stacked.Stacked], plan: dict[str, str]
+) -> None:
+    """An error undoes all the work, so one in the last layer must not wait for it."""
+    weights = {name: [linears.layers[name].weight] for name in plan if name in linears.layers}
+    for name, own in (weights | {name: each.stacks for name, each in mixtures.items()}).items():
+        if not all(np.isfinite(to_numpy(weight)).all() for weight in own):
+            raise ValueError(f"{name}: weight must be finite; got NaN or infinity")
 
 
 def _with_inputs(

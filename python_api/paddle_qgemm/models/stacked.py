@@ -12,7 +12,6 @@ from ..calibration.expert import ACTIVATIONS, Expert
 from ..calibration.mixtures import compress, for_experts
 from ..calibration.routing import calibration_rows
 from ..formats import QuantizedWeight
-from ..formats.checks import finite_rows
 from ..layers.moe import QuantMoE
 from ..operators.packing import upload
 from ..operators.tensors import to_numpy, to_paddle
@@ -94,8 +93,6 @@ def quantize(
         expert, solved = stacked.expert(index), {}
         if inputs is not None:
             rows = calibration_rows(inputs.ids, inputs.weights, index, max(expert.down.shape))
-            for role in ROLES:
-                finite_rows(getattr(expert, role), (slice(0, None),))
             (solved,) = compress([(expert, rows)], formats, calibrated, inputs.take, steps)
         for role in ROLES:
             weight = getattr(expert, role)
