@@ -29,7 +29,7 @@ from paddle_qgemm.calibration.arrays import Array, round_mantissa
 from paddle_qgemm.calibration.expert import Expert
 from paddle_qgemm.calibration.grids import to_fp8
 from paddle_qgemm.convert import run
-from paddle_qgemm.convert.calibrated import solving, stage
+from paddle_qgemm.convert.calibrated import solving
 from paddle_qgemm.convert.calibrated.devices import find_gpus
 from paddle_qgemm.convert.calibrated.layers import Calibration
 from paddle_qgemm.convert.plan import Options, make_plan
@@ -46,7 +46,7 @@ AGREEMENT = 0.03  # of CuPy's output error with NumPy's
 GAIN = 0.9  # the most that calibration may leave of plain rounding's output error
 
 PHASES = {
-    "checking the samples": (stage, "verify"),
+    "checking the input": (run, "prepare"),
     "reading weights": (solving, "_load_weights"),
     "reading rows": (solving, "_load_rows"),
     "Hessians": (mixtures, "_inputs"),

@@ -189,7 +189,8 @@ def test_starved_experts_fall_back_and_say_so(rng, format, prune, wanted):
 
 def test_a_nan_in_the_last_weight_is_found_before_any_solving(samples, monkeypatch):
     model = Toy()
-    model.layers[2].down_proj.weight[0, 0] = np.nan
+    weight = model.layers[2].down_proj.weight
+    weight.set_value(weight * np.nan)
     monkeypatch.delattr(methods, "calibrate")
     with pytest.raises(ValueError, match=r"2\.down_proj: weight must be finite"):
         pq.quantize_model(model, "w4a8", calibration=samples)
