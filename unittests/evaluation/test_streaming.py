@@ -11,6 +11,7 @@ import pytest
 pytest.importorskip("paddle_qgemm.evaluation")
 
 import torch
+import transformers
 from safetensors.numpy import load_file, save_file
 from tiny_families import FAMILIES, convert, load, windows_of
 
@@ -49,6 +50,18 @@ def test_logits_are_those_of_transformers(saved, text, family):
     model, windows = streamed(saved(family)), windows_of(text, 160)
     assert not model.matching.unused
     assert_same(logits_of(model, windows), load(saved(family))(windows).logits)
+
+
+def test_a_model_that_also_takes_images_runs_on_text(text, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
+    config = transformers.Mistral3Config(
+        text_config=sizes | {"model_type": "mistral", "vocab_size": 96},
+        vision_config=sizes | {"model_type": "pixtral"},
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config).requires_grad_(False)
+    model.save_pretrained(tmp_path)
+    windows = windows_of(text, 128)
+    assert_same(logits_of(streamed(tmp_path), windows), model(windows).logits)
 
 
 @pytest.mark.parametrize("pass_tokens, reads", [(1024, 1), (128, 2)])

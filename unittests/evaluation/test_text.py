@@ -47,8 +47,7 @@ def test_no_token_is_taken_twice(tokenizer, tmp_path_factory, words, tokens, win
     windows = read_windows(path, tokenizer, tokens, window, mixed)
     taken = [token for each in windows for token in each]
     assert all(2 <= len(each) <= window for each in windows)
-    if 3 * words <= 32 * tokens:  # a longer text is thinned, which cuts some words
-        assert min(words, tokens) - 1 <= len(set(taken)) == len(taken) <= tokens
+    assert min(words, tokens) - 1 <= len(set(taken)) == len(taken) <= tokens
     assert mixed or taken == list(range(5, 5 + len(taken)))
 
 

@@ -27,7 +27,11 @@ def evaluate(
     ],
     tokens: Annotated[
         int | None,
-        typer.Option(min=2, help=f"How many to take from the text's start. Default: {TOKENS}."),
+        typer.Option(
+            min=2,
+            max=running.MAX_TOKENS,
+            help=f"How many to take from the text's start. Default: {TOKENS}.",
+        ),
     ] = None,
     window: running.Window = None,
     device: running.Device = "cpu",

@@ -28,7 +28,11 @@ def record(
     ] = None,
     tokens: Annotated[
         int | None,
-        typer.Option(min=2, help=f"How many to draw from all over the text. Default: {TOKENS}."),
+        typer.Option(
+            min=2,
+            max=running.MAX_TOKENS,
+            help=f"How many to draw from all over the text. Default: {TOKENS}.",
+        ),
     ] = None,
     window: running.Window = None,
     device: running.Device = "cpu",

@@ -8,6 +8,8 @@ import typer
 
 from .convert import Layout, Order
 
+MAX_TOKENS = 1 << 22
+
 Window = Annotated[
     int | None, typer.Option(min=2, help="Tokens that the model sees at once. Default: 512.")
 ]

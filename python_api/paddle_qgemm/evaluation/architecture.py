@@ -21,7 +21,7 @@ def empty_model(folder: Path, trust_remote_code: bool) -> Any:
         config = transformers.AutoConfig.from_pretrained(
             folder, trust_remote_code=trust_remote_code
         )
-        model = transformers.AutoModelForCausalLM.from_config(
+        model = _builder(config).from_config(
             config,
             trust_remote_code=trust_remote_code,
             dtype=torch.float32,
@@ -80,6 +80,14 @@ def _check_code(folder: Path, trust_remote_code: bool) -> None:
         raise _needs_trust(f"the architecture {model_type!r} of {folder}")
 
 
+def _builder(config: Any) -> Any:
+    """A model that also takes images runs on text alone, but may have no class for that."""
+    takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if takes_images and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def _needs_trust(what: str) -> ValueError:
     return ValueError(
         f"{what} is not in transformers, and brings its own code; if you trust that code, "
@@ -93,4 +101,5 @@ def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Para
 
 
 def _first_lines(error: Exception) -> str:
-    return " ".join(str(error).strip().splitlines()[:2])[:300]
+    """What follows them may be a list of every architecture."""
+    return " ".join(str(error).strip().splitlines()[:2]).partition(" Model type should")[0]

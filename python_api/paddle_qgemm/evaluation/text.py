@@ -11,7 +11,7 @@ import jinja2
 WINDOW = 512
 MAX_BYTES = 1 << 30
 _CHARACTERS_A_TOKEN = 32  # far above any language's, so that an excerpt never runs short
-_EXCERPTS = 256
+_EXCERPTS, _LEAST_EXCERPT = 256, 4096  # their number, unless they would have fewer characters
 
 Window = list[int]
 
@@ -24,12 +24,14 @@ def read_windows(path: Path, tokenizer: Any, tokens: int, window: int, mixed: bo
     text, draw = _read(path), random.Random(0)
     records = _records(path, text)
     if records is None:
-        excerpts = _excerpts(text, tokens * _CHARACTERS_A_TOKEN, _EXCERPTS if mixed else 1)
-        records = [(1, {"text": excerpts})]
+        records = [(1, {"text": text})]
     elif mixed:
         draw.shuffle(records)
     windows = []
     for line, record in records:
+        if isinstance(whole := record.get("text"), str):
+            enough = max(tokens, window) * _CHARACTERS_A_TOKEN
+            record["text"] = _excerpts(whole, enough, _EXCERPTS if mixed else 1)
         own = list(_cut(*_encode(record, tokenizer, f"{path}, line {line}"), window))
         if mixed:
             draw.shuffle(own)
@@ -89,6 +91,7 @@ def _excerpts(text: str, characters: int, count: int) -> str:
     """Tokenizing takes a hundred times a text's memory, so a long one is thinned first."""
     if len(text) <= characters:
         return text
+    count = min(count, -(-characters // _LEAST_EXCERPT))
     starts = (index * len(text) // count for index in range(count))
     return "\n".join(text[start : start + -(-characters // count)] for start in starts)
 
