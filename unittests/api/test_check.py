@@ -21,7 +21,7 @@ def run(*arguments):
 def test_a_sound_installation_passes(device):
     result = run("check")
     assert result.exit_code == 0, result.output
-    checks = 29 if device == "cpu" else 35
+    checks = 54 if device == "cpu" else 65
     for text in (__version__, paddle.__version__, device, "Driver", f"{checks} of {checks} checks"):
         assert text in result.output
     assert ("\nCUDA graph " in result.output) == (device != "cpu")
@@ -40,7 +40,7 @@ def test_a_faulty_layer_fails_in_every_kind_of_run(monkeypatch, device, layer):
     monkeypatch.setattr(selftest, "GROUPINGS", [])
     result = run("check")
     failures = [line for line in result.output.splitlines() if "FAILED" in line]
-    assert result.exit_code == 1 and len(failures) == (6 if device == "cpu" else 7)
+    assert result.exit_code == 1 and len(failures) == (11 if device == "cpu" else 12)
     assert all(f"{layer} is wrong" in line for line in failures)
 
 

@@ -23,8 +23,7 @@ from paddle_qgemm.formats import (
 from support.numbers import BF16, FP8, FP16, FP32, bits
 
 pytestmark = pytest.mark.host
-NAMES = (*formats.NAMES, "w4a16", "w4a16_g64", "w4a16_g32", "w8a16", "nvfp4")
-every_format = pytest.mark.parametrize("format", NAMES)
+every_format = pytest.mark.parametrize("format", formats.NAMES)
 
 
 def quantize(format, weight):

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import paddle_qgemm as pq
+from paddle_qgemm import formats
 from support.accuracy import assert_same_bits
 from support.numbers import FP32
-from support.problems import FORMATS
 from support.tensors import current_place, download
 
-every_format = pytest.mark.parametrize("format", FORMATS)
+every_format = pytest.mark.parametrize("format", formats.NAMES)
 
 
 def pack(weight, format):

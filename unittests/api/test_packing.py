@@ -24,7 +24,7 @@ def test_arrays_and_tensors_pack_alike(rng, format, shape, dtype):
     restored, exact = packed.dequantize(), weight.astype(FP32)
     assert (restored.dtype, restored.shape) == (FP32, shape)
     np.testing.assert_array_equal(from_tensor.dequantize(), restored)
-    bound = {"w4a8": 0.1, "mxfp4": 0.12}.get(format, 0.03)
+    bound = {"int4": 0.1, "e2m1": 0.12, "int8": 0.006, "e4m3": 0.03}[formats.get(format).value_type]
     assert np.linalg.norm(restored - exact) < bound * np.linalg.norm(exact)
 
 

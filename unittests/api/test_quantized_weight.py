@@ -13,8 +13,7 @@ from support.numbers import FP32
 
 pytestmark = pytest.mark.host
 
-NAMES = (*formats.NAMES, "w4a16", "w4a16_g64", "w4a16_g32", "w8a16", "nvfp4")
-every_format = pytest.mark.parametrize("format", NAMES)
+every_format = pytest.mark.parametrize("format", formats.NAMES)
 
 
 def draw(rng, format, *shape):
@@ -88,7 +87,7 @@ def test_a_format_takes_those_that_it_holds_and_no_other(rng, format):
         "w4a16_g64": {"w4a16_g32"},
     }.get(format, set()) | {format}
     weight = draw(rng, format, 2, 3, 300)
-    for other in NAMES:
+    for other in formats.NAMES:
         if other in takers:
             assert_array_equal(weight.to(other).dequantize(), weight.dequantize())
         else:

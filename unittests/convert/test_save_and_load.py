@@ -19,8 +19,9 @@ from safetensors import safe_open
 
 import paddle_qgemm as pq
 from paddle_qgemm import formats
-from paddle_qgemm.formats import e2m1
+from paddle_qgemm.formats import QuantizedWeight
 from paddle_qgemm.models import checkpoint
+from paddle_qgemm.operators import packing
 from paddle_qgemm.storage.manifest import read_manifest
 from paddle_qgemm.storage.shards import Shard
 from support.tensors import download, upload
@@ -37,9 +38,6 @@ def known_values(format, shape):
     if format == "sparse_fp8":
         values *= (index + index // 4 % 3) % 4 < 2
     scales = np.ones(formats.get(format).scale_shape(shape), np.float32)
-    if format == "mxfp4":  # which that release lacks
-        powers = np.arange(scales.size).reshape(scales.shape) % 7
-        return (values % 16).astype(np.uint8).view(e2m1.DTYPE), np.ldexp(scales, powers)
     scales *= 1 + np.arange(scales.size).reshape(scales.shape) % 7 / 8
     return values.astype(np.int8 if format == "w4a8" else FP8), scales
 
@@ -82,7 +80,7 @@ def test_version_1_still_loads(rank):
 def test_what_is_saved_is_loaded(tmp_path, rng, monkeypatch, part_bytes):
     monkeypatch.setattr(checkpoint, "_PART_BYTES", part_bytes)
     weights = {
-        f"{format}/{len(shape)}": pq.pack_quantized(*known_values(format, shape), format)
+        f"{format}/{len(shape)}": packing.upload(QuantizedWeight.prune_and_quantize(format, normal(rng, *shape)))
         for format in formats.NAMES
         for shape in ((130, 200), (3, 16, 96))
     }

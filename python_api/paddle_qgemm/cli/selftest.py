@@ -23,6 +23,7 @@ _N, _K = 200, 600  # both end inside a tile
 _GROUP_SIZES = ((3, 0, 9), (270, 0, 131))  # for a decode and a prefill kernel
 # Every element is within |reference| / 128 + this share of the reference's root mean square.
 _FP32_RMS_SHARE, _TENSOR_CORE_RMS_SHARE = 0.002, 0.06
+_ROUNDED_WEIGHT_RMS_SHARE = 0.012  # seven deviations of what rounding weights to bfloat16 adds
 
 _EXPERTS, _TOP_K, _INNER = 4, 2, 256
 _TOKENS = (3, 300)  # for a block's decode and prefill paths
@@ -50,16 +51,17 @@ def check_matmul(format: str, grouping: str) -> None:
     weight, w = upload(quantized), quantized.dequantize().reshape(-1, _N, _K).astype(np.float64)
     bias = rng.standard_normal(_N, np.float32)
     rms_share = _TENSOR_CORE_RMS_SHARE if traits.has_fast_sum else _FP32_RMS_SHARE
+    if traits.weight_only:
+        rms_share = _ROUNDED_WEIGHT_RMS_SHARE
 
     for sizes in _GROUP_SIZES:
         expert_of_row, groups = _groups(grouping, np.array(sizes))
         rows = expert_of_row.shape
         x = rng.standard_normal((*rows, _K), np.float32)
-        codes, x_scales, x = _quantized(x, traits.x_granularity)
+        tokens, x_scales, x = _operands(x, traits)
         out = to_paddle(np.full((*rows, _N), np.nan, ml_dtypes.bfloat16))
         on_device = {name: to_paddle(array.astype(np.int32)) for name, array in groups.items()}
-        operands = to_paddle(codes), to_paddle(x_scales), weight
-        matmul(*operands, bias=to_paddle(bias), out=out, **on_device)
+        matmul(tokens, x_scales, weight, bias=to_paddle(bias), out=out, **on_device)
 
         reference = np.full((*rows, _N), np.nan)
         for expert, expert_weight in enumerate(w):
@@ -145,20 +147,32 @@ class _Model(paddle.nn.Layer):
         self, outputs: Sequence[paddle.Tensor], x: np.ndarray, ids: np.ndarray, weights: np.ndarray
     ) -> None:
         gate_up, down, dense = self._weights
-        x = _quantized(x.astype(np.float32), self._traits.x_granularity)[2]
+        x = _operands(x.astype(np.float32), self._traits)[2]
         mixed = np.zeros_like(x)
         for expert in range(_EXPERTS):
             gate, up = np.split(x @ gate_up[expert].T, 2, axis=1)
             share = (weights * (ids == expert)).sum(axis=1, keepdims=True)
             mixed += share * (gate / (1 + np.exp(-gate)) * up) @ down[expert].T
-        expected = {"QuantMoE": (mixed, _BLOCK_BOUND), "QuantLinear": (x @ dense.T, _LINEAR_BOUND)}
+        block_bound = _LINEAR_BOUND if self._traits.weight_only else _BLOCK_BOUND
+        expected = {"QuantMoE": (mixed, block_bound), "QuantLinear": (x @ dense.T, _LINEAR_BOUND)}
         for output, (name, (reference, bound)) in zip(outputs, expected.items(), strict=True):
             errors = np.linalg.norm(to_numpy(output).astype(np.float64) - reference, axis=1)
             if wrong := np.count_nonzero(~(errors <= bound * np.linalg.norm(reference, axis=1))):
                 raise ArithmeticError(f"{name} is wrong for {wrong} of {len(x)} tokens")
 
 
-def _quantized(x: np.ndarray, granularity: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _operands(
+    x: np.ndarray, format: formats.Format
+) -> tuple[paddle.Tensor, paddle.Tensor | None, np.ndarray]:
+    """Return a GEMM's tokens and their scales, and the float64 values that they stand for."""
+    if format.x_granularity is None:
+        x = x.astype(ml_dtypes.bfloat16)
+        return to_paddle(x), None, x.astype(np.float64)
+    codes, scales, values = _quantized(x, format.x_granularity)
+    return to_paddle(codes), to_paddle(scales), values
+
+
+def _quantized(x: np.ndarray, granularity: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the codes, their scales, and the float64 values that they stand for."""
     if granularity == "block":
         blocks = pad(np.abs(x), tiles(_K) * TILE).reshape(*x.shape[:-1], -1, TILE)

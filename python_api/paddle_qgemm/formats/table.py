@@ -3,10 +3,18 @@
 from . import block_fp8, fp8, mxfp4, nvfp4, sparse_fp8, w4a8, wna16
 from .traits import Format
 
-ALL = (sparse_fp8.FORMAT, fp8.FORMAT, block_fp8.FORMAT, w4a8.FORMAT, mxfp4.FORMAT)
+ALL = (
+    sparse_fp8.FORMAT,
+    fp8.FORMAT,
+    block_fp8.FORMAT,
+    w4a8.FORMAT,
+    mxfp4.FORMAT,
+    *wna16.FORMATS,
+    nvfp4.FORMAT,
+)
 
-_BY_NAME = {format.name: format for format in (*ALL, *wna16.FORMATS, nvfp4.FORMAT)}
-NAMES = tuple(format.name for format in ALL)
+_BY_NAME = {format.name: format for format in ALL}
+NAMES = tuple(_BY_NAME)
 SPARSE_NAMES = tuple(format.name for format in ALL if format.sparse)
 
 
