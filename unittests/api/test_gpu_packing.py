@@ -19,8 +19,10 @@ from support.tensors import current_place, download, left_part, shifted, upload
 
 gpu = pytest.mark.gpu
 each_format = pytest.mark.parametrize("format", formats.NAMES)
-# MXFP4's values come two in a byte, and have tests of their own.
-each_bytewise_format = pytest.mark.parametrize("format", [f for f in formats.NAMES if f != "mxfp4"])
+# FP4 values come two in a byte, and have tests of their own.
+each_bytewise_format = pytest.mark.parametrize(
+    "format", [f.name for f in formats.ALL if f.value_type != "e2m1"]
+)
 
 SHAPES = [(1, 1), (3, 5), (128, 128), (70, 200), (257, 131), (3, 130, 270), (2, 9, 1040)]
 DTYPES = [BF16, FP16, FP32, np.dtype(np.float64)]
@@ -37,13 +39,14 @@ def pruning(format):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The calls of the operator, which show that NumPy is not being compared with itself."""
+    """Whether each call of the operator packed, so that NumPy is not compared with itself."""
     calls, run = [], native.run
 
     def counted(name, *arguments):
+        results = run(name, *arguments)
         if name == "qgemm_pack":
-            calls.append(arguments)
-        return run(name, *arguments)
+            calls.append(not download(results[-1]).any())
+        return results
 
     monkeypatch.setattr(native, "run", counted)
     return calls
@@ -51,11 +54,11 @@ def launches(monkeypatch):
 
 @pytest.fixture
 def packs_alike(launches):
-    def compare(pack, array, *arguments, place=upload, device_options=None, **options):
+    def compare(pack, array, *arguments, place=upload, device_options=None, fits=True, **options):
         expected = pack(array, *arguments, **options)
         launches.clear()
         packed = pack(place(array), *arguments, **options | (device_options or {}))
-        assert len(launches) == 1
+        assert launches == [fits]
         assert (packed.format, packed.shape) == (expected.format, expected.shape)
         for key, tensor in expected.tensors.items():
             assert packed.tensors[key].place == current_place()
@@ -175,6 +178,8 @@ def test_masks(rng, packs_alike, place, given):
 def quantized(rng, format, shape):
     traits = formats.get(format)
     values = random_values(rng, "int4" if traits.value_type == "int4" else "normal", shape)
+    if traits.value_type == "int8":
+        values = rng.integers(-128, 128, shape, np.int8)
     if traits.sparse:
         values = (values.astype(FP32) * two_of_four(rng, shape)).astype(FP8)
     return values, random_scales(rng, traits.scale_shape(shape))
@@ -182,12 +187,36 @@ def quantized(rng, format, shape):
 
 @gpu
 @each_bytewise_format
-@pytest.mark.parametrize("scale_dtype", [FP32, BF16], ids=str)
+@pytest.mark.parametrize("scale_dtype", [FP32, BF16, FP16], ids=str)
 def test_quantized_values(rng, packs_alike, format, scale_dtype):
     ragged = [(shape, upload) for shape in SHAPES if shape[-1] % 16]  # others may be shared
     for shape, place in [*ragged, ((2, 128, 256), transposed)]:
         values, scales = quantized(rng, format, shape)
-        packs_alike(pq.pack_quantized, values, scales.astype(scale_dtype), format, place=place)
+        options = {"place": place}
+        if formats.get(format).zero_points:
+            options["zero_points"] = quantized(rng, format, scales.shape)[0]
+        packs_alike(pq.pack_quantized, values, scales.astype(scale_dtype), format, **options)
+
+
+@gpu
+@pytest.mark.parametrize("place", [upload, transposed])
+def test_nvfp4_as_checkpoints_hold_it(rng, packs_alike, place):
+    for shape in SHAPES:
+        pairs = rng.integers(0, 256, shape, np.uint8)
+        scales = random_values(rng, "normal", (*shape[:-1], -(-shape[-1] // 8)))  # of either sign
+        options = {"place": place, "global_scale": random_scales(rng, shape[:-1])}
+        packs_alike(pq.pack_quantized, pairs, scales, "nvfp4", **options)
+    for bad in 1.01, 512, np.nan, np.inf:
+        spoilt = scales.astype(FP32)
+        spoilt[-1, -1, -1] = bad
+        fails_alike(pq.pack_quantized, pairs, spoilt, "nvfp4", global_scale=1.0)
+
+
+@gpu
+@each_format
+def test_float16_from_its_subnormals_to_its_largest(rng, packs_alike, format):
+    weight = rng.uniform(-1, 1, (200, 256)) * np.geomspace(2**-25, 65504, 200)[:, None]
+    packs_alike(pq.pack_weight, weight.astype(FP16), format, **pruning(format))
 
 
 @gpu
@@ -226,7 +255,8 @@ def test_refused_sparsity():
 @each_bytewise_format
 def test_refused_values(rng, format):
     values, scales = quantized(rng, format, (2, 130, 135))
-    for bad in (8, -9, 127, -128) if values.dtype == np.int8 else (np.nan, -np.nan):
+    wrong = {"int4": (8, -9, 127, -128), "int8": (), "e4m3": (np.nan, -np.nan)}
+    for bad in wrong[formats.get(format).value_type]:
         spoilt = values.copy()
         spoilt[1, 129, 134] = bad
         fails_alike(pq.pack_quantized, spoilt, scales, format)
@@ -275,7 +305,7 @@ def test_mxfp4_that_is_rounded_or_refused(packs_alike):
     fails_alike(pq.pack_quantized, pairs.astype(FP32), scales, "mxfp4")
     scales[1, 129, 4] = 2**-15
     with pytest.warns(UserWarning, match="1 of 1300 groups") as warnings:
-        packs_alike(pq.pack_quantized, pairs, scales, "mxfp4")
+        packs_alike(pq.pack_quantized, pairs, scales, "mxfp4", fits=False)
     assert len(warnings) == 2
 
 
@@ -339,16 +369,19 @@ ONES = np.ones((4, 32), FP32)
         (ONES.astype(FP8), ONES[0], None, ("fp8",), ValueError, "scales must hold 4 values"),
         (ONES, None, ONES, ("sparse_fp8",), TypeError, "mask must be bool"),
         (ONES, None, ONES.T > 0, ("sparse_fp8",), ValueError, "mask must have the weight's shape"),
-        (ONES, None, None, ("fp8", False, False, False, True), ValueError, "has float32 scales"),
+        (ONES, None, None, ("fp8", False, False, False, "bfloat16"), ValueError, "has no bfloat16"),
+        (ONES.astype("i1"), ONES[:, 0], None, ("w4a16",), ValueError, "zeros_or_global_scales go"),
     ],
 )
 def test_the_operator_refuses(weight, scales, mask, attributes, error, message):
-    attributes += (False,) * (5 - len(attributes))
+    attributes += (False, False, False, "float32")[len(attributes) - 1 :]
     with pytest.raises(error, match=message):
-        native.run("qgemm_pack", *map(upload, (weight, scales, mask)), *attributes)
+        native.run("qgemm_pack", *map(upload, (weight, scales, None, mask)), *attributes)
 
 
 @pytest.mark.cpu
 def test_the_operator_leaves_the_cpu_to_numpy():
     with pytest.raises(ValueError, match="weight must be on a GPU"):
-        native.run("qgemm_pack", upload(ONES), None, None, "fp8", False, False, False, False)
+        native.run(
+            "qgemm_pack", upload(ONES), None, None, None, "fp8", False, False, False, "float32"
+        )

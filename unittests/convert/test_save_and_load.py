@@ -80,7 +80,9 @@ def test_version_1_still_loads(rank):
 def test_what_is_saved_is_loaded(tmp_path, rng, monkeypatch, part_bytes):
     monkeypatch.setattr(checkpoint, "_PART_BYTES", part_bytes)
     weights = {
-        f"{format}/{len(shape)}": packing.upload(QuantizedWeight.prune_and_quantize(format, normal(rng, *shape)))
+        f"{format}/{len(shape)}": packing.upload(
+            QuantizedWeight.prune_and_quantize(format, normal(rng, *shape))
+        )
         for format in formats.NAMES
         for shape in ((130, 200), (3, 16, 96))
     }

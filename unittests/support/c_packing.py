@@ -26,16 +26,19 @@ def run_and_check(gpu, weight, format, transposed=False, prune=False, mask=None)
     """Rounds a weight of [E, N, K] and lays it out, to NumPy's bytes."""
     traits, (experts, n, k) = formats.get(format), weight.shape
     options = {"prune": "magnitude" if prune else None, "mask": mask} if traits.sparse else {}
-    values, scales = traits.quantize(weight, **options)
-    expected = traits.pack(values, scales)
+    quantized = formats.QuantizedWeight.quantize(format, weight, **options)
+    values, scales, expected = quantized.values, quantized.scales, quantized.pack()
 
     pitch = round_up(k, ALIGNMENT) // (2 if values.dtype == FP4 else 1)
     rounded, found = gpu.blank((experts, n, pitch), np.uint8), gpu.blank(scales.shape, FP32)
     flags = gpu.blank(1, np.int32), gpu.blank(1, np.int32)
-    sizes = {"format": enumerator(format), "experts": experts, "n": n, "k": k}
+    shared = {"format": enumerator(format), "experts": experts, "n": n, "k": k}
+    for name in "zeros", "global_scales":
+        if (array := getattr(quantized, name)) is not None:
+            shared[name] = gpu.blank(array.shape, array.dtype)
     args = structure(
         "quantize_weight_args",
-        **sizes,
+        **shared,
         weight=matrices(gpu, weight, transposed),
         weight_dtype=dtype_code(weight.dtype),
         prune=prune and traits.sparse,
@@ -50,7 +53,7 @@ def run_and_check(gpu, weight, format, transposed=False, prune=False, mask=None)
     packed = {key: gpu.blank(array.shape, array.dtype) for key, array in expected.items()}
     args = structure(
         "pack_args",
-        **sizes,
+        **shared,
         values=structure("matrices", data=rounded, **_strides(n * pitch, pitch, 1)),
         scales=found,
         w=packed["data"],

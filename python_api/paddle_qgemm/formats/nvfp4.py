@@ -138,6 +138,7 @@ FORMAT = Format(
     bytes_per_weight=1 / 2 + 1 / GROUP,
     x_granularity=None,
     needs_x_scale=False,
+    packs_on_gpu=True,
     quantize=quantize,
     dequantize=dequantize,
     layout=layout,

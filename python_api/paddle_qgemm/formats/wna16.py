@@ -183,6 +183,7 @@ def _format(name: str, bits: int, group: int) -> Format:
         bytes_per_weight=codec.tile_bytes / TILE**2 + 2 / group,
         x_granularity=None,
         needs_x_scale=False,
+        packs_on_gpu=True,
         quantize=codec.quantize,
         dequantize=codec.dequantize,
         layout=codec.layout,

@@ -4,15 +4,15 @@ The kernels only say that they refuse a weight. It is then copied to the host, w
 finds the place and words the error, so that an error does not depend on the device.
 """
 
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..formats import Format
+from ..formats import Format, QuantizedWeight
 from ..formats.checks import FLOAT_NAMES, check_shape, finite_rows
-from ..formats.scales import fits
+from ..formats.scales import narrowest
 from ..formats.sparse_fp8 import check_pruning
 from ..formats.tiling import Shape, row_chunks
 from . import devices, native
@@ -20,7 +20,7 @@ from .arguments import contiguous, transposed
 from .tensors import dtype_name, to_numpy, to_paddle
 from .weight import PackedWeight
 
-_DTYPE_OF_VALUES = {"e4m3": "float8_e4m3fn", "int4": "int8", "e2m1": "uint8"}
+_DTYPE_OF_VALUES = {"e4m3": "float8_e4m3fn", "int4": "int8", "int8": "int8", "e2m1": "uint8"}
 
 
 def takes_weight(weight: Any, format: Format) -> bool:
@@ -60,60 +60,54 @@ def pack_weight(weight: Any, format: Format, prune: str | None, mask: Any) -> Pa
         check_pruning(prune, mask, shape)
         kept = None if mask is None else to_paddle(mask != 0, weight.place)
 
-    bf16_scales = "bfloat16" in format.layout(shape)["scale"].dtypes
-    if packed := _run(weight, shape, format, None, kept, prune is not None, bf16_scales):
+    dtypes = format.layout(shape)["scale"].dtypes
+    is_float16 = weight.dtype == paddle.float16 and "float16" in dtypes
+    dtype = "float16" if is_float16 else dtypes[0]
+    if packed := _run(weight, shape, format, dtype, mask=kept, prune=prune is not None):
+        if is_float16:  # those of a small weight may happen to fit the dtype that comes first
+            scale = packed.tensors["scale"]
+            packed.tensors["scale"] = to_paddle(
+                narrowest(to_numpy(scale).astype(np.float32), dtypes), scale.place
+            )
         return packed
     array = to_numpy(weight)
     if format.sparse:
         format.quantize(array, prune=prune, mask=None if mask is None else to_numpy(mask))
     for rows in row_chunks(shape):
         finite_rows(array, rows)
-    _disagree()
+    raise RuntimeError("the GPU refused a weight that the CPU accepts: pass weight.cpu()")
 
 
-def pack_values(values: Any, scales: np.ndarray, format: Format) -> PackedWeight:
-    """`scales` are float32, and of the format's shape."""
-    shape, on_device = tuple(values.shape), to_paddle(scales, values.place)
-    bf16_scales = "bfloat16" in format.layout(shape)["scale"].dtypes and fits(scales, "bfloat16")
-    if packed := _run(values, shape, format, on_device, None, False, bf16_scales):
-        return packed
-    format.pack(to_numpy(values), scales)
-    _disagree()
-
-
-def pack_nibbles(pairs: Any, scales: np.ndarray, format: Format) -> PackedWeight | None:
-    """Returns None if the scales are wrong or do not fit, both of which are left to NumPy."""
-    shape = (*pairs.shape[:-1], 2 * pairs.shape[-1])
-    check_shape("values", shape)
-    if scales.shape != format.scale_shape(shape):
-        return None
-    return _run(pairs, shape, format, to_paddle(scales, pairs.place), None, False, False)
+def pack_values(values: Tensor, outline: QuantizedWeight) -> PackedWeight | None:
+    """Returns None if the weight is wrong or does not fit, both of which are left to NumPy."""
+    format, shape = outline.format, outline.shape
+    dtype = narrowest(outline.scales, format.layout(shape)["scale"].dtypes).dtype.name
+    given = (to_paddle(np.ascontiguousarray(array), values.place) for array in outline.arrays[1:])
+    return _run(values, shape, format, dtype, *given)
 
 
 def _is_mask_of(mask: Tensor, weight: Tensor) -> bool:
     return (mask.dtype, mask.shape, mask.place) == (paddle.bool, weight.shape, weight.place)
 
 
-def _disagree() -> NoReturn:
-    raise RuntimeError("the GPU refused a weight that the CPU accepts: pass weight.cpu()")
-
-
 def _run(
     weight: Tensor,
     shape: Shape,
     format: Format,
-    scales: Tensor | None,
-    mask: Tensor | None,
-    prune: bool,
-    bf16_scales: bool,
+    scale_dtype: str,
+    scales: Tensor | None = None,
+    zeros_or_global_scales: Tensor | None = None,
+    mask: Tensor | None = None,
+    prune: bool = False,
 ) -> PackedWeight | None:
     """Returns None if the kernels refuse. Reading that flag waits for the GPU."""
     stored, is_transposed = _as_stored(weight.detach())
     if stored.dtype == paddle.float64:
         stored = stored.astype(paddle.float32)
     mask, mask_is_transposed = (None, False) if mask is None else _as_stored(mask)
-    attributes = format.name, is_transposed, mask_is_transposed, prune, bf16_scales
-    data, meta, scale, refused = native.run("qgemm_pack", stored, scales, mask, *attributes)
+    attributes = format.name, is_transposed, mask_is_transposed, prune, scale_dtype
+    inputs = stored, scales, zeros_or_global_scales, mask
+    data, meta, scale, refused = native.run("qgemm_pack", *inputs, *attributes)
     if refused.numpy().any():
         return None
 

@@ -1,21 +1,18 @@
 """From floating-point or quantized values to a `PackedWeight` on the current device."""
 
 import warnings
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import paddle
 
 from .. import formats
-from ..formats import QuantizedWeight, e2m1, e4m3, nvfp4
-from ..formats.checks import FLOAT_DTYPES, check_array, check_range, check_scales, check_shape
-from ..formats.tiling import ALIGNMENT, ArraySpec, Shape
-from ..formats.traits import PER_CHANNEL
-from ..formats.weight import per_channel
-from . import gpu_packing
-from .arguments import integer
+from ..formats import QuantizedWeight
+from ..formats.checks import check_shape
+from ..formats.tiling import ALIGNMENT
+from . import gpu_packing, quantized_input
 from .devices import current_place
-from .tensors import dtype_name, to_numpy, to_paddle
+from .tensors import to_numpy, to_paddle
 from .weight import PackedWeight
 
 
@@ -78,120 +75,36 @@ def pack_quantized(
         global_scale: for nvfp4, what multiplies the scales: one in all, [E], or one a channel.
     """
     traits = formats.get(format)
-    for name, value, is_taken in (
-        ("zero_points", zero_points, traits.zero_points),
-        ("group_size", group_size, traits.weight_only),
-        ("global_scale", global_scale, traits.global_scale),
+    is_packed = (
+        traits.row_major
+        and _is_usable(values, paddle.float8_e4m3fn)
+        and values.ndim > 1
+        and values.shape[-1] % ALIGNMENT == 0
+    )
+    options = zero_points, group_size, global_scale
+    if is_packed and all(option is None for option in options):
+        shape = tuple(values.shape)
+        check_shape("values", shape)
+        if not (
+            _is_usable(scales, paddle.float32) and tuple(scales.shape) == traits.scale_shape(shape)
+        ):
+            scales = to_paddle(
+                quantized_input.read(traits, values, scales, *options).outline.scales
+            )
+        return PackedWeight(format, shape, {"data": values, "scale": scales})
+    given = quantized_input.read(traits, values, scales, *options)
+    if gpu_packing.takes_values(given.values, traits) and (
+        packed := gpu_packing.pack_values(*given)
     ):
-        if value is not None and not is_taken:
-            raise ValueError(f"{name} does not go with the format {format!r}")
-    if group_size is not None and (group_size := integer("group_size", group_size)) < 1:
-        raise ValueError(f"group_size must be positive; got {group_size}")
-    if traits.zero_points:
-        return _pack_integers(values, scales, zero_points, group_size, traits)
-    if traits.global_scale:
-        return _pack_nvfp4(values, scales, global_scale, group_size, traits)
-    if traits.value_type == "e2m1":
-        return _pack_microscaled(values, scales, traits)
-    shape = tuple(values.shape if isinstance(values, paddle.Tensor) else np.shape(values))
-    check_shape("values", shape)
-    scale_shape = traits.scale_shape(shape)
-    is_packed = traits.row_major and shape[-1] % ALIGNMENT == 0
-    if not (is_packed and _is_usable(values, paddle.float8_e4m3fn, shape)):
-        host_scales = _host_scales(scales, scale_shape, traits)
-        if host_scales.shape == scale_shape and gpu_packing.takes_values(values, traits):
-            return gpu_packing.pack_values(values, host_scales, traits)
-        return upload(QuantizedWeight(traits, to_numpy(values), host_scales))
-
-    if not _is_usable(scales, paddle.float32, scale_shape):
-        host_scales = _host_scales(scales, scale_shape, traits)
-        check_scales(host_scales, scale_shape)
-        scales = to_paddle(host_scales)
-    return PackedWeight(format, shape, {"data": values, "scale": scales})
-
-
-def _pack_microscaled(values: Any, scales: Any, format: formats.Format) -> PackedWeight:
-    scales = to_numpy(scales)
-    if scales.dtype.name in ("uint8", "float8_e8m0fnu"):
-        scales = e2m1.from_e8m0(scales)
-    elif scales.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"scales must be uint8 (E8M0) or floating point; got {scales.dtype}")
-    scales = scales.astype(np.float32, copy=False)
-
-    values = _fp4_values(values, scales, 16)
-    if _is_pairs(values):
-        on_gpu = gpu_packing.takes_values(values, format)
-        if on_gpu and (packed := gpu_packing.pack_nibbles(values, scales, format)):
-            return packed
-        values = e2m1.from_nibbles(to_numpy(values))
-    weight, rounded = QuantizedWeight(format, values, scales).fit()
+        return packed
+    weight, rounded = given.on_host().fit()
     if rounded:
         warnings.warn(
-            f"{rounded} of {scales.size} groups lie below the 15 exponents that {format.name} "
+            f"{rounded} of {weight.scales.size} groups lie below the 15 exponents that {format} "
             "holds in a channel, and were rounded",
-            stacklevel=3,
+            stacklevel=2,
         )
     return upload(weight)
-
-
-def _pack_nvfp4(
-    values: Any, scales: Any, global_scale: Any, group: int | None, format: formats.Format
-) -> PackedWeight:
-    if global_scale is None:
-        raise ValueError(f"{format.name} needs global_scale; pass 1.0 if the scales say it all")
-    scales = to_numpy(scales)
-    if scales.dtype in (np.uint8, e4m3.DTYPE):
-        scales = e4m3.decode(scales)
-    scales = _floats("scales", scales)
-    values = _fp4_values(values, scales, (group or nvfp4.GROUP) // 2)
-    values = e2m1.from_nibbles(to_numpy(values)) if _is_pairs(values) else values
-    global_scales = _floats("global_scale", global_scale)
-    return upload(QuantizedWeight.of(format, values, scales, None, global_scales, group))
-
-
-def _fp4_values(values: Any, scales: np.ndarray, group_bytes: int) -> Any:
-    """Return pairs [..., K / 2], which may be a tensor, or values [..., K]."""
-    values = values if isinstance(values, paddle.Tensor) else np.asarray(values)
-    if _is_pairs(values):
-        if scales.ndim > 1 and tuple(values.shape) == (*scales.shape, group_bytes):  # as in gpt-oss
-            values = values.reshape([*scales.shape[:-1], group_bytes * scales.shape[-1]])
-    elif dtype_name(values.dtype) != e2m1.DTYPE.name:
-        raise TypeError(
-            f"values must be uint8 or int8, two in each, or {e2m1.DTYPE}; "
-            f"got {dtype_name(values.dtype)}"
-        )
-    check_shape("values", tuple(values.shape))
-    return values
-
-
-def _is_pairs(values: Any) -> bool:
-    return dtype_name(values.dtype) in ("uint8", "int8")
-
-
-def _pack_integers(
-    values: Any, scales: Any, zeros: Any, group: int | None, format: formats.Format
-) -> PackedWeight:
-    values, scales = to_numpy(values), _floats("scales", scales)
-    check_shape("values", values.shape)
-    if values.dtype not in (np.int8, np.uint8):
-        raise TypeError(f"values must be int8 or uint8, one in each byte; got {values.dtype}")
-    offset = 1 << format.bits - 1 if values.dtype == np.uint8 else 0
-    if zeros is not None:
-        zeros = _signed("zero_points", to_numpy(zeros), offset, format.bits)
-        check_array("zero_points", zeros, ArraySpec(scales.shape, ("int8",)))
-    channels = values.shape[:-1]
-    if group is None and scales.shape in (channels, (*channels, 1)):
-        group, scales = values.shape[-1], scales.reshape(*channels, 1)
-        zeros = None if zeros is None else zeros.reshape(scales.shape)
-    values = _signed("values", values, offset, format.bits)
-    return upload(QuantizedWeight.of(format, values, scales, zeros, group=group))
-
-
-def _signed(name: str, array: np.ndarray, offset: int, bits: int) -> np.ndarray:
-    if array.dtype.kind not in "iu":
-        raise TypeError(f"{name} must be integers; got {array.dtype}")
-    check_range(name, array, offset - (1 << bits - 1), offset + (1 << bits - 1) - 1)
-    return (array.astype(np.uint8, copy=False) - np.uint8(offset)).view(np.int8)
 
 
 def upload(weight: QuantizedWeight, place: Any = None) -> PackedWeight:
@@ -205,23 +118,10 @@ def download(weight: PackedWeight) -> QuantizedWeight:
     return QuantizedWeight.unpack(weight.format, arrays, weight.shape)
 
 
-def _is_usable(tensor: Any, dtype: paddle.dtype, shape: Shape) -> bool:
+def _is_usable(tensor: Any, dtype: paddle.dtype) -> TypeGuard[paddle.Tensor]:
     return (
         isinstance(tensor, paddle.Tensor)
-        and (tensor.dtype, tuple(tensor.shape)) == (dtype, shape)
+        and tensor.dtype == dtype
         and tensor.is_contiguous()
         and tensor.place == current_place()
     )
-
-
-def _host_scales(scales: Any, shape: Shape, format: formats.Format) -> np.ndarray:
-    """Return float32 scales, with a per-tensor or per-expert one spread over its channels."""
-    array = _floats("scales", scales)
-    return per_channel(array, shape) if format.scale_block == PER_CHANNEL else array
-
-
-def _floats(name: str, value: Any) -> np.ndarray:
-    array = to_numpy(value)
-    if array.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"{name} must be floating point; got {array.dtype}")
-    return array.astype(np.float32)
