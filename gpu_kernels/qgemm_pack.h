@@ -3,12 +3,12 @@
 // qgemm_quantize_weight rounds a weight to values and scales, and qgemm_pack lays those out. Both
 // give the bytes of python_api/paddle_qgemm/formats/. Neither takes QGEMM_W4A8_SGLANG.
 //
-// Values are FP8, or for QGEMM_W4A8 int8 from -8 to 7. Scales are contiguous: [E, N], or
-// [E, T(N), T(K)] for QGEMM_BLOCK_FP8, or [E, N, T(K)] for QGEMM_W4A8.
+// Values are FP8, or signed integers in int8. QGEMM_MXFP4 and QGEMM_NVFP4 have two e2m1 values in a
+// byte, even k in the low nibble, so their rows are half as long and their strides count bytes.
 //
-// QGEMM_MXFP4 has two e2m1 values in a byte, even k in the low nibble, so its rows are half as long
-// and their strides count bytes. Its scales are [E, N, ceil(K / QGEMM_MX_GROUP)], and those of a
-// channel differ by powers of two. A NaN scale makes its group NaN.
+// Scales are contiguous: [E, N] for whole channels, [E, T(N), T(K)] for QGEMM_BLOCK_FP8, and
+// otherwise [E, N, ceil(K / group)]. In QGEMM_MXFP4 those of a channel differ by powers of two, and
+// a NaN makes its group NaN. In QGEMM_NVFP4 they are e4m3 numbers.
 #pragma once
 
 #include "qgemm.h"
@@ -16,8 +16,6 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
-
-enum { QGEMM_MX_GROUP = 32 };  // the values along K that share a scale in QGEMM_MXFP4
 
 // An array of [E, N, K]. A stride counts elements.
 typedef struct {
@@ -43,6 +41,11 @@ typedef struct {
 
   // Set to 1 if a weight is not finite, or more than two of four are kept; otherwise to 0.
   int32_t* refused;
+
+  // As in qgemm_pack_args. The scales of these integers are fp16 numbers for an fp16 weight, and
+  // otherwise bf16 numbers.
+  int8_t* zeros;
+  float* global_scales;
 } qgemm_quantize_weight_args;
 
 const char* qgemm_quantize_weight(const qgemm_quantize_weight_args* args, void* stream);
@@ -59,12 +62,16 @@ typedef struct {
   void* w;
   void* w_meta;
   void* w_scale;
-  qgemm_dtype w_scale_dtype;  // QGEMM_FP32, or for QGEMM_W4A8 also QGEMM_BF16
+  qgemm_dtype w_scale_dtype;  // one that the format takes; the scales are rounded to it
 
-  // Set to 1 if a value is NaN or no int4, or a sparse weight is not 2:4; otherwise to 0. For
-  // QGEMM_MXFP4, set to 1 if a scale is infinite, or if that of a group which is not all zeros is
-  // not its channel's largest times 2^-14 to 2^0.
+  // Set to 1 if a value is NaN, a value or zero point is out of range, a sparse weight is not 2:4,
+  // or a scale of QGEMM_NVFP4 is no e4m3 number; otherwise to 0. For QGEMM_MXFP4, set to 1 if a
+  // scale is infinite, or if that of a group which is not all zeros is not its channel's largest
+  // times 2^-14 to 2^0.
   int32_t* refused;
+
+  const int8_t* zeros;         // for the weight-only integers: beside the scales, and signed
+  const float* global_scales;  // for QGEMM_NVFP4: [E, N]
 } qgemm_pack_args;
 
 const char* qgemm_pack(const qgemm_pack_args* args, void* stream);

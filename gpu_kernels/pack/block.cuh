@@ -28,6 +28,13 @@ struct WeightBlock {
   __device__ int64_t channel(int row) const {
     return top + row < values.n ? expert * values.n + top + row : -1;
   }
+
+  // Where the scale of a weight's group lies, or -1 if the whole group is padding.
+  template <int kGroup>
+  __device__ int64_t group(int row, int column) const {
+    const int index = (left + column) / kGroup, groups = groups_in<kGroup>(values.k);
+    return channel(row) < 0 || index >= groups ? -1 : channel(row) * groups + index;
+  }
 };
 
 // Launches a CTA for each block.
@@ -41,5 +48,30 @@ __device__ inline bool is_nan(uint32_t e4m3) { return (e4m3 & 0x7f) == 0x7f; }
 __device__ inline uint4 as_vector(const uint32_t (&words)[4]) {
   return {words[0], words[1], words[2], words[3]};
 }
+
+// The first of the two channels of a quad of threads, counted through both slabs. The other is 8
+// on.
+__device__ inline int row_of_quad(int quad) { return quad / 8 * 16 + quad % 8; }
+
+// The weights of kSteps steps that one thread of a 16-bit wgmma holds. A block has such runs in the
+// order [slab, run, thread].
+template <int kSteps>
+struct Fragments {
+  int row, column;
+
+  __device__ explicit Fragments(int index)
+      : row(row_of_quad(index / 128 / (8 / kSteps) * 32 + index % 128 / 4)),
+        column(index / 128 % (8 / kSteps) * kSteps * 16 + index % 4 * 2) {}
+
+  // The indices are named as in docs/layouts.md, with `step` counted from the run's first.
+  template <class Visit>
+  __device__ void for_each(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < 8 * kSteps; ++i) {
+      const int step = i / 8, j = i / 4 % 2, c = i / 2 % 2, h = i % 2;
+      visit(step, j, c, h, row + 8 * h, column + 16 * step + 8 * j + c);
+    }
+  }
+};
 
 }  // namespace qgemm::pack

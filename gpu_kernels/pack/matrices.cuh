@@ -3,9 +3,9 @@
 
 #include <climits>
 
-#include "formats/table.h"
 #include "launch.cuh"
 #include "pack/packer.h"
+#include "pack/unpacked.h"
 
 namespace qgemm::pack {
 
@@ -19,7 +19,10 @@ constexpr int padded_pitch(int k) {
   return (k + QGEMM_ALIGNMENT - 1) / QGEMM_ALIGNMENT * QGEMM_ALIGNMENT;
 }
 
-constexpr int mx_groups(int k) { return (k + QGEMM_MX_GROUP - 1) / QGEMM_MX_GROUP; }
+template <int kGroup>
+constexpr int groups_in(int k) {
+  return (k + kGroup - 1) / kGroup;
+}
 
 // One expert's [N, K]. Past either edge it reads as zero, which is every format's padding.
 template <class T>

@@ -1,6 +1,6 @@
 // The C interface that packs weights: check the arguments, and hand them to the format's packer.
-#include "formats/table.h"
 #include "pack/packer.h"
+#include "pack/unpacked.h"
 #include "quantize/vector.cuh"
 
 namespace qgemm::pack {
@@ -17,6 +17,16 @@ const Packer& packer_of(qgemm_format format) {
       return kW4a8Packer;
     case QGEMM_MXFP4:
       return kMxfp4Packer;
+    case QGEMM_W4A16:
+      return kW4a16Packer;
+    case QGEMM_W4A16_G64:
+      return kW4a16G64Packer;
+    case QGEMM_W4A16_G32:
+      return kW4a16G32Packer;
+    case QGEMM_W8A16:
+      return kW8a16Packer;
+    case QGEMM_NVFP4:
+      return kNvfp4Packer;
     default:
       throw std::invalid_argument("format must be a qgemm_format that packs on the GPU");
   }
@@ -34,6 +44,10 @@ void check_call(const Args& args) {
       1 <= args.n && args.n <= QGEMM_MAX_CHANNELS && 1 <= args.k && args.k <= QGEMM_MAX_CHANNELS,
       "n and k must be from 1 to QGEMM_MAX_CHANNELS");
   require(is_aligned(args.refused, sizeof(int32_t)), "refused must point to an int32_t");
+  const Unpacked unpacked = unpacked_of(args.format);
+  require(!unpacked.zeros || args.zeros, "zeros must be given for this format");
+  require(!unpacked.global_scales || is_aligned(args.global_scales, sizeof(float)),
+          "global_scales must point to floats for this format");
 }
 
 void quantize_weight(const qgemm_quantize_weight_args& args, void* stream) {

@@ -12,6 +12,7 @@ struct Packer {
 };
 
 extern const Packer kRowMajorFp8Packer, kSparseFp8Packer, kW4a8Packer, kMxfp4Packer;
+extern const Packer kW4a16Packer, kW4a16G64Packer, kW4a16G32Packer, kW8a16Packer, kNvfp4Packer;
 
 // The rounding of all three FP8 formats.
 void round_weight_to_fp8(const qgemm_quantize_weight_args& args, void* stream);

@@ -7,7 +7,7 @@ namespace qgemm::pack {
 namespace {
 
 constexpr int kExponentBias = 8, kHighestExponent = 14, kNanExponent = 15;
-constexpr int kSteps = kBlock / QGEMM_MX_GROUP;  // a channel's groups in a block
+constexpr int kSteps = kBlock / kMxGroup;  // a channel's groups in a block
 
 // The 32 values that share a scale. Past either edge of the weight, they and the scale are zero.
 struct MxGroup {
@@ -15,13 +15,13 @@ struct MxGroup {
   float scale = 0;
 
   __device__ MxGroup(const qgemm_pack_args& args, int64_t expert, int row, int index) {
-    if (row >= args.n || index >= mx_groups(args.k)) return;
-    scale = args.scales[(expert * args.n + row) * mx_groups(args.k) + index];
+    if (row >= args.n || index >= groups_in<kMxGroup>(args.k)) return;
+    scale = args.scales[(expert * args.n + row) * groups_in<kMxGroup>(args.k) + index];
     if (scale == 0) return;  // no exponent says zero, so the values must
     const Matrix<uint8_t> pairs(args.values, expert, args.n, (args.k + 1) / 2);
 #pragma unroll
-    for (int i = 0; i < QGEMM_MX_GROUP; i += 2) {
-      const int k = index * QGEMM_MX_GROUP + i;
+    for (int i = 0; i < kMxGroup; i += 2) {
+      const int k = index * kMxGroup + i;
       nibbles[i / 8] |= (pairs(row, k / 2) & (k + 1 < args.k ? 0xffu : 0xfu)) << i % 8 * 4;
     }
   }
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads) find_units(const qgemm_pack_args arg
   const auto consider = [&](float scale) {
     if (fabsf(scale) > fabsf(largest)) largest = scale;
   };
-  for (int index = threadIdx.x % kWarp; index < mx_groups(args.k); index += kWarp) {
+  for (int index = threadIdx.x % kWarp; index < groups_in<kMxGroup>(args.k); index += kWarp) {
     const MxGroup group(args, channel / height, channel % height, index);
     if (group.is_live()) consider(group.scale);
   }
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads) order_e2m1_fragments(const qgemm_pac
   const int h = threadIdx.x % 2, step = threadIdx.x / 2 % kSteps;
   const int quad = threadIdx.x / 8 % 32, slab = threadIdx.x / 256;
   const int row = 64 * slab + quad / 8 * 16 + 8 * h + quad % 8;
-  const MxGroup group(args, block.expert, block.top + row, block.left / QGEMM_MX_GROUP + step);
+  const MxGroup group(args, block.expert, block.top + row, block.left / kMxGroup + step);
 
   constexpr int64_t kWords = traits_of(QGEMM_MXFP4).sizes(kBlock, kBlock).bytes() / 4;
   uint32_t* words = static_cast<uint32_t*>(args.w) + blockIdx.x * kWords;

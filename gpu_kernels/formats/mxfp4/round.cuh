@@ -2,11 +2,13 @@
 // each lane, and goes over it twice: for the lowest scale that it allows, and for the codes.
 #pragma once
 
+#include "pack/rounding.cuh"
 #include "pack/to_fp8.cuh"
 
 namespace qgemm::pack {
 
-constexpr int kLanesPerMxGroup = QGEMM_MX_GROUP / 4;
+constexpr int kMxGroup = unpacked_of(QGEMM_MXFP4).scale_columns;
+constexpr int kLanesPerMxGroup = kMxGroup / 4;
 
 // The power of two that brings a largest magnitude to 3.5 or more, below 7.
 __device__ inline float e2m1_scale(float amax) {
@@ -14,22 +16,8 @@ __device__ inline float e2m1_scale(float amax) {
   return __uint_as_float((__float_as_uint(amax) + (1 << 21)) & 0x7f800000) / 4;
 }
 
-// Ties go to the even code.
-__device__ inline uint32_t nearest_e2m1(float x) {
-  const float a = fabsf(x);
-  return __float_as_uint(x) >> 31 << 3 | ((a > 0.25f) + (a >= 0.75f) + (a > 1.25f) + (a >= 1.75f) +
-                                          (a > 2.5f) + (a >= 3.5f) + (a > 5.0f));
-}
-
 __device__ inline float largest_of(float4 x) {
   return fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w)));
-}
-
-__device__ inline float largest_among(int lanes, float value) {
-  for (int step = 1; step < lanes; step *= 2) {
-    value = fmaxf(value, __shfl_xor_sync(~0u, value, step));
-  }
-  return value;
 }
 
 template <class T>
@@ -52,8 +40,8 @@ __global__ void round_to_e2m1(const qgemm_quantize_weight_args args) {
     const float4 x = read(row, column);
     const float scale = fmaxf(e2m1_scale(largest_among(kLanesPerMxGroup, largest_of(x))), lowest);
     if (column >= pitch) continue;
-    if (column % QGEMM_MX_GROUP == 0) {
-      args.scales[channel * mx_groups(args.k) + column / QGEMM_MX_GROUP] = scale;
+    if (column % kMxGroup == 0) {
+      args.scales[channel * groups_in<kMxGroup>(args.k) + column / kMxGroup] = scale;
     }
     static_cast<uint16_t*>(args.values)[(channel * pitch + column) / 4] =
         nearest_e2m1(x.x / scale) | nearest_e2m1(x.y / scale) << 4 |

@@ -40,8 +40,7 @@ __global__ void __launch_bounds__(kThreads) order_int4_fragments(const qgemm_pac
 
 void round(const qgemm_quantize_weight_args& args, void* stream) {
   with_dtype(args.weight_dtype, [&](auto element) {
-    run(round_to_int4<decltype(element)>, args.experts * blocks(args.k) * args.n * kThreadsPerGroup,
-        kRoundingThreads, args, stream);
+    run_on_groups<kBlock>(round_to_int4<decltype(element)>, args, stream);
   });
 }
 

@@ -5,22 +5,15 @@
 // sums. The _rn intrinsics keep the compiler from fusing a product into a sum.
 #pragma once
 
-#include "pack/matrices.cuh"
-#include "quantize/e4m3.cuh"
+#include "pack/rounding.cuh"
 
 namespace qgemm::pack {
 
-constexpr int kThreadsPerGroup = 4, kShare = kBlock / kThreadsPerGroup;
+constexpr int kThreadsPerGroup = kBlock / kShare;
 
 // How many steps from zero a group's largest magnitude may lie.
 __constant__ const float kReaches[] = {7, 7.25, 7.5, 7.75, 8,  8.25, 8.5, 8.75,
                                        9, 9.25, 9.5, 9.75, 10, 10.5, 11,  12};
-
-template <class Combine>
-__device__ float across_group(float value, Combine combine) {
-  value = combine(value, __shfl_xor_sync(~0u, value, 1));
-  return combine(value, __shfl_xor_sync(~0u, value, 2));
-}
 
 __device__ inline float nearest_int4(float steps) { return fminf(fmaxf(rintf(steps), -8), 7); }
 
@@ -32,7 +25,7 @@ __device__ inline float squared_error(const float (&share)[kShare], float scale)
     const float steps = share[i ^ 3] / scale, error = __fsub_rn(steps, nearest_int4(steps));
     sum = __fadd_rn(sum, __fmul_rn(error, error));
   }
-  return across_group(sum, [](float a, float b) { return __fadd_rn(a, b); });
+  return sum_among(kThreadsPerGroup, sum);
 }
 
 // The scale's sign sends the group's extreme weight towards -8, the longer end of the range.
@@ -40,8 +33,7 @@ __device__ inline float choose_scale(const float (&share)[kShare]) {
   float high = share[0], low = share[0];
 #pragma unroll
   for (float weight : share) high = fmaxf(high, weight), low = fminf(low, weight);
-  high = across_group(high, [](float a, float b) { return fmaxf(a, b); });
-  low = across_group(low, [](float a, float b) { return fminf(a, b); });
+  high = largest_among(kThreadsPerGroup, high), low = -largest_among(kThreadsPerGroup, -low);
   const float amax = fmaxf(fmaxf(high, -low), QGEMM_MIN_AMAX), extreme = high > -low ? -amax : amax;
 
   float best = 0, least = INFINITY;
@@ -58,32 +50,8 @@ __device__ inline float choose_scale(const float (&share)[kShare]) {
 template <class T>
 __global__ void round_to_int4(const qgemm_quantize_weight_args args) {
   wait_for_previous_kernel();
-  const int64_t groups = int64_t{args.experts} * args.n * blocks(args.k);
-  const int64_t wanted = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kThreadsPerGroup;
-  // Threads past the end repeat the last group, since a whole warp must take part in a shuffle.
-  const int64_t group = wanted < groups ? wanted : groups - 1, row = group / blocks(args.k);
-  const int first = group % blocks(args.k) * kBlock + threadIdx.x % kThreadsPerGroup;
-
-  const Matrix<T> weight(args.weight, row / args.n, args.n, args.k);
-  float share[kShare];
-  bool refused = false;
-#pragma unroll
-  for (int i = 0; i < kShare; ++i) {
-    share[i] = static_cast<float>(weight(row % args.n, first + kThreadsPerGroup * i));
-    refused |= !isfinite(share[i]);
-  }
-  const float scale = choose_scale(share);
-  if (wanted >= groups) return;
-
-  if (refused) *args.refused = 1;
-  if (threadIdx.x % kThreadsPerGroup == 0) args.scales[group] = scale;
-  const int pitch = padded_pitch(args.k);
-  int8_t* values = static_cast<int8_t*>(args.values) + row * pitch;
-#pragma unroll
-  for (int i = 0; i < kShare; ++i) {
-    const int column = first + kThreadsPerGroup * i;
-    if (column < pitch) values[column] = static_cast<int8_t>(nearest_int4(share[i] / scale));
-  }
+  const GroupShare<T, kBlock> share(args);
+  share.store(args, choose_scale(share.weights), [](float steps) { return nearest_int4(steps); });
 }
 
 }  // namespace qgemm::pack
