@@ -105,7 +105,15 @@ def convert(
     """Convert a checkpoint to packed weights. Run it again to resume.
 
     \b
-    Formats:
+    Formats for 16-bit activations:
+      w4a16       int4 with zero points, in groups of 128
+      w4a16_g64   the same in groups of 64
+      w4a16_g32   the same in groups of 32, the most accurate of the three
+      w8a16       int8 with zero points, in groups of 128
+      nvfp4       FP4 with an FP8 scale for each 16
+
+    \b
+    Formats for FP8 activations:
       fp8         FP8 with a scale for each channel; half the size of bf16
       block_fp8   FP8 with a scale for each 128x128 block, as DeepSeek's
       w4a8        int4 in groups of 128; a quarter of the size
