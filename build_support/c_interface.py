@@ -50,19 +50,19 @@ def declarations() -> cffi.FFI:
 
 
 @functools.cache
-def _ctype(declared: Any) -> Any:
+def ctype(declared: Any) -> Any:
     """The ctypes type for one of cffi's."""
     if declared.cname in _SCALARS:
         return _SCALARS[declared.cname]
     if declared.kind == "enum":
         return ctypes.c_int32
     if declared.kind == "pointer":
-        return ctypes.POINTER(_ctype(declared.item))
+        return ctypes.POINTER(ctype(declared.item))
     fields = [
         # A member that points to numbers takes an address on the device.
         (name, _SCALARS.get(field.type.cname, ctypes.c_void_p))
         if field.type.kind == "pointer"
-        else (name, _ctype(field.type))
+        else (name, ctype(field.type))
         for name, field in declared.fields
     ]
     # Empty slots make a misspelt member an error.
@@ -70,7 +70,7 @@ def _ctype(declared: Any) -> Any:
 
 
 def structure(name: str, /, **members: Any) -> Any:
-    return _ctype(declarations().typeof(f"qgemm_{name}"))(**members)
+    return ctype(declarations().typeof(f"qgemm_{name}"))(**members)
 
 
 def members(name: str, of_type: str) -> list[str]:
@@ -125,7 +125,7 @@ class Library:
         function = getattr(self._loaded, f"qgemm_{name}")
         if function.argtypes is None:
             declared = declarations().typeof(getattr(self._declared, f"qgemm_{name}"))
-            function.restype, *function.argtypes = map(_ctype, (declared.result, *declared.args))
+            function.restype, *function.argtypes = map(ctype, (declared.result, *declared.args))
         return function
 
     def call(self, name: str, *arguments: Any) -> None:

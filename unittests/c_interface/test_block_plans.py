@@ -1,5 +1,7 @@
 """qgemm_moe gives the right result under every plan that it allows."""
 
+from operator import attrgetter
+
 import numpy as np
 import pytest
 
@@ -10,12 +12,12 @@ from support.c_blocks import GATED, UNFUSED, Block, BlockCase
 from support.c_interface import library, needs_kernels
 from support.driver import NoGpu
 from support.numbers import BF16, FP16, FP32
-from support.problems import FORMATS, SGLANG
+from support.problems import FORMATS, SGLANG, WITH_ZERO_POINTS
 from support.variants import EVERY_HEIGHT, SPACINGS, SPLITS, run_each
 
 pytestmark = needs_kernels
 every_format = pytest.mark.parametrize("format", [*FORMATS, SGLANG])
-every_family = pytest.mark.parametrize("family", variants.FAMILIES, ids=str)
+every_family = pytest.mark.parametrize("family", variants.FAMILIES, ids=attrgetter("family"))
 
 ALWAYS = enumerator("always")
 GEMM_SHARED_BYTES = 48 << 10  # only a GEMM asks for more
@@ -39,6 +41,18 @@ OPTIONS = [
     {"x": "block", "hidden": 2312, "inner": 128},
     {"x": "token", "hidden": 131, "inner": 128},
     {"batch_invariant": True, "inner": 384},
+    {"misalign": 1, "inner": 128},
+    {"x": FP16, "inner": 128},
+]
+MIXED = [
+    ("block_fp8", "w4a8"),
+    ("sparse_fp8", "block_fp8"),
+    ("w4a8", "fp8"),
+    ("w4a16", "fp8"),
+    ("nvfp4", "block_fp8"),
+    ("mxfp4", "w4a16_g32"),
+    ("block_fp8", "w8a16"),
+    ("w4a16_g64", "nvfp4"),
 ]
 # The sizes at which each kernel is forced, and the spacings and splits that are tried there.
 FORCED = {
@@ -55,7 +69,7 @@ FORCED = {
 
 def forced_block(gpu, rng, family, name):
     sizes, spacings, splits = FORCED[name]
-    block = Block(gpu, rng, BlockCase(family[0], promote=family[1], **sizes))
+    block = Block(gpu, rng, variants.block_case(family, **sizes))
     return block, variants.in_block(block, spacings, splits)
 
 
@@ -70,12 +84,21 @@ def test_each_combination_of_choices(gpu, rng, format, size, options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", ["few", "many", "masked"])
-@pytest.mark.parametrize(
-    "formats", [("block_fp8", "w4a8"), ("sparse_fp8", "block_fp8"), ("w4a8", "fp8")], ids=str
-)
+@pytest.mark.parametrize("formats", MIXED, ids="-".join)
 def test_the_projections_may_differ_in_format(gpu, rng, formats, size):
-    block = Block(gpu, rng, BlockCase(*formats, **SIZES[size]))
-    run_each(block, block.plans())
+    for x in (BF16, FP16):
+        block = Block(gpu, rng, BlockCase(*formats, **SIZES[size], x=x))
+        run_each(block, block.plans())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", WITH_ZERO_POINTS)
+@pytest.mark.parametrize("scale_dtype", [FP16, FP32], ids=str)
+@pytest.mark.parametrize("x", [BF16, FP16], ids=str)
+def test_scales_beside_zero_points_may_have_any_dtype(gpu, rng, format, scale_dtype, x):
+    for size in ("few", "some"):
+        block = Block(gpu, rng, BlockCase(format, **SIZES[size], x=x, scale_dtype=scale_dtype))
+        run_each(block, block.plans())
 
 
 @pytest.mark.gpu
@@ -113,7 +136,8 @@ def test_a_blocks_gemms_keep_to_its_limit_on_sms(gpu, rng, format, size, most):
 
 @pytest.mark.host
 def test_every_kernel_is_forced_in_a_gemm_or_in_a_block(rng):
-    alone = {name for family in variants.FAMILIES for name in variants.names(family)}
+    alone = {name for family in variants.FAMILIES for name in variants.names_in(family)}
+    alone |= set(variants.names(variants.VERY_LONG))
     in_blocks = {
         getattr(plan, gemm).variant.decode()
         for family in variants.FAMILIES
@@ -121,7 +145,7 @@ def test_every_kernel_is_forced_in_a_gemm_or_in_a_block(rng):
         for plan in forced_block(NoGpu(), rng, family, name)[1]
         for gemm in members("moe_plan", "qgemm_plan")
     }
-    assert not [name for name in alone if "gated" in name or "by slot" in name]
+    assert in_blocks - alone  # the fused ones
     assert alone | in_blocks == set(library().variant_names)
 
 

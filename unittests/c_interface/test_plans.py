@@ -1,4 +1,10 @@
-"""The plans that the cost model picks. A refit may change these, but nothing else should."""
+"""The plans that the cost model picks. A refit may change these, but nothing else should.
+
+To update plans.csv: `PYTHONPATH=.:unittests python unittests/c_interface/test_plans.py`
+"""
+
+import csv
+from pathlib import Path
 
 import pytest
 
@@ -8,57 +14,41 @@ from support.c_interface import library, needs_kernels
 pytestmark = [pytest.mark.host, needs_kernels]
 
 MULTIPROCESSORS = 132, 114, 78  # an H100 SXM, an H100 PCIe and an H20
+MEMBERS = "experts", "rows", "n", "k", "expected_rows", "fast_sum"
 
-# A plan is its tile, channels by tokens, and the number of ways that it splits K.
-TABLE = """
-format       grouping experts   rows      n      k  hint   132 SMs    114 SMs    78 SMs
-sparse_fp8   dense          1      1   4096   7168     0   128x256/2  128x96/3   128x96/2
-sparse_fp8   dense          1    512   7168  16384     0   128x256/1  128x256/1  128x256/1
-sparse_fp8   offsets       32    128   4096   7168     0   128x96/1   128x96/1   128x96/1
-sparse_fp8   offsets       32  16384   7168   2048     0   256x192/1  256x192/1  256x192/1
-fp8          dense          1     32   4096   7168     0   128x256/2  64x128/1   64x128/1
-fp8          dense          1    128   7168  16384     0   64x128/1   64x128/1   128x256/1
-fp8          dense          1   4096  24576   1536     0   128x192/1  128x192/1  128x192/1
-fp8          masked       128  16384   1536   2048     4   128x64/1   128x64/1   128x64/1
-block_fp8    dense          1      1   7168  16384     0   64x32/1    64x32/1    128x96/1
-block_fp8    dense          1    128   4096   7168     0   64x64/1    64x128/1   64x128/1
-block_fp8    dense          1    512   4096   7168     0   128x128/1  256x128/1  256x128/1
-block_fp8    offsets      128    512   2048    768     0   128x32/1   128x32/1   128x32/1
-block_fp8    offsets        8   4096   7168   8192     0   256x128/1  256x128/1  256x128/1
-w4a8         dense          1     16   4096   7168     0   128x48/3   128x48/3   128x48/2
-w4a8         offsets       32    128   7168   2048     0   128x48/1   128x48/1   128x48/1
-w4a8         offsets        8   4096   8192   3584     0   128x192/1  128x192/1  128x192/1
-w4a8_sglang  spans         32   2048   4096   7168     0   128x176/1  128x176/1  128x176/1
-mxfp4        dense          1     16   4096   7168     0   128x48/3   128x48/3   128x48/2
-mxfp4        offsets       32  16384   7168   2048     0   128x256/1  128x256/1  128x256/1
-"""
+TABLE = Path(__file__).with_name("plans.csv")
+LINES = list(csv.DictReader(TABLE.read_text().splitlines()))
 every_line = pytest.mark.parametrize(
-    "line", [line.split() for line in TABLE.splitlines()[2:]], ids=lambda line: "-".join(line[:6])
+    "line", LINES, ids=lambda line: "-".join(line[key] for key in ("format", "grouping", *MEMBERS))
 )
 
 
 def arguments(line, **options):
-    sizes = zip(("experts", "rows", "n", "k", "expected_rows"), map(int, line[2:7]), strict=True)
-    named = {"format": enumerator(line[0]), "grouping": enumerator(line[1])}
-    return structure("matmul_args", **named, **dict(sizes), **options)
+    named = {member: enumerator(line[member]) for member in ("format", "grouping")}
+    sizes = {member: int(line[member]) for member in MEMBERS}
+    return structure("matmul_args", **named, **sizes, **options)
+
+
+def with_chosen_plans(line):
+    """A plan is its kernel, and the number of ways that it splits K."""
+    plans = {sms: library().list_plans(arguments(line), sms)[0] for sms in MULTIPROCESSORS}
+    return line | {f"{sms} SMs": f"{p.variant.decode()} / {p.splits}" for sms, p in plans.items()}
 
 
 @every_line
 def test_a_shapes_plan(line):
-    choices = [library().choose_variant(arguments(line), sms) for sms in MULTIPROCESSORS]
-    assert [f"{name.split()[-1]}/{splits}" for name, splits in choices] == line[7:]
-    assert all(name.replace(" ", "_").startswith(line[0]) for name, _ in choices)
-
-
-@every_line
-def test_the_list_of_plans_begins_with_the_chosen_one(line):
-    for sms in MULTIPROCESSORS:
-        first, *others = library().list_plans(arguments(line), sms)
-        chosen = library().choose_variant(arguments(line), sms)
-        assert others and (first.variant.decode(), first.splits) == chosen
+    assert with_chosen_plans(line) == line
 
 
 @every_line
 def test_a_batch_invariant_gemm_never_splits_k(line):
     plans = library().list_plans(arguments(line, batch_invariant=True), 132)
     assert {plan.splits for plan in plans} == {1}
+
+
+if __name__ == "__main__":
+    lines = [with_chosen_plans(line) for line in LINES]
+    with TABLE.open("w") as file:
+        writer = csv.DictWriter(file, lines[0], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(lines)

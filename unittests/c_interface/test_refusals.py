@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 
 from build_support.c_interface import Refusal, enumerator, structure
+from support import variants
 from support.c_blocks import Block, BlockCase
 from support.c_interface import Gemm, library, needs_kernels
+from support.c_linear import Linear
 from support.driver import NoGpu
 from support.problems import SGLANG, Case, draw
 
@@ -51,6 +53,10 @@ def block(format="fp8", **options):
     return Block(NoGpu(), np.random.default_rng(0), BlockCase(format, **options)).args
 
 
+def linear(format="fp8", **options):
+    return Linear(NoGpu(), np.random.default_rng(0), format, k=256, **options).args
+
+
 def quantizer():
     sizes = {"experts": 1, "capacity": 3, "k": 200, "q_pitch": 208}
     arrays = {"x": SOMEWHERE, "q": SOMEWHERE, "scale": SOMEWHERE}
@@ -76,6 +82,8 @@ def quantizer():
     ("masked rows must be experts times a capacity", {"rows": 7}, "fp8", "masked"),
     ("n to be a multiple of 8", {"n": 132}, SGLANG),
     ("and k of 128", {"k": 192}, SGLANG),
+    ("a_dtype must be bfloat16 or float16", {"a_dtype": FP32}, "w4a16"),
+    ("a_dtype must be bfloat16 or float16", {"a_dtype": -1}, "nvfp4"),
 )
 def test_a_gemms_sizes(case):
     message, changes, *kind = case
@@ -83,7 +91,6 @@ def test_a_gemms_sizes(case):
     refuses(message, "matmul", args, None)
     with pytest.raises(Refusal, match=re.escape(message)):
         library().list_plans(args, 132)
-    assert library().function("choose_variant")(args, 132, ctypes.c_int32()) == -1
 
 
 BAD_WEIGHTS = [
@@ -94,10 +101,14 @@ BAD_WEIGHTS = [
     ("sparse weights need w_meta", {"w_meta": None}, "sparse_fp8"),
     ("sparse weights need w_meta", {"w_meta": MISALIGNED}, "sparse_fp8"),
     ("w_scale is needed", {"w_scale.data": None}, "fp8"),
-    ("for int4 weights must be aligned", {"w_scale.data": MISALIGNED}, "w4a8"),
-    ("w_scale must be float32 for FP8 weights", {"w_scale_dtype": BF16}, "block_fp8"),
-    ("bfloat16 in SGLang's layout", {"w_scale_dtype": FP32}, SGLANG),
-    ("or either for int4", {"w_scale_dtype": FP16}, "w4a8"),
+    ("w and w_pitch must be aligned", {"w": MISALIGNED}, "nvfp4"),
+    ("for integer weights must be aligned", {"w_scale.data": MISALIGNED}, "w4a8"),
+    ("for integer weights must be aligned", {"w_scale.data": MISALIGNED}, "w8a16"),
+    ("w_scale must have a dtype", {"w_scale_dtype": BF16}, "block_fp8"),
+    ("w_scale must have a dtype", {"w_scale_dtype": FP32}, SGLANG),
+    ("w_scale must have a dtype", {"w_scale_dtype": FP16}, "w4a8"),
+    ("w_scale must have a dtype", {"w_scale_dtype": BF16}, "nvfp4"),
+    ("w_scale must have a dtype", {"w_scale_dtype": 3}, "w4a16"),
 ]
 
 
@@ -108,6 +119,7 @@ BAD_WEIGHTS = [
     ("a and a_pitch must be aligned", {"a": MISALIGNED}),
     ("a and a_pitch must be aligned", {"a_pitch": 264}),
     ("with a_pitch at least k", {"a_pitch": 240}),
+    ("with a_pitch at least k", {"a_pitch": 496}, "w4a16"),
     ("block FP8 needs a_scale", {"a_scale.data": None}, "block_fp8"),
     ("a_scale's row stride must fit in 32 bits", {"a_scale.row_stride": 2**31}),
     ("this grouping needs groups", {"groups": None}),
@@ -136,10 +148,21 @@ def test_a_plans_negative_member(member):
     )
 
 
+@pytest.mark.host
+@cases(
+    (Case("w4a8"), Case("fp8")),
+    (Case("fp8", promote=False), Case("fp8")),
+    (Case("fp8", promote=False), Case("fp8", promote=False, batch_invariant=True)),
+    (Case("w4a16"), Case("w4a16", x_dtype=np.dtype("float16"))),
+    (Case("nvfp4", x_dtype=np.dtype("float16")), Case("nvfp4")),
+)
+def test_a_kernel_cannot_be_forced_on_a_gemm_that_it_would_get_wrong(case):
+    its_own, other = (set(variants.names_in(family)) for family in case)
+    assert its_own - other
+
+
 impossible_plans = cases(
     ("variant must be a name from qgemm_variant_name", {"variant": b"fp8 1x1"}, {}),
-    ("no kernel fits", {"variant": b"w4a8 128x48"}, {}),
-    ("no kernel fits", {"variant": b"fp8 128x256"}, {"promote": True}),
     ("no kernel fits", {"row_spacing": 257}, {}),
     ("no kernel fits", {"splits": 3}, {}),  # K has two blocks
     ("no kernel fits", {"splits": 2}, {"batch_invariant": True}),
@@ -199,6 +222,7 @@ def test_questions_about_plans():
     ("format is not a qgemm_format", {"down.format": -1}, {}),
     ("and k of 128", {"inner": 192}, {"down_format": SGLANG}),
     ("masked rows must be experts times a capacity", {"tokens": 7}, {"masked": True}),
+    ("tokens must be below 64 GB", {"tokens": 2**15, "hidden": 2**20}, {"format": "w4a16"}),
 )
 def test_a_blocks_sizes(case):
     message, changes, options = case
@@ -236,9 +260,9 @@ def test_a_blocks_operands(case):
 
 @pytest.mark.host
 def test_a_workspace_that_is_one_byte_short():
-    args = block()
-    args.workspace_bytes -= 1
-    refuses("what qgemm_moe_workspace_bytes says", "moe", args, None)
+    for function, args in ("moe", block()), ("linear", linear()):
+        args.workspace_bytes -= 1
+        refuses(f"what qgemm_{function}_workspace_bytes says", function, args, None)
 
 
 @pytest.mark.host
@@ -259,15 +283,48 @@ def test_a_blocks_weights(case, projection):
     ("gather_in_loads", {"gather_in_loads": NEVER}, {"x": "token"}),
     ("gated_epilogue", {"gated_epilogue": ALWAYS}, {"inner": 136}),
     ("gated_epilogue", {"gated_epilogue": ALWAYS}, {"batch_invariant": True}),
-    ("gated_epilogue", {"gated_epilogue": ALWAYS}, {"promote": True}),
     ("gated_epilogue", {"gated_epilogue": ALWAYS}, {"format": "block_fp8", "down_format": "fp8"}),
-    ("no kernel fits this block and plan", {"down.variant": b"w4a8 128x48"}, {}),
+    ("gated_epilogue", {"gated_epilogue": ALWAYS}, {"format": "block_fp8", "down_format": "nvfp4"}),
+    ("by_slot", {"by_slot": ALWAYS}, {"format": "w4a16", "misalign": 1}),
+    ("no kernel fits this block and plan", {"down.row_spacing": 257}, {"tokens": 600}),
 )
 def test_a_blocks_impossible_plan(case):
     message, changes, options = case
     refuses(
         message, "moe_complete_plan", block(**options), 132, spoilt(structure("moe_plan"), changes)
     )
+
+
+@pytest.mark.host
+@cases(
+    ("rows must be 0 to 2^26", {"rows": -1}),
+    ("n must be 0 to 2^20", {"n": 2**20 + 1}),
+    ("k must be 1 to 2^20", {"k": 0}),
+    ("x_dtype must be", {"x_dtype": 3}),
+    ("max_sms must not be negative", {"max_sms": -1}),
+    ("format is not a qgemm_format", {"weight.format": 99}),
+)
+def test_a_linear_layers_sizes(case):
+    message, changes = case
+    args = spoilt(linear(), changes)
+    refuses(message, "linear", args, None)
+    refuses(message, "linear_workspace_bytes", args, ctypes.c_int64())
+
+
+@pytest.mark.host
+@cases(
+    *((text, {f"weight.{k}": v for k, v in bad.items()}, f) for text, bad, f in BAD_WEIGHTS),
+    ("x and out are needed", {"x": None}, "fp8"),
+    ("x and out are needed", {"out": None}, "w4a16"),
+    ("workspace must be aligned", {"workspace": None}, "fp8"),
+    ("workspace must be aligned", {"workspace": MISALIGNED}, "block_fp8"),
+    # Its workspace of nothing was for another x.
+    ("what qgemm_linear_workspace_bytes says", {"x": MISALIGNED}, "w4a16"),
+    ("what qgemm_linear_workspace_bytes says", {"x_dtype": FP32}, "nvfp4"),
+)
+def test_a_linear_layers_operands(case):
+    message, changes, format = case
+    refuses(message, "linear", spoilt(linear(format), changes), None)
 
 
 @pytest.mark.host
@@ -281,58 +338,26 @@ def test_a_blocks_impossible_plan(case):
 )
 def test_a_quantizers_sizes(case):
     message, changes = case
-    args = spoilt(quantizer(), changes)
-    refuses(message, "quantize", args, None)
-    refuses(message, "moe_swiglu", args, None)
-    refuses(message, "moe_gather", structure("gather_args", quantize=args, top_k=2), None)
-
-
-def unfused_step(function):
-    if function == "moe_route":
-        return structure("route_args", slots=6, experts=5, id_bytes=4)
-    if function == "moe_gather":
-        return structure("gather_args", quantize=quantizer(), top_k=2)
-    if function == "moe_combine":
-        return structure("combine_args", tokens=3, top_k=2, n=200)
-    return quantizer()
-
-
-@pytest.mark.host
-@cases(
-    ("moe_route", "tokens * top_k must be from 0", {"slots": -1}),
-    ("moe_route", "their ids from 0", {"first_expert": -1}),
-    ("moe_route", "experts must be from 1", {"experts": 0}),
-    ("moe_route", "id_bytes must be 4 or 8", {"id_bytes": 0}),
-    ("moe_gather", "tokens * top_k must be from 0", {"top_k": -1}),
-    ("moe_gather", "experts must be 1", {"quantize.experts": 2}),
-    ("moe_swiglu", "SwiGLU takes bf16", {"x_dtype": FP16}),
-    ("moe_swiglu", "granularity must be", {"granularity": enumerator("per_tensor")}),
-    ("moe_combine", "tokens * top_k must be from 0", {"tokens": 2**26}),
-    ("moe_combine", "n must be from 0", {"n": -1}),
-)
-def test_the_unfused_steps(case):
-    function, message, changes = case
-    refuses(message, function, spoilt(unfused_step(function), changes), None)
+    refuses(message, "quantize", spoilt(quantizer(), changes), None)
 
 
 @pytest.mark.gpu
 @cases(
-    ("quantize", "a dtype must be", {"x_dtype": 3}),
-    ("quantize", "granularity must be", {"granularity": 4}),
-    ("quantize", "needs a workspace", {"granularity": enumerator("per_tensor")}),
-    ("moe_gather", "granularity must be", {"quantize.granularity": enumerator("per_tensor")}),
-    ("moe_combine", "a dtype must be", {"out_dtype": 3}),
-    ("moe_combine", "a dtype must be", {"weights_dtype": -1}),
+    ("a dtype must be", {"x_dtype": 3}),
+    ("granularity must be", {"granularity": 4}),
+    ("needs a workspace", {"granularity": enumerator("per_tensor")}),
 )
-def test_what_is_refused_once_the_gpu_is_found(gpu, case):
-    function, message, changes = case
-    refuses(message, function, spoilt(unfused_step(function), changes), None)
+def test_what_a_quantizer_refuses_once_the_gpu_is_found(gpu, case):
+    message, changes = case
+    refuses(message, "quantize", spoilt(quantizer(), changes), None)
 
 
 @pytest.mark.host
 def test_empty_work_needs_no_operands():
     library().call("matmul", structure("matmul_args", experts=1, n=8, k=8), None)
     library().call("moe", structure("moe_args", experts=1, hidden=8, inner=8, top_k=1), None)
+    library().call("linear", structure("linear_args", n=8, k=8), None)
+    library().call("linear", structure("linear_args", rows=8, k=8), None)
 
 
 @pytest.mark.host

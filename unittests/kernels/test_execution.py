@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from operator import attrgetter
 
 import numpy as np
 import paddle
@@ -13,10 +14,21 @@ from support import large, reference
 from support.accuracy import assert_same_bits
 from support.calls import Call, arrays
 from support.numbers import BF16, FP8, FP32, bits
-from support.problems import FORMATS, GROUPED, GROUPINGS, SUMS, Case, draw
+from support.problems import (
+    FAMILIES,
+    FORMATS,
+    FP8_FORMATS,
+    GROUPED,
+    GROUPINGS,
+    KINDS_OF_FORMAT,
+    WITH_ZERO_POINTS,
+    Case,
+    draw,
+)
 from support.tensors import captured, download, overwrite, upload
 
 every_format = pytest.mark.parametrize("format", FORMATS)
+every_kind = pytest.mark.parametrize("format", KINDS_OF_FORMAT)
 every_grouping = pytest.mark.parametrize("grouping", GROUPINGS)
 
 
@@ -43,10 +55,12 @@ def test_repeated_calls_are_identical(rng, device, format, case):
     assert_same_bits(outs, np.broadcast_to(outs[0], outs.shape))
 
 
-@pytest.mark.parametrize(("format", "promote"), SUMS)
+@pytest.mark.parametrize("family", FAMILIES, ids=attrgetter("family"))
 @pytest.mark.parametrize(("n", "k"), [(128, 4096), (392, 528)])
-def test_a_row_does_not_depend_on_its_batch(rng, format, promote, n, k):
-    base = Case(format, sizes=(1,), n=n, k=k, promote=promote, batch_invariant=True, exact=False)
+def test_a_row_does_not_depend_on_its_batch(rng, family, n, k):
+    base = replace(
+        family.with_row_scales(), sizes=(1,), n=n, k=k, batch_invariant=True, exact=False
+    )
     alone = draw(rng, replace(base, bias="shared"))
     call = Call(alone)
     expected = call.result()
@@ -54,7 +68,7 @@ def test_a_row_does_not_depend_on_its_batch(rng, format, promote, n, k):
     batches = [("dense", (rows,)) for rows in (32, 33, 129, 4096)]
     for grouping, sizes in batches + [(g, sizes) for g in GROUPED for sizes in [(2, 1), (9, 300)]]:
         problem = draw(rng, replace(base, grouping=grouping, sizes=sizes))
-        problem.w.values[...], problem.w.scales[...] = alone.w.values, alone.w.scales
+        problem.w.fill_experts(alone.w)
         problem.bias = alone.bias
         used = np.flatnonzero(problem.expert_of_row >= 0)
         rows = used[[0, len(used) // 2, -1]]
@@ -84,7 +98,7 @@ def test_a_graph_replays_with_new_counts(rng, format, grouping, k):
 
 
 @pytest.mark.gpu
-@every_format
+@every_kind
 @every_grouping
 def test_a_larger_eager_call_does_not_disturb_a_graph(rng, format, grouping):
     small = draw(rng, Case(format, grouping, (3, 5), k=2048, spare=0))
@@ -101,7 +115,7 @@ def test_a_larger_eager_call_does_not_disturb_a_graph(rng, format, grouping):
 
 
 @pytest.mark.gpu
-@every_format
+@pytest.mark.parametrize("format", FP8_FORMATS)
 @pytest.mark.parametrize("granularity", ["usual", "tensor"])
 def test_a_graph_of_quantizer_and_gemm_equals_eager(rng, format, granularity):
     case = Case(format, "masked", (30, 30, 30), k=300, spare=0)
@@ -162,12 +176,15 @@ class Rewriter:
 @every_grouping
 @pytest.mark.parametrize("how", ["eager", pytest.param("graph", marks=pytest.mark.gpu)])
 def test_what_the_kernel_before_wrote_is_used(rng, format, grouping, how):
-    problems = []
+    problems, k = [], 512 if format == "w8a16" else 1024  # all must fit in one row of the quantizer
     for sizes in [(40, 3, 17), (3, 17, 40)]:
-        problem = draw(rng, Case(format, grouping, sizes, k=1024, spare=0, bias="expert"))
+        problem = draw(rng, Case(format, grouping, sizes, k=k, spare=0, bias="expert"))
         if format == "w4a8":
             problem.w.values.clip(-7, 7, out=problem.w.values)  # -8 may make a NaN's byte
-        if format == "mxfp4":  # and so may two sixes
+        if format in WITH_ZERO_POINTS:  # and so may odd values
+            problem.w.values &= ~1
+            problem.w.zeros &= ~1
+        if format in ("mxfp4", "nvfp4"):  # and sixes
             problem.w.values[...] = problem.w.values.astype(np.float32).clip(-4, 4)
         problems.append(problem)
     calls = [Call(problem) for problem in problems]
@@ -189,7 +206,7 @@ def test_what_the_kernel_before_wrote_is_used(rng, format, grouping, how):
 
 
 @pytest.mark.gpu
-@every_format
+@every_kind
 @every_grouping
 def test_work_goes_to_the_current_stream(rng, format, grouping):
     """A capture on a side stream records the call, so nothing is written before the replay."""
@@ -207,7 +224,7 @@ def test_work_goes_to_the_current_stream(rng, format, grouping):
 
 
 @pytest.mark.gpu
-@every_format
+@every_kind
 @every_grouping
 def test_two_streams_at_once(rng, format, grouping):
     problems = [draw(rng, Case(format, grouping, sizes, k=8192)) for sizes in [(3, 9), (20, 1)]]

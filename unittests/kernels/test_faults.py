@@ -10,10 +10,20 @@ from support import accuracy, large, reference
 from support.accuracy import assert_same_bits
 from support.calls import Call, arrays, run_and_check, run_from_floats
 from support.numbers import BF16, FP8, FP16, FP32, bits
-from support.problems import FORMATS, GROUPED, GROUPINGS, X_SCALES, Case, draw
+from support.problems import (
+    FORMATS,
+    GROUPED,
+    GROUPINGS,
+    KINDS_OF_FORMAT,
+    WEIGHT_ONLY,
+    X_SCALES,
+    Case,
+    draw,
+)
 from support.tensors import download, left_part, numpy_dtype, refusable, shifted, upload
 
 every_format = pytest.mark.parametrize("format", FORMATS)
+every_kind = pytest.mark.parametrize("format", KINDS_OF_FORMAT)
 every_grouping = pytest.mark.parametrize("grouping", GROUPINGS)
 grouped = pytest.mark.parametrize("grouping", GROUPED)
 
@@ -29,7 +39,7 @@ def test_zeros_give_the_bias_and_never_nan(rng, format, grouping, tiny):
     weight = problem.w.values.astype(FP32)
     weight[:, 5] = weight[:, :128, :128] = weight[1:][-1:] = tiny
     weight *= (kept := problem.w.values != 0)
-    for x_scale in X_SCALES[format][:2]:
+    for x_scale in X_SCALES[format][: 1 if format in WEIGHT_ONLY else 2]:
         problem.case = replace(case, x_scale=x_scale)
         run_from_floats(problem, x, weight)
         for operands in [(np.full_like(x, tiny), weight), (x, kept * np.float32(tiny))]:
@@ -47,15 +57,16 @@ def test_no_float16_intermediate_overflows(rng, format, grouping):
         "sparse_fp8": (256, [16, 0], 1 << 20),
         "fp8": (256, 8, 1 << 20),
         "mxfp4": (256, 4, 1 << 19),
+        "nvfp4": (448, 6, 1_376_256),
     }.get(format, (448, 7, 1_605_632))
-    problem = draw(rng, Case(format, grouping, k=512))
-    problem.a.values[...], problem.w.values[...] = a, np.resize(w, 512)
-    problem.a.scales[...] = problem.w.scales[...] = 1
+    problem = draw(rng, Case(format, grouping, k=512, x_dtype=FP16))
+    problem.a.fill(a)
+    problem.w.fill(np.resize(w, 512))
     out = run_and_check(problem).reshape(problem.case.rows, -1)
     assert (out[problem.expert_of_row >= 0].astype(FP32) == total).all()
 
     problem.case = replace(problem.case, dtype=FP16)
-    problem.w.scales[...] = 2**-10
+    problem.w.free_scales[...] = 2**-10
     run_and_check(problem)
 
 
@@ -63,7 +74,7 @@ def test_no_float16_intermediate_overflows(rng, format, grouping):
 @grouped
 @pytest.mark.parametrize("sizes", [(3, 0, 9, 1), (150, 0, 70, 201)], ids=["decode", "prefill"])
 def test_padding_does_not_leak_in(rng, format, grouping, sizes):
-    problem = draw(rng, Case(format, grouping, sizes, k=1040, exact=False))
+    problem = draw(rng, Case(format, grouping, sizes, k=1040, exact=False).with_row_scales())
     clean = run_and_check(problem).reshape(problem.case.rows, -1)
 
     unused = problem.expert_of_row < 0
@@ -72,8 +83,8 @@ def test_padding_does_not_leak_in(rng, format, grouping, sizes):
     assert_same_bits(Call(problem).result().reshape(clean.shape), clean)
 
     poisoned = problem.expert_of_row == 2
-    problem.w.scales[1:3] = np.nan
-    bits(problem.a.values)[0, poisoned] = 0xFF
+    problem.w.free_scales[1:3] = np.nan
+    problem.a.values.view(np.uint8)[0, poisoned] = 0xFF
     out = Call(problem).result().reshape(clean.shape)
     assert_same_bits(out[~poisoned], clean[~poisoned])
     assert np.isnan(out[poisoned].astype(FP32)).all()
@@ -83,7 +94,8 @@ def test_padding_does_not_leak_in(rng, format, grouping, sizes):
 @every_grouping
 def test_bytes_past_k_do_not_leak_in(rng, format, grouping):
     problem = draw(rng, Case(format, grouping, k=261))
-    padded = np.full(problem.case.shape(272), 0xFF, np.uint8).view(FP8)
+    dtype = problem.a.values.dtype
+    padded = np.full(problem.case.shape(272 * dtype.itemsize), 0xFF, np.uint8).view(dtype)
     padded[..., :261] = arrays(problem)["x"]
     run_and_check(problem, x=upload(padded))
 
@@ -121,7 +133,7 @@ def test_an_empty_weight_is_an_error(rng, format, axis, shape):
     run_and_check(draw(rng, Case(format)))
 
 
-@every_format
+@every_kind
 @grouped
 def test_many_tiny_groups(rng, format, grouping):
     sizes = np.bincount(rng.integers(0, 160, 256), minlength=160)
@@ -140,13 +152,13 @@ def test_many_tiny_groups(rng, format, grouping):
     accuracy.assert_product([(0, out)], reference.Product(problem.a, few.w, experts), problem.bound)
 
 
-@every_format
+@every_kind
 @pytest.mark.parametrize("experts", [80, 320])
 def test_weights_past_32_bit_offsets(rng, format, experts):
     """Only the last expert has rows, and only its part of the weight is ever written."""
-    if experts > 80 and format in ("fp8", "block_fp8"):
+    if experts > 80 and format in ("fp8", "block_fp8", "w8a16"):
         experts //= 2  # just past 4 GiB, like the formats of half a byte
-    last = draw(rng, Case(format, "offsets", (21,), n=4096, k=7168, spare=0))
+    last = draw(rng, Case(format, "offsets", (21,), n=4096, k=7168, spare=0).with_row_scales())
     call = Call(last)
     tensors = {}
     for name, part in call.weight.tensors.items():
@@ -169,13 +181,13 @@ def test_weights_past_32_bit_offsets(rng, format, experts):
     large.release_memory()
 
 
-@every_format
+@every_kind
 @pytest.mark.parametrize(("n", "k"), [(2048, 16), (16, 4096)], ids=["output", "activations"])
 def test_rows_past_32_bit_offsets(rng, format, n, k):
     """Only the last rows are used, and only they are ever written."""
     tail = draw(rng, Case(format, "offsets", (40,), n, k, spare=0))
     call = Call(tail)
-    rows = (1 << 32) // max(2 * n, k) + 100
+    rows = (1 << 32) // max(2 * n, k * tail.a.values.itemsize) + 100
     inputs = {}
     for name, part in {**call.inputs, "out": call.blank()}.items():
         if name != "offsets":
@@ -235,7 +247,7 @@ def test_bad_counts_raise_on_the_cpu(rng, format, grouping, groups):
 def test_bad_counts_are_clamped_on_the_gpu(rng, format, grouping, groups):
     problem = with_bad_groups(rng, format, grouping, groups)
     # Decreasing offsets make experts overlap; equal weights make the winner immaterial.
-    problem.w.values[1:], problem.w.scales[1:] = problem.w.values[0], problem.w.scales[0]
+    problem.w.fill_experts(problem.w)
     if grouping == "masked":
         starts, sizes = [0, 20, 40], np.clip(groups, 0, 20)
     else:
@@ -263,14 +275,14 @@ def test_an_expert_index_out_of_range_is_padding(rng, format):
     run_and_check(problem)
 
 
-@every_format
+@every_kind
 @grouped
 @pytest.mark.parametrize("k", [128, 4096])
 def test_odd_tile_counts_finish(rng, format, grouping, k):
     run_and_check(draw(rng, Case(format, grouping, (128, 384, 1), n=384, k=k, spare=0)))
 
 
-@every_format
+@every_kind
 @every_grouping
 @pytest.mark.parametrize("k", [1368, 1076, 576, 192, 96])
 def test_shard_shapes(rng, format, grouping, k):

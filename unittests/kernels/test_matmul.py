@@ -1,6 +1,7 @@
 """Every format in every grouping, with each option, and at each boundary of the kernel."""
 
 from dataclasses import replace
+from operator import attrgetter
 
 import numpy as np
 import pytest
@@ -8,17 +9,29 @@ import pytest
 from support.accuracy import assert_close
 from support.calls import Call, run_and_check
 from support.numbers import BF16, FP8, FP16, FP32
-from support.problems import GROUPED, GROUPINGS, SUMS, X_SCALES, Case, draw
+from support.problems import (
+    FAMILIES,
+    FP8_FORMATS,
+    GROUPED,
+    GROUPINGS,
+    KINDS_OF_FORMAT,
+    X_SCALES,
+    draw,
+)
 from support.tensors import download, upload
 
-pytestmark = pytest.mark.parametrize(
-    "base",
-    [Case(format, promote=promote) for format, promote in SUMS],
-    ids=[format + "_fast" * (not promote) for format, promote in SUMS],
-)
+
+def families(chosen):
+    return pytest.mark.parametrize("base", list(chosen), ids=attrgetter("family"))
+
+
+every_family = families(FAMILIES)
+# For what the kernels' shared skeleton does.
+every_kind = families(f for f in FAMILIES if f.format in KINDS_OF_FORMAT and f.x_dtype == BF16)
 every_grouping = pytest.mark.parametrize("grouping", GROUPINGS)
 
 
+@every_family
 @every_grouping
 @pytest.mark.parametrize("exact", [True, False], ids=["exact", "random"])
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
@@ -32,12 +45,14 @@ def test_scales_and_biases(rng, base, grouping, dtype, exact):
             )
 
 
+@every_family
 @pytest.mark.parametrize("k", [2048, 16384])
 @pytest.mark.parametrize("sizes", [(9,), (200, 77)], ids=["decode", "prefill"])
 def test_long_sums_stay_within_the_bound(rng, base, sizes, k):
     run_and_check(draw(rng, replace(base, grouping="offsets", sizes=sizes, k=k, exact=False)))
 
 
+@every_kind
 @every_grouping
 def test_an_output_is_allocated_when_none_is_given(rng, base, grouping):
     problem = draw(rng, replace(base, grouping=grouping, dtype=FP16, bias="expert"))
@@ -48,6 +63,7 @@ def test_an_output_is_allocated_when_none_is_given(rng, base, grouping):
     assert_close(out.reshape(-1, base.n)[used], reference, problem.bound)
 
 
+@every_family
 @pytest.mark.parametrize("grouping", ["dense", "offsets"])
 def test_rows_around_every_token_tile(rng, base, grouping):
     around = [edge + step for edge in (8, *range(16, 257, 16), 384, 512) for step in (-1, 0, 1)]
@@ -60,6 +76,7 @@ def test_rows_around_every_token_tile(rng, base, grouping):
         run_and_check(draw(rng, case))
 
 
+@every_family
 @pytest.mark.parametrize("sizes", [(5, 16), (300, 33)], ids=["decode", "prefill"])
 def test_channels_around_every_tile(rng, base, sizes):
     for n in (1, 2, 7, 8, 9, 63, 64, 65, 120, 127, 128, 129, 136, 255, 256, 257, 264, 384, 520):
@@ -67,6 +84,7 @@ def test_channels_around_every_tile(rng, base, sizes):
         run_and_check(draw(rng, case))
 
 
+@every_family
 @pytest.mark.parametrize("batch_invariant", [False, True], ids=["may_split", "unsplit"])
 @pytest.mark.parametrize("rows", [3, 200])
 def test_k_around_every_ring_depth_and_split(rng, base, rows, batch_invariant):
@@ -76,6 +94,7 @@ def test_k_around_every_ring_depth_and_split(rng, base, rows, batch_invariant):
         run_and_check(draw(rng, case))
 
 
+@every_kind
 @pytest.mark.parametrize("grouping", GROUPED)
 def test_split_k_over_ragged_groups(rng, base, grouping):
     for sizes in [(1, 0, 2), (0, 17, 0), (70, 3)]:
@@ -83,6 +102,7 @@ def test_split_k_over_ragged_groups(rng, base, grouping):
         run_and_check(draw(rng, case))
 
 
+@every_kind
 @pytest.mark.parametrize("grouping", GROUPED)
 def test_experts_around_every_scan_of_the_groups(rng, base, grouping):
     for experts in (1, 2, 31, 32, 33, 63, 64, 65, 97, 1025):
@@ -93,6 +113,7 @@ def test_experts_around_every_scan_of_the_groups(rng, base, grouping):
         run_and_check(draw(rng, case))
 
 
+@every_kind
 @pytest.mark.parametrize("rows", [4, 130], ids=["decode", "prefill"])
 @pytest.mark.parametrize("k", [128, 400])
 def test_many_tiles_for_each_multiprocessor(rng, base, rows, k):
@@ -101,6 +122,7 @@ def test_many_tiles_for_each_multiprocessor(rng, base, rows, k):
     run_and_check(draw(rng, replace(base, grouping="offsets", sizes=sizes, n=1288, k=k)))
 
 
+@every_kind
 @every_grouping
 @pytest.mark.parametrize("misalign", [1, 4, 8])
 def test_an_output_at_any_address(rng, base, grouping, misalign):
@@ -108,6 +130,7 @@ def test_an_output_at_any_address(rng, base, grouping, misalign):
     problem.check(Call(problem).result(misalign=misalign))
 
 
+@every_kind
 @pytest.mark.parametrize("run_lengths", [(1,), (1, 2, 7), (16, 100, 300)], ids=str)
 def test_an_expert_index_in_any_order(rng, base, run_lengths):
     case = replace(base, grouping="expert_index", sizes=(275,) * 4, spare=0, bias="expert")
@@ -117,6 +140,7 @@ def test_an_expert_index_in_any_order(rng, base, run_lengths):
     run_and_check(problem)
 
 
+@every_kind
 @every_grouping
 def test_a_wrong_hint_changes_nothing(rng, base, grouping):
     for expected_rows in (1, 128, 100_000):
@@ -124,6 +148,7 @@ def test_a_wrong_hint_changes_nothing(rng, base, grouping):
         run_and_check(draw(rng, case))
 
 
+@every_family
 def test_each_weight_meets_its_own_activation(rng, base):
     """The identity as activations reads the weights back one by one, so no sum can hide a swap."""
     problem = draw(rng, replace(base, sizes=(400,), n=264, k=400))
@@ -131,6 +156,7 @@ def test_each_weight_meets_its_own_activation(rng, base):
     run_and_check(problem)
 
 
+@families(family for family in FAMILIES if family.format in FP8_FORMATS)
 def test_every_finite_fp8_code_is_read_exactly(rng, base):
     codes = np.setdiff1d(np.arange(256, dtype=np.uint8), [0x7F, 0xFF])
     problem = draw(rng, replace(base, sizes=(len(codes),), k=len(codes)))
@@ -143,22 +169,26 @@ def test_every_finite_fp8_code_is_read_exactly(rng, base):
         run_and_check(problem)
 
 
+@every_family
 def test_the_sum_is_rounded_once(rng, base):
     """257 and a bias of 1 make 258, which bfloat16 holds; 257 alone would round to 256."""
     problem = draw(rng, replace(base, sizes=(3,), k=4, bias="shared"))
-    problem.a.values[...], problem.w.values[...] = [256, 1, 0, 0], [1, 1, 0, 0]
-    problem.a.scales[...] = problem.w.scales[...] = problem.bias[...] = 1
+    problem.a.fill([256, 1, 0, 0])
+    problem.w.fill([1, 1, 0, 0])
+    problem.bias[...] = 1
     assert (run_and_check(problem) == 258).all()
 
 
+@every_kind
 def test_leading_axes_are_rows(rng, base):
-    problem = draw(rng, replace(base, sizes=(24,)))
+    problem = draw(rng, replace(base.with_row_scales(), sizes=(24,)))
     x, x_scale = (array.reshape(2, 3, 4, -1) for array in (problem.a.values, problem.a.scales))
     out = download(Call(problem)(x=upload(x), x_scale=upload(x_scale)))
     assert out.shape == (2, 3, 4, base.n)
     problem.check(out.reshape(24, base.n))
 
 
+@every_kind
 @every_grouping
 @pytest.mark.parametrize(("sizes", "k"), [((3, 0, 9), 4096), ((300, 1, 170), 272)], ids=str)
 def test_any_limit_on_the_sms_gives_the_same_product(rng, base, grouping, sizes, k):
@@ -168,6 +198,7 @@ def test_any_limit_on_the_sms_gives_the_same_product(rng, base, grouping, sizes,
         problem.check(call.result(max_sms=max_sms))
 
 
+@every_kind
 def test_a_limit_on_the_sms_is_a_positive_integer(rng, base):
     call = Call(draw(rng, base))
     for error, max_sms in (ValueError, 0), (ValueError, -1), (TypeError, 0.5):

@@ -21,10 +21,10 @@ from support.moe_problems import (
     fp8_tokens,
 )
 from support.numbers import BF16, FP32
-from support.problems import FORMATS, SUMS
+from support.problems import KINDS_OF_FORMAT, SUMS
 from support.tensors import captured, download, overwrite, upload
 
-every_format = pytest.mark.parametrize("format", FORMATS)
+every_format = pytest.mark.parametrize("format", KINDS_OF_FORMAT)
 every_size = pytest.mark.parametrize("size", SIZES, ids=str)
 
 

@@ -20,10 +20,10 @@ from support.moe_problems import (
     fp8_tokens,
 )
 from support.numbers import BF16, FP8, FP32, bits
-from support.problems import FORMATS
+from support.problems import KINDS_OF_FORMAT
 from support.tensors import download, left_part, refusable, shifted, upload
 
-every_format = pytest.mark.parametrize("format", FORMATS)
+every_format = pytest.mark.parametrize("format", KINDS_OF_FORMAT)
 every_size = pytest.mark.parametrize("size", SIZES, ids=str)
 few_and_many = pytest.mark.parametrize("size", [FEW, CROWDED], ids=str)
 one_few_and_many = pytest.mark.parametrize("size", [ONE, FEW, CROWDED], ids=str)

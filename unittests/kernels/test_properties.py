@@ -14,7 +14,7 @@ generators = st.integers(0, 2**32).map(np.random.default_rng)
 
 
 def for_examples(request, full, *strategies):
-    """16 GEMM tests of 150 examples make 2,400 cases."""
+    """40 GEMM tests of 150 examples make 6,000 cases."""
 
     def decorate(test):
         settings = hypothesis.settings(
@@ -48,6 +48,8 @@ def cases(format, grouping):
             bias=st.sampled_from([None, "shared", "expert"]),
             bias_dtype=st.sampled_from([FP32, BF16, FP16]),
             dtype=st.sampled_from([BF16, FP16]),
+            x_dtype=st.sampled_from([BF16, FP16]),
+            scale_dtype=st.sampled_from([FP32, BF16, FP16]),
             promote=st.booleans(),
             batch_invariant=st.booleans(),
             expected_rows=st.none() | st.integers(1, 1000),
@@ -82,6 +84,7 @@ def moe_options(format):
         "activation": st.sampled_from(ACTIVATIONS),
         "limit": st.just(LIMIT),
         "first_expert": st.integers(0, 3),
+        "promote": st.booleans(),
         "batch_invariant": st.booleans(),
         "max_sms": st.integers(1, 140),
     }

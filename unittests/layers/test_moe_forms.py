@@ -9,7 +9,7 @@ import pytest
 import paddle_qgemm as pq
 from support import reference
 from support.accuracy import assert_same_bits
-from support.layer_cases import granularity, relative_error
+from support.layer_cases import granularity, mixture, relative_error
 from support.moe_problems import (
     ACTIVATIONS,
     FEW,
@@ -23,11 +23,11 @@ from support.moe_problems import (
     fp8_tokens,
 )
 from support.numbers import BF16, BLOCK, FP8, FP16, FP32
-from support.problems import FORMATS, PROMOTABLE
+from support.problems import FP8_FORMATS, KINDS_OF_FORMAT, WEIGHT_ONLY, WITH_FAST_SUM
 from support.reference import activate
 from support.tensors import download, left_part, upload
 
-every_format = pytest.mark.parametrize("format", FORMATS)
+every_format = pytest.mark.parametrize("format", KINDS_OF_FORMAT)
 every_size = pytest.mark.parametrize("size", SIZES, ids=str)
 every_scale = pytest.mark.parametrize("scale_per", ["token", "block"])
 every_activation = pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -68,7 +68,7 @@ def test_one_scale_may_be_broadcast_to_all_tokens(rng, format, size):
     block.check(download(out), codes.astype(FP32) / 2, *routing)
 
 
-@every_format
+@pytest.mark.parametrize("format", FP8_FORMATS)
 @every_size
 def test_tokens_from_quantize_give_the_bits_of_the_floats(rng, format, size):
     block = Block(rng, format, size, batch_invariant=True)
@@ -78,7 +78,7 @@ def test_tokens_from_quantize_give_the_bits_of_the_floats(rng, format, size):
     assert_same_bits(download(out), block(x, *routing))
 
 
-@pytest.mark.parametrize("format", [each for each in FORMATS if granularity(each) == "token"])
+@pytest.mark.parametrize("format", [each for each in FP8_FORMATS if granularity(each) == "token"])
 @every_size
 def test_block_scales_that_a_format_lacks_become_a_power_of_two_for_each_token(rng, format, size):
     block = Block(rng, format, size, batch_invariant=True)
@@ -87,6 +87,29 @@ def test_block_scales_that_a_format_lacks_become_a_power_of_two_for_each_token(r
     values = codes.astype(FP32) * scales.repeat(BLOCK, axis=1)[:, : size.hidden]
     again, token_scales = reference.quantize(values, "token", power_of_two=True)
     assert_same_bits(block(codes, *routing, scales), block(again, *routing, token_scales))
+
+
+@pytest.mark.parametrize("format", WEIGHT_ONLY)
+@pytest.mark.parametrize("size", [FEW, SOME, RAGGED], ids=str)
+def test_16_bit_experts_get_the_products_of_codes_and_block_scales_in_bfloat16(rng, format, size):
+    block = Block(rng, format, size, batch_invariant=True)
+    x, routing = rng.standard_normal((size.tokens, size.hidden), FP32), block.routing()
+    codes, scales = reference.quantize(x, "block")
+    values = codes.astype(FP32) * scales.repeat(BLOCK, axis=1)[:, : size.hidden]
+    assert_same_bits(block(codes, *routing, scales), block(values.astype(BF16), *routing))
+
+
+@pytest.mark.parametrize("format", WEIGHT_ONLY)
+def test_16_bit_experts_do_not_round_the_products_of_codes_and_token_scales(rng, format):
+    block = Block(rng, format, SOME, batch_invariant=True)
+    x, routing = rng.standard_normal((SOME.tokens, SOME.hidden), FP32), block.routing()
+    codes, scales = reference.quantize(x, "token")
+    out, values = block(codes, *routing, scales, out_dtype="float32"), codes.astype(FP32) * scales
+    to_exact, to_rounded = (
+        relative_error(out, mixture(each, *routing, block.gate_up, block.down, down_format=format))
+        for each in (values, values.astype(BF16))
+    )
+    assert to_exact < 0.002 < to_rounded
 
 
 @every_scale
@@ -214,9 +237,9 @@ def test_gpt_oss_experts(rng, format):
 
 
 @every_size
-@pytest.mark.parametrize("format", PROMOTABLE)
-def test_promote(rng, format, size):
-    block = Block(rng, format, size, promote=True)
+@pytest.mark.parametrize("format", WITH_FAST_SUM)
+def test_the_fast_sum(rng, format, size):
+    block = Block(rng, format, size, promote=False)
     block.run_and_check(*block.inputs())
 
 
@@ -274,8 +297,9 @@ def test_a_bad_max_sms_leaves_the_layer_as_it_was(rng):
     block.run_and_check(*block.inputs())
 
 
-def test_bad_fp8_tokens_are_refused_by_name(rng):
-    block = Block(rng, "fp8")
+@pytest.mark.parametrize("format", ["fp8", "w4a16"])
+def test_bad_fp8_tokens_are_refused_by_name(rng, format):
+    block = Block(rng, format)
     (codes, scales, _), (x, *routing) = fp8_tokens(rng, (37, 200), "block"), block.inputs()
     for error, message, tokens, x_scale in [
         (TypeError, "x_scale must be given with an FP8 x", codes, None),

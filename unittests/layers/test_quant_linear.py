@@ -1,14 +1,15 @@
 """QuantLinear against NumPy."""
 
 import numpy as np
+import paddle
 import pytest
 
 import paddle_qgemm as pq
 from support.accuracy import EXACT, assert_close, assert_same_bits, bound_for
-from support.layer_cases import integer_input, integer_weight, through_fp8
+from support.layer_cases import as_operand, integer_input, integer_weight
 from support.numbers import BF16, FP16, FP32
 from support.problems import FORMATS, SUMS
-from support.tensors import download, upload
+from support.tensors import captured, download, left_part, overwrite, refusable, shifted, upload
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 
@@ -28,11 +29,43 @@ def test_any_leading_shape_and_dtype(rng, format, dtype, leading):
 
 
 @pytest.mark.parametrize(("format", "promote"), SUMS)
-def test_random_input_is_within_the_formats_bound(rng, format, promote):
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+def test_random_input_is_within_the_formats_bound(rng, format, promote, dtype):
     weight, w = integer_weight(rng, format, 192, 4096)
-    x = rng.standard_normal((33, 4096)).astype(BF16)
+    x = rng.standard_normal((33, 4096)).astype(dtype)
     y = download(pq.QuantLinear(weight, promote=promote)(upload(x)))
-    assert_close(y, through_fp8(x, format) @ w.T, bound_for(format, promote))
+    assert_close(y, as_operand(x, format) @ w.T, bound_for(format, promote))
+
+
+@every_format
+@pytest.mark.parametrize("view", [shifted, left_part])
+def test_x_may_be_a_view(rng, format, view):
+    layer, x = pq.QuantLinear(integer_weight(rng, format, 136, 256)[0]), integer_input(rng, 19, 256)
+    with refusable("x", tensor := view(x)):
+        assert_same_bits(download(layer(tensor)), download(layer(upload(x))))
+
+
+@pytest.mark.gpu
+@every_format
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+@pytest.mark.parametrize("rows", [1, 70])
+def test_layers_in_a_row_see_what_the_one_before_wrote(rng, format, dtype, rows):
+    """Only in a graph do the launches follow each other closely enough to overlap."""
+    layer = pq.QuantLinear(integer_weight(rng, format, 1024, 1024)[0])
+    x = upload(np.zeros((rows, 1024), dtype))
+
+    def chain(between):
+        y = x
+        for _ in range(4):
+            y = layer(y)
+            between()
+        return y
+
+    with captured(lambda: chain(lambda: None)) as (replay, out):
+        for _ in range(3):
+            overwrite(x, rng.standard_normal(x.shape))
+            replay()
+            assert_same_bits(download(out), download(chain(paddle.device.synchronize)))
 
 
 @every_format
@@ -50,8 +83,9 @@ def test_the_weight_is_shared_and_comes_back(rng, format):
     np.testing.assert_array_equal(returned.dequantize(), w)
 
 
-def test_errors_name_the_argument(rng):
-    weight, w = integer_weight(rng, "sparse_fp8", 40, 200)
+@pytest.mark.parametrize("format", ["sparse_fp8", "w4a16"])
+def test_errors_name_the_argument(rng, format):
+    weight, w = integer_weight(rng, format, 40, 200)
     layer = pq.QuantLinear(weight)
     with pytest.raises(TypeError, match="weight must be a PackedWeight"):
         pq.QuantLinear(w)

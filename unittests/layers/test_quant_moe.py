@@ -1,6 +1,7 @@
 """QuantMoE against NumPy, on exact operands and on a real layer of Granite."""
 
 import functools
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -11,16 +12,23 @@ import paddle_qgemm as pq
 from paddle_qgemm.operators import native
 from support import models
 from support.accuracy import assert_same_bits
-from support.layer_cases import granularity, mixture, relative_error, through_fp8
+from support.layer_cases import as_operand, granularity, mixture, relative_error
 from support.moe_problems import CROWDED, FEW, MANY, ONE, RAGGED, SIZES, SOME, Block, Size
 from support.numbers import BF16, FP16, FP32
-from support.problems import FORMATS
+from support.problems import FORMATS, FP8_FORMATS, KINDS_OF_FORMAT, WEIGHT_ONLY
 from support.tensors import captured, download, overwrite, upload
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 
 # Rounding the hidden values to FP8 costs 0.027 on average; the GEMMs add their 0.004 each.
 HIDDEN_FP8_ERROR = 0.035
+# Two weights, gate, up, the hidden values, their product and the sum each lose 0.0017 to bfloat16.
+HIDDEN_16_BIT_ERROR = 0.007
+
+# Any two FP8 formats; each weight-only one before and after an FP8 one, and before another.
+MIXED = list(itertools.permutations(FP8_FORMATS, 2))
+MIXED += [pair[::step] for pair in zip(WEIGHT_ONLY, FP8_FORMATS, strict=True) for step in (1, -1)]
+MIXED += itertools.pairwise((*WEIGHT_ONLY, WEIGHT_ONLY[0]))
 
 
 @every_format
@@ -66,7 +74,7 @@ def test_any_h_and_i(rng, format, hidden, inner):
         block.run_and_check(*block.inputs())
 
 
-@pytest.mark.parametrize("formats", [(a, b) for a in FORMATS for b in FORMATS if a != b], ids=str)
+@pytest.mark.parametrize("formats", MIXED, ids="-".join)
 @pytest.mark.parametrize("size", [ONE, FEW, CROWDED, RAGGED], ids=str)
 def test_the_two_weights_may_differ_in_format(rng, formats, size):
     block = Block(rng, formats[0], size, down_format=formats[1])
@@ -117,7 +125,7 @@ def test_any_leading_shape(rng):
 
 
 @pytest.mark.cpu
-@every_format
+@pytest.mark.parametrize("format", FP8_FORMATS)
 def test_the_cpu_gives_the_bits_of_the_unfused_operators(rng, format):
     block = Block(rng, format)
     x, ids, weights = map(upload, (rng.standard_normal((37, 200), FP32), *block.routing()))
@@ -186,7 +194,7 @@ def granite_inputs(rng, tokens):
     return x, ids, softmax(np.take_along_axis(logits, ids, axis=1), axis=1)
 
 
-@pytest.fixture(scope="module", params=FORMATS)
+@pytest.fixture(scope="module", params=KINDS_OF_FORMAT)
 def granite_layer(request):
     """The layer, and a function that checks its result."""
     format = request.param
@@ -198,17 +206,18 @@ def granite_layer(request):
     gate_up, down = (weight.dequantize() for weight in packed)
 
     def check(out, x, ids, weights):
-        expected = mixture(through_fp8(x, format), ids, weights, gate_up, down)
-        assert relative_error(download(out), expected) < HIDDEN_FP8_ERROR
+        expected = mixture(as_operand(x, format), ids, weights, gate_up, down)
+        bound = HIDDEN_16_BIT_ERROR if format in WEIGHT_ONLY else HIDDEN_FP8_ERROR
+        assert relative_error(download(out), expected) < bound
 
     return pq.QuantMoE(*packed), check
 
 
-@pytest.mark.parametrize("tokens", [1, 4, 150])
-def test_a_granite_layer_with_its_own_router(rng, granite_layer, tokens):
+def test_a_granite_layer_with_its_own_router(rng, granite_layer):
     layer, check = granite_layer
-    inputs = granite_inputs(rng, tokens)
-    check(layer(*map(upload, inputs)), *inputs)
+    for tokens in 1, 4, 150:
+        inputs = granite_inputs(rng, tokens)
+        check(layer(*map(upload, inputs)), *inputs)
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ import paddle
 import pytest
 
 import paddle_qgemm as pq
-from paddle_qgemm.operators import eager, gemm, moe, native
+from paddle_qgemm.operators import eager, gemm, linear, moe, native
 from support.accuracy import assert_same_bits
 from support.moe_problems import Block
 from support.numbers import BF16, FP8, FP32
@@ -53,6 +53,18 @@ def test_a_mixture_of_experts_neither_gains_nor_loses_a_reference(rng):
     result = weakref.ref(block.layer(x, ids, weights))
     with pytest.raises(TypeError, match="topk_ids must be int32"):
         block.layer(x, weights, ids)
+    assert result() is None
+    assert [sys.getrefcount(each) for each in held] == before
+
+
+def test_a_linear_layer_neither_gains_nor_loses_a_reference(weight):
+    layer = pq.QuantLinear(weight, upload(np.ones(N, FP32)))
+    x, wrong = upload(np.ones((ROWS, K), BF16)), upload(np.ones((ROWS, K)))
+    held = [x, wrong, *layer.buffers()]
+    before = [sys.getrefcount(each) for each in held]
+    result = weakref.ref(layer(x))
+    with pytest.raises(TypeError, match="x must be bfloat16"):
+        layer(wrong)
     assert result() is None
     assert [sys.getrefcount(each) for each in held] == before
 
@@ -142,6 +154,7 @@ def test_without_the_entry_the_registered_operators_serve(rng, monkeypatch, x, s
     monkeypatch.setattr(native, "has_eager_entry", lambda: False)
     monkeypatch.setattr(gemm, "_eager_matmul", eager.entry("matmul"))
     monkeypatch.setattr(moe, "_eager_moe", eager.entry("moe"))
+    monkeypatch.setattr(linear, "_eager_linear", eager.entry("linear"))
     called, run = [], native.run
     monkeypatch.setattr(native, "run", lambda name, *rest: called.append(name) or run(name, *rest))
     out = upload(np.zeros((ROWS, N), BF16))
@@ -149,6 +162,7 @@ def test_without_the_entry_the_registered_operators_serve(rng, monkeypatch, x, s
     assert_same_bits(download(out), product)
     assert_same_bits(download(pq.matmul(x, scale, weight)), product)
     assert_same_bits(download(block.layer(*inputs)), mixture)
-    assert called == ["qgemm_matmul_out", "qgemm_matmul", "qgemm_moe"]
+    assert_same_bits(download(pq.QuantLinear(weight)(upload(np.ones((ROWS, K), BF16)))), product)
+    assert called == ["qgemm_matmul_out", "qgemm_matmul", "qgemm_moe", "qgemm_linear"]
     with pytest.raises(ValueError, match="out must be contiguous"):
         pq.matmul(x, scale, weight, out=left_part(product))

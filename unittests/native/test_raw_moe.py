@@ -15,7 +15,7 @@ WEIGHT_INPUTS = [
     for part in ("", "_meta", "_scale", "_bias")
 ]
 INPUTS = ("x", "x_scale", "topk_ids", "topk_weights", "counts", *WEIGHT_INPUTS)
-FORMATS = ("sparse_fp8", "fp8", "block_fp8", "w4a8", "w4a8_sglang", "mxfp4")
+FORMATS = ("sparse_fp8", "fp8", "block_fp8", "w4a8", "w4a8_sglang", "mxfp4", "w4a16")
 
 # Tokens of ones make every gate and up 24, and every result 24 * 24 * 16.
 ROUTED = {
@@ -34,6 +34,7 @@ FORMS = {
 }
 RESULT = 24 * 24 * 16
 MXFP4_ONES = np.repeat(np.uint8([0x22, 0x88]), [8192, 256])
+W4A16_ONES = np.repeat(np.uint8([0x44, 0x33]), [8192, 64])
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +52,7 @@ def sixteenths(name, format, n, k):
         "w4a8": (np.full((E, rows, columns, 8192), 0x22, np.uint8), (E, rows, columns, 128), BF16),
         "w4a8_sglang": (np.full((E, n, k // 2), 0x11, np.int8), (E, columns, n), BF16),
         "mxfp4": (np.tile(MXFP4_ONES, (E, rows, columns, 1)), (E, n), FP32),
+        "w4a16": (np.tile(W4A16_ONES, (E, rows, columns, 1)), (E, rows, columns, 128), BF16),
     }[format]
     meta = np.full((E, n, k // 32), 0x44444444, np.int32) if format == "sparse_fp8" else None
     return {

@@ -48,6 +48,20 @@ WEIGHTS = {
         "w": np.full((E, N, K // 2), 0x11, np.int8),
         "w_scale": np.ones((E, 3, N), BF16),
     },
+    "w4a16_g64": {
+        "x": np.ones((ROWS, K), BF16),
+        "w": np.tile(np.repeat(np.uint8([0x44, 0x33]), [8192, 128]), (E, 2, 3, 1)),
+        "w_scale": np.ones((E, 2, 3, 256), np.float16),
+    },
+    "w8a16": {
+        "x": np.ones((ROWS, K), np.float16),
+        "w": np.tile(np.repeat(np.uint8([200, 199]), [16384, 128]), (E, 2, 3, 1)),
+        "w_scale": np.ones((E, 2, 3, 128), np.float32),
+    },
+    "nvfp4": {
+        "x": np.ones((ROWS, K), BF16),
+        "w": np.tile(np.repeat(np.uint16([0o2222, 0x3838]), [4096, 512]).view("u1"), (E, 2, 3, 1)),
+    },
 }
 GROUPS = {
     "offsets": {},

@@ -3,20 +3,23 @@
 import itertools
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from build_support import for_racecheck
-from build_support.c_interface import describe, dtype_code, enumerator, members, structure
+from build_support.c_interface import describe, members
 from paddle_qgemm import formats
 from support import c_interface, c_packing, reference, variants
 from support.accuracy import assert_same_bits
 from support.c_blocks import Block, BlockCase
 from support.c_interface import Gemm, library
+from support.c_linear import Linear
+from support.c_steps import GRANULARITIES, SavedSteps, quantize_args
 from support.driver import Gpu
-from support.numbers import BF16, FP8, FP16, FP32, blocks
-from support.problems import FORMATS, GROUPINGS, SGLANG, Case, draw
+from support.numbers import BF16, FP16, FP32
+from support.problems import FORMATS, GROUPINGS, SGLANG, WEIGHT_ONLY, WITH_ZERO_POINTS, Case, draw
 
 BLOCKS = [
     {"experts": 3, "hidden": 136, "inner": 128, "foreign": True, "bias": BF16},
@@ -39,11 +42,8 @@ def gemm(gpu, rng, case, bad_groups=None):
         Gemm(gpu, problem).run_and_check()
 
 
-def kernel(gpu, rng, family, name, rows):
-    """Unsplit, at its widest split and in one CTA, with a K that goes round its ring."""
-    case = variants.ragged_case(
-        family, "offsets", (rows,), variants.LONGER_THAN_ANY_RING, n=136, spare=0
-    )
+def kernel(gpu, rng, case, name):
+    """Unsplit, at its widest split and in one CTA."""
     plans = variants.at_each_split(case, name, gpu.multiprocessors)
     unsplit = [plan for plan in plans if plan.splits == 1]
     variants.run_each(
@@ -62,10 +62,10 @@ def block(gpu, rng, case):
     variants.run_each(problem, problem.plans())
 
 
-def kernels_of_blocks(gpu, rng, case):
+def kernels_of_blocks(gpu, rng, family):
     """Each kernel that a plain GEMM cannot be forced to, unsplit and split."""
-    problem, plans = Block(gpu, rng, case), {}
-    plain = variants.names((case.format, case.promote))
+    case = variants.block_case(family, experts=2, hidden=264, inner=256)
+    problem, plans, plain = Block(gpu, rng, case), {}, variants.names_in(family)
     for plan in variants.in_block(problem, splits=(1, 2)):
         for each in (getattr(plan, gemm) for gemm in members("moe_plan", "qgemm_plan")):
             if each.variant.decode() not in plain:
@@ -74,30 +74,8 @@ def kernels_of_blocks(gpu, rng, case):
         problem.run_and_check(plan)
 
 
-def quantize_args(gpu, x, granularity, rows, k, pitch, counts=None):
-    """The arguments, the codes and the scales of quantizing to [experts, rows, pitch]."""
-    experts = len(x)
-    width = blocks(k) if granularity == "per_block" else 1
-    shape = (1,) if granularity.endswith("tensor") else (experts, rows, width)
-    codes, scale = gpu.blank((experts, rows, pitch), FP8), gpu.upload(np.ones(shape, FP32))
-    args = structure(
-        "quantize_args",
-        granularity=enumerator(granularity),
-        experts=experts,
-        capacity=x.shape[1],
-        k=k,
-        counts=counts and gpu.upload(np.array(counts, np.int32)),
-        x=gpu.upload(x),
-        x_dtype=dtype_code(x.dtype),
-        q=codes,
-        q_pitch=pitch,
-        scale=scale,
-        scale_expert_stride=rows * width,
-        scale_row_stride=width,
-        scale_block_stride=1,
-        workspace=gpu.blank(enumerator("quantize_workspace"), FP32),
-    )
-    return args, codes, scale
+def linear(gpu, rng, **options):
+    Linear(gpu, rng, **options).run_and_check()
 
 
 def quantize(gpu, rng, granularity, dtype, k, counts):
@@ -110,42 +88,12 @@ def quantize(gpu, rng, granularity, dtype, k, counts):
     assert_same_bits(codes.read()[used], expected)
 
 
-def unfused_steps(gpu, rng, granularity, dtype, k, id_dtype):
-    """The four kernels around the GEMMs, with ids on both sides of the range that is held."""
-    tokens, top_k, experts = 37, 3, 5
-    slots, pitch = tokens * top_k, k + -k % 16
-    ids = rng.integers(-1, experts + 4, slots, id_dtype)
-    offsets, rows = gpu.blank(experts + 1, np.int32), gpu.blank(slots, np.int32)
-    route = {"first_expert": 2, "experts": experts, "id_bytes": ids.itemsize, "slots": slots}
-    call(
-        "moe_route",
-        structure("route_args", **route, ids=gpu.upload(ids), offsets=offsets, rows=rows),
-    )
-    held = (ids >= 2) & (ids < 2 + experts)
-    assert sorted(rows.read()[held]) == list(range(held.sum()))
-
-    x = rng.standard_normal((1, tokens, k)).astype(dtype)
-    each_token, _, _ = quantize_args(gpu, x, granularity, slots, k, pitch)
-    call("moe_gather", structure("gather_args", quantize=each_token, rows=rows, top_k=top_k))
-    gate_up = rng.standard_normal((1, slots, 2 * k)).astype(BF16)
-    call("moe_swiglu", quantize_args(gpu, gate_up, granularity, slots, k, pitch, [held.sum()])[0])
-
-    for weights in (BF16, FP16, FP32):
-        out = gpu.blank((tokens, k), dtype)
-        combine = structure(
-            "combine_args",
-            tokens=tokens,
-            top_k=top_k,
-            n=k,
-            y=gpu.upload(np.ones((slots, k), BF16)),
-            rows=rows,
-            weights=gpu.upload(np.ones(slots, weights)),
-            weights_dtype=dtype_code(weights),
-            out=out,
-            out_dtype=dtype_code(dtype),
-        )
-        call("moe_combine", combine)
-        assert (out.read().astype(FP32) == held.reshape(tokens, -1).sum(1, keepdims=True)).all()
+def saved_steps(gpu, rng, granularity, dtype, k, id_dtype):
+    steps = SavedSteps(gpu, rng, granularity, dtype, k, id_dtype)
+    steps.dispatch(), steps.swiglu(), steps.combine()
+    assert sorted(steps.rows.read()[steps.held]) == list(range(steps.held.sum()))
+    slots = steps.held.reshape(-1, steps.TOP_K).sum(axis=1, keepdims=True)
+    assert (steps.out.read().astype(FP32) == slots).all()
 
 
 def packing(gpu, rng, format, shape, dtype, transposed):
@@ -159,33 +107,45 @@ def packing(gpu, rng, format, shape, dtype, transposed):
 def steps(tool):
     """Every GEMM kernel; the block's paths; the edges of every buffer; then the small kernels."""
     rows = 45 if tool == "racecheck" else 261  # racecheck records every access, which is slow
-    for family in variants.FAMILIES:
-        for name in variants.names(family):
-            yield partial(kernel, family=family, name=name, rows=rows)
+    k_blocks = variants.LONGER_THAN_ANY_RING
+    cases = [
+        variants.ragged_case(family, "offsets", (rows,), k_blocks, n=136, spare=0)
+        for family in variants.FAMILIES
+    ]
+    cases.append(replace(variants.VERY_LONG, sizes=(9,), n=72, spare=0))
+    first_cases = {name: case for case in reversed(cases) for name in variants.names(case)}
+    for name, case in first_cases.items():
+        yield partial(kernel, case=case, name=name)
 
-    for format, promote in variants.FAMILIES:
-        case = BlockCase(format, experts=2, hidden=264, inner=256, promote=promote)
-        yield partial(kernels_of_blocks, case=case)
+    for family in variants.FAMILIES:
+        yield partial(kernels_of_blocks, family=family)
     for format, options in itertools.product((*FORMATS, SGLANG), BLOCKS):
         yield partial(block, case=BlockCase(format, **options))
 
     for format in FORMATS:
-        for grouping, rows in itertools.product(GROUPINGS, (1, 17, 129, 257)):
+        # Rows are the skeleton's business, so the weight-only formats share them out.
+        edges = list(itertools.product(GROUPINGS, (1, 17, 129, 257)))
+        if format in WEIGHT_ONLY:
+            edges = edges[WEIGHT_ONLY.index(format) % 3 :: 3]
+        for grouping, rows in edges:
             n = 72 if rows == 17 or grouping == "dense" else 131
             case = Case(format, grouping, (0, rows), n, k=133, spare=0, bias="expert")
             yield partial(gemm, case=case)
         for grouping, groups in [("offsets", [-9, 99, 5, 1 << 30]), ("masked", [-9, 21, 1 << 30])]:
             yield partial(gemm, case=Case(format, grouping, (20,) * 3, spare=0), bad_groups=groups)
 
-    granularities = ("static_tensor", "per_tensor", "per_token", "per_block")
-    for granularity, dtype in itertools.product(granularities, (BF16, FP16, FP32)):
+    for format, dtype in itertools.product(WITH_ZERO_POINTS, (FP16, FP32)):
+        yield partial(gemm, case=Case(format, n=131, k=133, scale_dtype=dtype))
+    for format in FORMATS:
+        for dtype, k, misalign in (BF16, 136, 0), (FP16, 136, 1), (FP32, 77, 0):
+            yield partial(linear, format=format, n=131, k=k, dtype=dtype, misalign=misalign)
+
+    for granularity, dtype in itertools.product(GRANULARITIES, (BF16, FP16, FP32)):
         for k, counts in [(272, None), (77, None), (40_000, [-1, 9]), (1077, [2, 3])]:
             yield partial(quantize, granularity=granularity, dtype=dtype, k=k, counts=counts)
-    for granularity, dtype in itertools.product(granularities[2:], (BF16, FP16, FP32)):
+    for granularity, dtype in itertools.product(GRANULARITIES[2:], (BF16, FP16, FP32)):
         for k, id_dtype in [(272, np.int32), (77, np.int64)]:
-            yield partial(
-                unfused_steps, granularity=granularity, dtype=dtype, k=k, id_dtype=id_dtype
-            )
+            yield partial(saved_steps, granularity=granularity, dtype=dtype, k=k, id_dtype=id_dtype)
 
     for format, dtype in itertools.product(formats.NAMES, (BF16, FP16, FP32)):
         for shape, transposed in [((2, 131, 133), False), ((1, 7, 257), True)]:

@@ -20,6 +20,8 @@ class Bound:
 
 PROMOTED = Bound(c=0.002, norm=0.002)
 TENSOR_CORE = Bound(c=0.06, norm=0.004)
+# The GPU rounds (value - zero point) * scale to 16 bits, which costs as much as the output does.
+ROUNDED_WEIGHTS = Bound(c=0.02, norm=0.003)
 EXACT = None
 
 # One rounding to bfloat16 may cost 0.0039, so the bound on the norm speaks of an average.
@@ -31,6 +33,8 @@ _SMALLEST_TOKEN_TILE = 16
 
 def bound_for(format, promote=True):
     """A sparse sum leaves the tensor core only every 1,024 of K."""
+    if format.startswith(("w4a16", "w8a16")):
+        return ROUNDED_WEIGHTS
     in_tensor_core = format == "sparse_fp8" or (not promote and format in ("fp8", "mxfp4"))
     return TENSOR_CORE if in_tensor_core else PROMOTED
 

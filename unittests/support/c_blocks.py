@@ -13,9 +13,9 @@ from build_support.c_interface import dtype_code, enumerator, structure
 
 from . import reference
 from .accuracy import ranges
-from .c_interface import library, padded, scales, weight_members
+from .c_interface import library, padded, scales, shifted, weight_members
 from .numbers import BF16, BLOCK, FP8, FP32, bits, blocks
-from .problems import SGLANG, Case, draw
+from .problems import SGLANG, WEIGHT_ONLY, Case, draw
 
 # What remains is the second GEMM's 0.004, and the rounding of its rows and of their sum.
 ERROR = 0.006
@@ -23,7 +23,7 @@ ROW_ERROR = 2 * ERROR  # one row's error is an average over fewer values
 # The GPU's activation may be off by so much, which moves a value that lies near a tie.
 ACTIVATION_ERROR = 2**-17
 
-# What gate and up, and then the activation, are rounded to before FP8.
+# What gate and up, and then the activation, are rounded to before they become down's input.
 UNFUSED, GATED, GATED_TO_FP8 = (BF16, FP32), (FP32, BF16), (FP32, FP32)
 
 
@@ -40,6 +40,8 @@ class BlockCase:
     sizes: tuple | None = None  # each expert's rows, if they are not left to chance
     foreign: bool = False  # ids on both sides of the range that is held
     x: np.dtype | str = BF16  # or FP8 with a scale for each "token" or "block"
+    misalign: int = 0  # elements, of an x that is not FP8
+    scale_dtype: np.dtype = BF16  # of scales beside zero points
     bias: np.dtype | None = None
     activation: str = "swiglu"
     limit: float = 0
@@ -62,8 +64,10 @@ def _spread(scale, k):
 def _projection(rng, case, format, n, k):
     """Its results are near 1, where the activations differ from each other."""
     bias = {"bias": "expert", "bias_dtype": case.bias} if case.bias is not None else {}
-    problem = draw(rng, Case(format, "offsets", (1,) * case.experts, n, k, **bias))
-    problem.w.scales /= FP32.type(2 ** np.round(np.log2(4 * k**0.5)))
+    sizes = (1,) * case.experts
+    problem = draw(rng, Case(format, "offsets", sizes, n, k, scale_dtype=case.scale_dtype, **bias))
+    spread = 16 if format in WEIGHT_ONLY else 4
+    problem.w.free_scales[...] /= FP32.type(2 ** np.round(np.log2(spread * k**0.5)))
     if bias:
         problem.bias = (problem.bias.astype(FP32) / 8).astype(case.bias)
     return problem
@@ -77,8 +81,7 @@ class Block:
         self.formats = case.format, case.down_format or case.format
         step = BLOCK if SGLANG in self.formats else 1
         hidden, inner = (size + -size % step for size in (case.hidden, case.inner))
-        self._gate_up = _projection(rng, case, self.formats[0], 2 * inner, hidden)
-        self._down = _projection(rng, case, self.formats[1], hidden, inner)
+        self._gate_up, self._down = self._draw_projections(rng, hidden, inner)
         self._shape = case.tokens * (case.experts if case.masked else 1), hidden
         self.args = structure(
             "moe_args",
@@ -100,6 +103,10 @@ class Block:
         self.args.workspace_bytes = library().moe_workspace_bytes(self.args)
         self._reference = functools.cache(self._evaluate)
         self.clear()
+
+    def _draw_projections(self, rng, hidden, inner):
+        gate_up = _projection(rng, self.case, self.formats[0], 2 * inner, hidden)
+        return gate_up, _projection(rng, self.case, self.formats[1], hidden, inner)
 
     def _draw_routing(self, rng):
         """A token may choose an expert twice. A foreign id's weight is NaN: it adds nothing."""
@@ -145,7 +152,8 @@ class Block:
         scale = rng.choice(FP32.type([0.5, 1, 2]), (tokens, blocks(hidden) if by_block else 1))
         self._x = x.astype(np.float64) * _spread(scale, hidden)
         if not isinstance(case.x, str):
-            return {"x": self.gpu.upload(self._x.astype(case.x)), "x_dtype": dtype_code(case.x)}
+            x = shifted(self.gpu, self._x.astype(case.x), case.misalign)
+            return {"x": x, "x_dtype": dtype_code(case.x)}
         codes, scale = padded(x.astype(FP8)), scale.reshape(-1, case.tokens, scale.shape[1])
         pitch = codes.shape[1]
         return {"x": self.gpu.upload(codes), "x_pitch": pitch, "x_scale": scales(self.gpu, scale)}
@@ -158,7 +166,7 @@ class Block:
         return library().complete_moe_plan(self.args, self.gpu.multiprocessors, **given)
 
     def clear(self):
-        self.args.out = self._out = self.gpu.blank(self._shape, self.case.dtype)
+        self.args.out = self.out = self.gpu.blank(self._shape, self.case.dtype)
         self.args.workspace = self._workspace = self.gpu.blank(self.args.workspace_bytes, np.uint8)
 
     def enqueue(self, plan=None, stream=None):
@@ -170,7 +178,7 @@ class Block:
     def run_and_check(self, plan=None):
         __tracebackhide__ = True
         self.enqueue(plan)
-        out = self._out.read()
+        out = self.out.read()
         self._workspace.read()  # this checks its guards
         self.clear()
         self.check(out, self.rounding_of(plan or self.complete_plan()))
@@ -219,17 +227,20 @@ class Block:
                 continue
             y = project(self._gate_up, expert, self._x[tokens]).astype(before).astype(np.float64)
             hidden = reference.activate(y, case.activation, case.limit)
-            rows, low, high = project(self._down, expert, self._through_fp8(hidden, after))
+            rows, low, high = project(self._down, expert, self._as_operand(hidden, after))
             weights = self._weights[tokens, slots].astype(np.float64)
             np.add.at(out, tokens, weights[:, None] * rows)
             np.add.at(slack, tokens, weights * np.linalg.norm(high - low, axis=1))
         return out, slack
 
-    def _through_fp8(self, hidden, dtype):
+    def _as_operand(self, hidden, dtype):
         """As they are; and with the values nudged both ways, against those that set the scales."""
         granularity, k = "block" if self.formats[1] == "block_fp8" else "token", hidden.shape[1]
         largest = 448 * _spread(reference.quantize(hidden, granularity)[1], k)
         nudge = np.where(np.abs(hidden) < largest * (1 - 2**-20), 1, -1) * ACTIVATION_ERROR
         each = hidden * (1 + np.array([0, -1, 1])[:, None, None] * nudge)
-        codes, scale = reference.quantize(each.astype(FP32).astype(dtype), granularity)
+        each = each.astype(FP32).astype(dtype)
+        if self.formats[1] in WEIGHT_ONLY:
+            return each.astype(BF16).astype(np.float64)
+        codes, scale = reference.quantize(each, granularity)
         return codes.astype(np.float64) * _spread(scale, k)

@@ -1,6 +1,9 @@
 """The tests' GEMMs as calls of the C interface. Nothing here imports Paddle."""
 
 import functools
+import os
+from ctypes import c_void_p
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +22,8 @@ _GROUPINGS = {"expert_index": "row_index"}
 
 @functools.cache
 def library():
-    return Library(KERNEL_LIBRARY)
+    """Another build can show that a test finds the fault that it is meant for."""
+    return Library(Path(os.environ.get("QGEMM_TEST_LIBRARY", KERNEL_LIBRARY)))
 
 
 def sizes_of(case, **operands):
@@ -34,6 +38,7 @@ def sizes_of(case, **operands):
         "k": case.k,
         "expected_rows": case.expected_rows or 0,
         "a_scale_rows": 1,
+        "a_dtype": dtype_code(case.x_dtype),
         "out_dtype": dtype_code(case.dtype),
         "fast_sum": not case.promote,
         "batch_invariant": case.batch_invariant,
@@ -53,27 +58,31 @@ def scales(gpu, array):
     )
 
 
-def padded(codes):
-    """FP8 rows at an aligned pitch. The padding is NaN, since it must not be read."""
-    width = [(0, 0)] * (codes.ndim - 1) + [(0, -codes.shape[-1] % 16)]
-    return np.pad(bits(codes), width, constant_values=0xFF)
+def padded(rows):
+    """Their bytes, at an aligned pitch. The padding is NaN, since it must not be read."""
+    raw = rows.view(np.uint8)
+    width = [(0, 0)] * (raw.ndim - 1) + [(0, -raw.shape[-1] % 16)]
+    return np.pad(raw, width, constant_values=0xFF)
+
+
+def shifted(gpu, array, elements):
+    """Uploads to an address that is so many elements off alignment."""
+    buffer = gpu.upload(np.concatenate([array.ravel()[:elements], array.ravel()]))
+    return c_void_p(buffer.value + elements * array.itemsize)
 
 
 def weight_members(gpu, problem):
     """The members that qgemm_matmul_args and qgemm_projection have in common."""
-    case = problem.case
-    if case.format == SGLANG:
-        (w, w_scale), meta = problem.sglang_weight(), None
-    else:
-        packed = formats.get(case.format).pack(*problem.quantized_weight())
-        w, w_scale, meta = packed["data"], packed["scale"], packed.get("meta")
+    case, packed = problem.case, problem.packed()
+    w, w_scale, meta = packed["data"], packed["scale"], packed.get("meta")
     strided = case.format != SGLANG and formats.get(case.format).row_major
+    by_strides = (case.experts, problem.w.scales.shape[1], -1) if strided else (1, 1, -1)
     return {
         "format": enumerator(case.format),
         "w": gpu.upload(w),
         "w_pitch": w.shape[-1],
         "w_meta": gpu.upload(meta),
-        "w_scale": scales(gpu, problem.w.scales if strided else w_scale.reshape(1, 1, -1)),
+        "w_scale": scales(gpu, w_scale.reshape(by_strides)),
         "w_scale_dtype": dtype_code(w_scale.dtype),
         "bias": gpu.upload(problem.bias),
         "bias_expert_stride": case.n * (case.bias == "expert"),
@@ -91,13 +100,14 @@ class Gemm:
         a, a_scale = padded(problem.a.values[0]), problem.a.scales
         if case.grouping == "masked" and a_scale.size > 1:
             a_scale = a_scale.reshape(case.shape(-1))
+        unscaled = case.x_scale_kind == "none"
         self.gpu, self.problem, self._right = gpu, problem, None
         self.args = sizes_of(
             case,
             **weight_members(gpu, problem),
             a=gpu.upload(a),
             a_pitch=a.shape[-1],
-            a_scale=scales(gpu, a_scale),
+            a_scale=structure("scales") if unscaled else scales(gpu, a_scale),
             groups=gpu.upload(groups),
             span_sizes=gpu.upload(span_sizes),
             workspace=gpu.blank(case.rows + 2, "i4") if case.grouping == "expert_index" else None,
@@ -106,7 +116,7 @@ class Gemm:
 
     def clear(self):
         case = self.problem.case
-        self.args.out = self._out = self.gpu.blank(case.shape(case.n), case.dtype)
+        self.args.out = self.out = self.gpu.blank(case.shape(case.n), case.dtype)
 
     def enqueue(self, plan=None, stream=None):
         if plan is None:
@@ -121,7 +131,7 @@ class Gemm:
     def run_and_check(self, plan=None):
         __tracebackhide__ = True
         self.enqueue(plan)
-        out = self._out.read()
+        out = self.out.read()
         self.clear()
         # Every plan of an exact problem gives the same values, and comparing those is quicker.
         if self._right is None or (bits(out) != bits(self._right)).any():

@@ -10,8 +10,8 @@ from paddle_qgemm.compat import sglang
 from . import reference
 from .accuracy import BLANK, assert_same_bits
 from .numbers import bits
-from .problems import SGLANG
-from .tensors import download, paddle_dtype, upload
+from .problems import SGLANG, WEIGHT_ONLY, WITH_ZERO_POINTS
+from .tensors import current_place, download, paddle_dtype, upload
 
 _GROUPS_ARGUMENT = {"offsets": "offsets", "masked": "counts", "expert_index": "expert_index"}
 _GUARD = 256  # elements on either side of an output
@@ -23,7 +23,7 @@ def arrays(problem):
     inputs = {"x": problem.a.values.reshape(case.shape(case.k))}
     if case.x_scale_kind == "tensor":
         inputs["x_scale"] = scales.reshape(1)
-    elif case.x_scale != "none":
+    elif case.x_scale_kind != "none":
         inputs["x_scale"] = scales.reshape(case.shape(scales.shape[-1]))
     if problem.groups is not None:
         inputs[_GROUPS_ARGUMENT[case.grouping]] = problem.groups
@@ -36,12 +36,21 @@ def blank(shape, dtype):
     return upload(np.full(shape, BLANK, np.uint16).view(dtype))
 
 
+def packed_weight(problem):
+    format, options = problem.case.format, problem.zeros_or_global_scale()
+    weight = pq.pack_quantized(*problem.quantized_weight(), format, **options)
+    if format not in WITH_ZERO_POINTS:
+        return weight
+    scale = upload(problem.stored_scales(download(weight.tensors["scale"])))
+    return pq.PackedWeight(format, weight.shape, {**weight.tensors, "scale": scale})
+
+
 class Call:
     """`inputs` and `weight` stay on the device, so a call can be repeated or captured."""
 
     def __init__(self, problem, weight=None):
         self.case = problem.case
-        self.weight = weight or pq.pack_quantized(*problem.quantized_weight(), self.case.format)
+        self.weight = weight or packed_weight(problem)
         self.inputs = {name: upload(array) for name, array in arrays(problem).items()}
         self.out_shape = self.case.shape(self.case.n)
 
@@ -76,7 +85,7 @@ class Call:
 def run_as_sglang(problem):
     """The only way to SGLang's int4 layout, which takes offsets and one activation scale."""
     case = problem.case
-    b, b_scales = map(upload, problem.sglang_weight())
+    b, b_scales = map(upload, problem.packed().values())
     x, x_scale, _ = map(upload, arrays(problem).values())
     out = blank(case.shape(case.n), case.dtype)
     along_k, along_n = (upload(np.full((case.experts, 3), size)) for size in (case.k, case.n))
@@ -102,11 +111,16 @@ def run_from_floats(problem, x, weight, **pruning):
     packed = pq.pack_weight(
         weight[0] if case.grouping == "dense" else weight, case.format, **pruning
     )
-    xq, xs = pq.quantize(upload(x.reshape(case.shape(case.k))), case.x_scale_kind)
-    codes = download(xq).reshape(1, case.rows, -1)[..., : case.k]
-    scales = download(xs).reshape(1, 1 if case.x_scale_kind == "tensor" else case.rows, -1)
-    a = reference.Operand(codes, scales)
-    problem = replace(problem, a=a, w=reference.unquantized(packed.dequantize()))
+    x, w = x.reshape(case.shape(case.k)), packed.dequantize()
+    if case.format in WEIGHT_ONLY:
+        xq, xs, scales = upload(x.astype(case.x_dtype)), None, np.ones((1, 1, 1))
+    else:
+        xq, xs = pq.quantize(upload(x), case.x_scale_kind)
+        scales = download(xs).reshape(1, 1 if case.x_scale_kind == "tensor" else case.rows, -1)
+    if case.format in WITH_ZERO_POINTS and not current_place().is_cpu_place():
+        w = w.astype(case.x_dtype)  # a channel of outliers would exceed the bound by this alone
+    a = reference.Operand(download(xq).reshape(1, case.rows, -1)[..., : case.k], scales)
+    problem = replace(problem, a=a, w=reference.unquantized(w))
     out = Call(problem, packed).result(x=xq, x_scale=xs)
     problem.check(out)
     return out

@@ -3,6 +3,7 @@
 Paddle's allocator would hide an overrun, and compute-sanitizer is slow to start Paddle.
 """
 
+import contextlib
 from ctypes import c_void_p
 
 import numpy as np
@@ -21,7 +22,7 @@ class Array(c_void_p):
     """An address on the device, with `guard` bytes of 0xFF before and after the values."""
 
     def __init__(self, array, guard):
-        self._like, self._guard = array, guard
+        self._like, self._guard, self.nbytes = array, guard, array.nbytes
         padded = np.pad(np.ravel(array).view(np.uint8), guard, constant_values=0xFF)
         self._size = padded.size
         self._base = checked(driver.cuMemAlloc(self._size))
@@ -47,7 +48,7 @@ class Gpu:
     """
 
     def __init__(self, guard=256 + 16):
-        self._guard, self._arrays = guard, []
+        self._guard, self.arrays = guard, []
         checked(driver.cuInit(0))
         device = checked(driver.cuDeviceGet(0))
         checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(device))))
@@ -57,8 +58,8 @@ class Gpu:
     def upload(self, array):
         if array is None:
             return None
-        self._arrays.append(Array(np.asarray(array), self._guard))
-        return self._arrays[-1]
+        self.arrays.append(Array(np.asarray(array), self._guard))
+        return self.arrays[-1]
 
     def blank(self, shape, dtype):
         """Filled with 0xFF bytes."""
@@ -68,29 +69,44 @@ class Gpu:
         checked(driver.cuCtxSynchronize())
 
     def close(self):
-        while self._arrays:
-            self._arrays.pop().free()
+        while self.arrays:
+            self.arrays.pop().free()
 
     def grids(self, enqueue):
         """The CTAs and dynamic shared bytes of each kernel of `enqueue(stream)`. None is run."""
-        stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
-        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        checked(driver.cuStreamBeginCapture(stream, relaxed))
-        try:
-            enqueue(c_void_p(int(stream)))
-        finally:
-            graph = checked(driver.cuStreamEndCapture(stream))
-        _, count = checked(driver.cuGraphGetNodes(graph))
-        nodes, _ = checked(driver.cuGraphGetNodes(graph, count))
         kernel, found = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL, []
-        for node in nodes:
-            if checked(driver.cuGraphNodeGetType(node)) == kernel:
-                launch = checked(driver.cuGraphKernelNodeGetParams(node))
-                ctas = launch.gridDimX * launch.gridDimY * launch.gridDimZ
-                found.append((ctas, launch.sharedMemBytes))
-        checked(driver.cuGraphDestroy(graph))
-        checked(driver.cuStreamDestroy(stream))
+        with _captured(enqueue) as (graph, _):
+            _, count = checked(driver.cuGraphGetNodes(graph))
+            nodes, _ = checked(driver.cuGraphGetNodes(graph, count))
+            for node in nodes:
+                if checked(driver.cuGraphNodeGetType(node)) == kernel:
+                    launch = checked(driver.cuGraphKernelNodeGetParams(node))
+                    ctas = launch.gridDimX * launch.gridDimY * launch.gridDimZ
+                    found.append((ctas, launch.sharedMemBytes))
         return found
+
+    def run_as_graph(self, enqueue):
+        self.synchronize()
+        with _captured(enqueue) as (graph, stream):
+            executable = checked(driver.cuGraphInstantiate(graph, 0))
+            checked(driver.cuGraphLaunch(executable, stream))
+            self.synchronize()
+            checked(driver.cuGraphExecDestroy(executable))
+
+
+@contextlib.contextmanager
+def _captured(enqueue):
+    """The graph of `enqueue(stream)`, and that stream."""
+    stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    checked(driver.cuStreamBeginCapture(stream, relaxed))
+    try:
+        enqueue(c_void_p(int(stream)))
+    finally:
+        graph = checked(driver.cuStreamEndCapture(stream))
+    yield graph, stream
+    checked(driver.cuGraphDestroy(graph))
+    checked(driver.cuStreamDestroy(stream))
 
 
 class NoGpu:

@@ -13,6 +13,7 @@ import paddle_qgemm as pq
 from . import reference
 from .layer_cases import granularity, integer_input, integer_weight
 from .numbers import BF16, BLOCK, FP8, FP32, blocks
+from .problems import WEIGHT_ONLY
 from .reference import activate
 from .tensors import current_place, download, upload
 
@@ -23,6 +24,7 @@ EXACT_INPUT_ERROR = 0.006
 # The norm over thousands of tokens would hide one wrong slot, so each token is bounded too. If its
 # largest hidden value rounds the other way, its scale moves, and all its roundings are new.
 TOKEN_ERROR = 0.06
+TOKEN_ERROR_IN_16_BITS = 0.02  # where the hidden values have no scale
 # The activation is computed in float32, so a value this near a tie may get either FP8 code.
 TIE_WIDTH = 2e-5
 # A round limit would put many clamped values exactly on ties between FP8 codes.
@@ -53,8 +55,10 @@ CROWDED = Size(200, 2, 4, 256, 256, max_sms=3)
 SIZES = ONE, FEW, SOME, MANY, RAGGED, CROWDED
 
 
-def round_to_fp8(hidden, format):
-    """Returns the rounded values twice: with those on a tie rounded toward zero, and away."""
+def round_for(format, hidden):
+    """Returns the rounded values twice: with those on an FP8 tie rounded toward zero, and away."""
+    if format in WEIGHT_ONLY:
+        return [hidden.astype(BF16).astype(np.float64)] * 2
     _, scales = reference.quantize(hidden, granularity(format))
     if granularity(format) == "block":
         scales = scales.repeat(BLOCK, axis=1)[:, : hidden.shape[1]]
@@ -131,13 +135,14 @@ class Block:
         __tracebackhide__ = True
         assert out.shape == x.shape
         errors = {}
+        token_error = TOKEN_ERROR_IN_16_BITS if self.formats[1] in WEIGHT_ONLY else TOKEN_ERROR
         for name, rounding in self._roundings().items():
             expected, alternatives = self._evaluate(x, ids, weights, *rounding)
             for token, change in alternatives:
                 if (out[token] - expected[token]) @ change > change @ change / 2:
                     expected[token] += change
             error, norm = (np.linalg.norm(each, axis=1) for each in (out - expected, expected))
-            wrong = np.flatnonzero(~(error <= TOKEN_ERROR * norm))
+            wrong = np.flatnonzero(~(error <= token_error * norm))
             error, norm = np.linalg.norm(error), np.linalg.norm(norm)
             if error <= EXACT_INPUT_ERROR * norm and not len(wrong):
                 return
@@ -173,7 +178,7 @@ class Block:
                 continue
             y = project(x[tokens].astype(np.float64), "gate_up", expert).astype(before)
             hidden = activate(y, options.get("activation", "swiglu"), options.get("limit"))
-            low, high = round_to_fp8(hidden.astype(after), self.formats[1])
+            low, high = round_for(self.formats[1], hidden.astype(after))
             weight = weights[tokens, slots, None].astype(np.float64)
             np.add.at(out, tokens, weight * project(low, "down", expert))
             rows, channels = np.nonzero(np.abs(high) > np.abs(low))

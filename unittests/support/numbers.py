@@ -13,13 +13,18 @@ FP32 = np.dtype(np.float32)
 
 BLOCK = 128
 MX_GROUP = 32
+NV_GROUP = 16
 
 # Each kind of value, as a function of a generator and a count.
 _KINDS = {
     "normal": lambda rng, count: rng.standard_normal(count).astype(FP8),
+    "normal_bfloat16": lambda rng, count: rng.standard_normal(count).astype(BF16),
+    "normal_float16": lambda rng, count: rng.standard_normal(count).astype(FP16),
     "uniform": lambda rng, count: rng.uniform(-448, 448, count).astype(FP8),
     # Sums of 16,384 such products stay within the 13 bits that the tensor core keeps.
     "integers": lambda rng, count: rng.integers(-3, 4, count).astype(FP8),
+    "integers_bfloat16": lambda rng, count: rng.integers(-3, 4, count).astype(BF16),
+    "integers_float16": lambda rng, count: rng.integers(-3, 4, count).astype(FP16),
     "int4": lambda rng, count: rng.integers(-8, 8, count, np.int8),
     "e2m1": lambda rng, count: rng.integers(0, 16, count, np.uint8).view(FP4),
     "bytes": lambda rng, count: rng.integers(-128, 128, count, np.int8),
@@ -46,11 +51,18 @@ def random_values(rng, kind, shape):
     return _table(kind).take(rng.integers(0, 1 << 16, shape, np.uint16))
 
 
-def in_mx_groups(rng, integers):
+def fp8_integers(rng, *shape):
+    """Float32 rows that quantizing does not change, since every scale is a power of two."""
+    x = rng.integers(-3, 4, shape).astype(FP32)
+    x[..., ::BLOCK] = 448 / 128
+    return x * rng.choice(FP32.type([0.5, 1, 2]), (*shape[:-1], 1))
+
+
+def in_mx_groups(rng, integers, group=MX_GROUP):
     """Writes -3 to 3 as e2m1 values, of every code, times a power of two for each group."""
     *rows, k = integers.shape
-    factors = rng.choice(FP32.type([0.5, 1, 2]), (*rows, -(-k // MX_GROUP)))
-    return (integers.astype(FP32) / factors.repeat(MX_GROUP, axis=-1)[..., :k]).astype(FP4), factors
+    factors = rng.choice(FP32.type([0.5, 1, 2]), (*rows, -(-k // group)))
+    return (integers.astype(FP32) / factors.repeat(group, axis=-1)[..., :k]).astype(FP4), factors
 
 
 def random_scales(rng, shape):

@@ -5,12 +5,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from paddle_qgemm import formats
+
 from . import accuracy
 from .numbers import (
     BF16,
     BLOCK,
+    FP8,
+    FP16,
     FP32,
     MX_GROUP,
+    NV_GROUP,
     bits,
     blocks,
     exact_scales,
@@ -20,7 +25,18 @@ from .numbers import (
 )
 from .reference import KEPT_POSITIONS, Operand, Product, experts_of_spans, sglang_scales
 
-FORMATS = ("sparse_fp8", "fp8", "block_fp8", "w4a8", "mxfp4")
+FP8_FORMATS = ("sparse_fp8", "fp8", "block_fp8", "w4a8", "mxfp4")  # by their activations
+# The bits of a value, and how many along K share a scale and a zero point.
+WITH_ZERO_POINTS = {
+    "w4a16": (4, 128),
+    "w4a16_g64": (4, 64),
+    "w4a16_g32": (4, 32),
+    "w8a16": (8, 128),
+}
+WEIGHT_ONLY = (*WITH_ZERO_POINTS, "nvfp4")
+FORMATS = (*FP8_FORMATS, *WEIGHT_ONLY)
+# For the tests of what lies around the decoding, in which alone w4a16's finer groups differ.
+KINDS_OF_FORMAT = (*FP8_FORMATS, "w4a16", "w8a16", "nvfp4")
 WITH_FAST_SUM = ("sparse_fp8", "fp8", "mxfp4")
 # Each way to sum: (format, promote).
 SUMS = [*((format, True) for format in FORMATS), *((format, False) for format in WITH_FAST_SUM)]
@@ -36,6 +52,7 @@ X_SCALES = {
     "w4a8": ("token", "tensor"),
     "mxfp4": ("token", "tensor"),
     SGLANG: ("tensor",),
+    **dict.fromkeys(WEIGHT_ONLY, ("none", "token", "tensor")),
 }
 
 _KEPT_OF_CODE = (np.arange(4) == KEPT_POSITIONS[..., None]).any(axis=1)
@@ -53,6 +70,8 @@ class Case:
     bias: str | None = None  # "shared" or "expert"
     bias_dtype: np.dtype = FP32
     dtype: np.dtype = BF16
+    x_dtype: np.dtype = BF16  # in a weight-only format
+    scale_dtype: np.dtype | None = None  # of scales beside zero points; by default x's
     promote: bool = True
     batch_invariant: bool = False
     expected_rows: int | None = None
@@ -65,6 +84,11 @@ class Case:
     @property
     def x_scale_kind(self):
         return self.x_scale or X_SCALES[self.format][0]
+
+    @property
+    def family(self):
+        """A name for the kernels that may run it."""
+        return self.format + "_fast" * (not self.promote) + "_fp16" * (self.x_dtype == FP16)
 
     @property
     def starts(self):
@@ -82,6 +106,14 @@ class Case:
     def rows(self):
         return int(self.starts[-1])
 
+    @property
+    def weight_shape(self):
+        return (self.n, self.k) if self.grouping == "dense" else (self.experts, self.n, self.k)
+
+    def with_row_scales(self):
+        """The weight-only formats have none by default."""
+        return replace(self, x_scale="token") if self.format in WEIGHT_ONLY else self
+
     def shape(self, width):
         """The shape of activations, scales or outputs that have `width` values in a row."""
         masked = self.grouping == "masked"
@@ -90,6 +122,13 @@ class Case:
     def __repr__(self):
         changed = (f"{k}={v}" for k, v in vars(self).items() if v != getattr(Case, k, ""))
         return f"Case({', '.join(textwrap.shorten(text, 200) for text in changed)})"
+
+
+# Each has kernels of its own.
+FAMILIES = [
+    *(Case(format, promote=promote) for format, promote in SUMS),
+    *(Case(format, x_dtype=FP16) for format in WEIGHT_ONLY),
+]
 
 
 @dataclass
@@ -110,9 +149,30 @@ class Problem(Product):
         pair = self.w.values, self.w.scales[..., 0] if per_channel else self.w.scales
         return tuple(part[0] for part in pair) if self.case.grouping == "dense" else pair
 
-    def sglang_weight(self):
-        values = self.w.values
-        return values[..., ::2] & 0xF | values[..., 1::2] << 4, sglang_scales(self.w.scales)
+    def zeros_or_global_scale(self):
+        """What packing takes beside values and scales, by its keyword."""
+        expert = 0 if self.case.grouping == "dense" else slice(None)
+        if self.w.zeros is not None:
+            return {"zero_points": self.w.zeros[expert]}
+        if self.w.global_scales is not None:
+            return {"global_scale": self.w.global_scales[expert, :, 0]}
+        return {}
+
+    def stored_scales(self, scales):
+        """Packing picks the narrowest dtype, but the kernels have a way for each."""
+        if self.case.format not in WITH_ZERO_POINTS:
+            return scales
+        return scales.astype(FP32).astype(self.case.scale_dtype or self.case.x_dtype)
+
+    def packed(self):
+        """The weight's arrays, by name."""
+        if self.case.format == SGLANG:
+            values = self.w.values
+            data = values[..., ::2] & 0xF | values[..., 1::2] << 4
+            return {"data": data, "scale": sglang_scales(self.w.scales)}
+        pack = formats.get(self.case.format).pack
+        arrays = pack(*self.quantized_weight(), *self.zeros_or_global_scale().values())
+        return arrays | {"scale": self.stored_scales(arrays["scale"])}
 
     def sglang_groups(self):
         sizes = [(self.case.n, rows, self.case.k) for rows in np.diff(self.groups)]
@@ -139,34 +199,71 @@ class Problem(Product):
         accuracy.assert_product([(0, out.reshape(-1, case.n))], self, self.bound, case)
 
 
-def draw(rng, case):
-    scales = exact_scales if case.exact else random_scales
-    kind = "integers" if case.exact else "normal"
-    experts, rows, n, k = case.experts, case.rows, case.n, case.k
+def _draw_scales(rng, case, shape):
+    return (exact_scales if case.exact else random_scales)(rng, shape)
 
-    x_scale = case.x_scale_kind
-    shapes = {"token": (1, rows, 1), "block": (1, rows, blocks(k)), "tensor": (1, 1, 1)}
-    a_scales = np.ones((1, 1, 1), FP32) if x_scale == "none" else scales(rng, shapes[x_scale])
-    a = Operand(random_values(rng, kind, (1, rows, k)), a_scales)
 
-    is_int4 = case.format in ("w4a8", SGLANG)
-    values = random_values(rng, "int4" if is_int4 else kind, (experts, n, k))
+def _draw_activations(rng, case):
+    kind, rows, x_scale = "integers" if case.exact else "normal", case.rows, case.x_scale_kind
+    shapes = {"token": (1, rows, 1), "block": (1, rows, blocks(case.k)), "tensor": (1, 1, 1)}
+    ones = np.ones((1, 1, 1), FP32)
+    scales = ones if x_scale == "none" else _draw_scales(rng, case, shapes[x_scale])
+    kind += f"_{case.x_dtype}" * (case.format in WEIGHT_ONLY)
+    return Operand(random_values(rng, kind, (1, rows, case.k)), scales)
+
+
+def _draw_integers_with_zero_points(rng, case):
+    """Eight bits get smaller scales, so that their sums are no larger than those of four."""
+    (width, group), channels = WITH_ZERO_POINTS[case.format], (case.experts, case.n)
+    kind, groups = "int4" if width == 4 else "bytes", (*channels, -(-case.k // group))
+    scales = _draw_scales(rng, case, groups) / FP32.type(2 ** (width - 4))
+    scales = scales.astype(case.scale_dtype or case.x_dtype).astype(FP32)
+    values, zeros = (random_values(rng, kind, shape) for shape in ((*channels, case.k), groups))
+    return Operand(values, scales, columns_per_scale=group, zeros=zeros)
+
+
+def _draw_nvfp4(rng, case):
+    channels = case.experts, case.n
+    scales = _draw_scales(rng, case, (*channels, -(-case.k // NV_GROUP))).astype(FP8).astype(FP32)
+    return Operand(
+        random_values(rng, "e2m1", (*channels, case.k)),
+        scales,
+        columns_per_scale=NV_GROUP,
+        global_scales=_draw_scales(rng, case, (*channels, 1)),
+    )
+
+
+def _draw_weight(rng, case):
+    if case.format in WITH_ZERO_POINTS:
+        return _draw_integers_with_zero_points(rng, case)
+    if case.format == "nvfp4":
+        return _draw_nvfp4(rng, case)
+
+    experts, n, k = shape = case.experts, case.n, case.k
+    if case.format in ("w4a8", SGLANG):
+        values = random_values(rng, "int4", shape)
+        return Operand(values, _draw_scales(rng, case, (experts, n, blocks(k))))
+    values = random_values(rng, "integers" if case.exact else "normal", shape)
     if case.format == "block_fp8":
-        w = Operand(values, scales(rng, (experts, blocks(n), blocks(k))), BLOCK)
-    elif is_int4:
-        w = Operand(values, scales(rng, (experts, n, blocks(k))))
-    elif case.format == "mxfp4":
+        return Operand(values, _draw_scales(rng, case, (experts, blocks(n), blocks(k))), BLOCK)
+    if case.format == "mxfp4":
         if case.exact:
             values, factors = in_mx_groups(rng, values)
         else:
-            values = random_values(rng, "e2m1", values.shape)
+            values = random_values(rng, "e2m1", shape)
             factors = rng.choice(FP32.type([1, 2, 4, 8]) / 16, (experts, n, -(-k // MX_GROUP)))
-        w = Operand(values, factors * scales(rng, (experts, n, 1)), columns_per_scale=MX_GROUP)
-    else:
-        w = Operand(values, scales(rng, (experts, n, 1)))
+        scales = factors * _draw_scales(rng, case, (experts, n, 1))
+        return Operand(values, scales, columns_per_scale=MX_GROUP)
+    scales = _draw_scales(rng, case, (experts, n, 1))
     if case.format == "sparse_fp8":
         kept = _KEPT_OF_CODE.take(random_values(rng, "sparse_codes", (experts, n, -(-k // 4))), 0)
         bits(values)[...] *= kept.reshape(experts, n, -1)[..., :k]
+    return Operand(values, scales)
+
+
+def draw(rng, case):
+    experts, rows, n = case.experts, case.rows, case.n
+    a, w = _draw_activations(rng, case), _draw_weight(rng, case)
 
     bias = None
     if case.bias:

@@ -23,15 +23,47 @@ class Operand:
     scales: np.ndarray
     rows_per_scale: int = 1
     columns_per_scale: int = BLOCK
+    zeros: np.ndarray | None = None  # beside the scales
+    global_scales: np.ndarray | None = None  # [E, rows, 1]
+
+    @property
+    def arrays(self):
+        every = self.values, self.scales, self.zeros, self.global_scales
+        return [array for array in every if array is not None]
+
+    @property
+    def free_scales(self):
+        """The scales that may be any float. Those under a global scale must be e4m3 numbers."""
+        return self.scales if self.global_scales is None else self.global_scales
+
+    def fill(self, values):
+        """Makes it just these numbers."""
+        self.values[...] = values
+        self.scales[...] = self.free_scales[...] = 1
+        if self.zeros is not None:
+            self.zeros[...] = 0
+
+    def fill_experts(self, other, expert=0):
+        """Makes every expert a copy of one of `other`'s."""
+        for mine, theirs in zip(self.arrays, other.arrays, strict=True):
+            mine[...] = theirs[expert]
 
     def dequantize(self, expert, rows):
         values = self.values[expert, rows]
         real = _FP8_VALUES.take(bits(values)) if values.dtype == FP8 else values.astype(np.float64)
-        scales = self.scales[expert if len(self.scales) > 1 else 0]
-        scales = scales.take(rows // self.rows_per_scale, axis=0, mode="clip")
-        if scales.shape[1] > 1:
-            scales = scales.repeat(self.columns_per_scale, axis=1)[:, : real.shape[1]]
-        real *= scales
+
+        def spread(array):
+            array = array[expert if len(array) > 1 else 0]
+            array = array.take(rows // self.rows_per_scale, axis=0, mode="clip")
+            if array.shape[1] == 1:
+                return array
+            return array.repeat(self.columns_per_scale, axis=1)[:, : real.shape[1]]
+
+        if self.zeros is not None:
+            real -= spread(self.zeros)
+        real *= spread(self.scales)
+        if self.global_scales is not None:
+            real *= spread(self.global_scales)
         return real
 
 

@@ -1,21 +1,27 @@
 """The plans that force each compiled kernel. Finding them needs no GPU."""
 
+import contextlib
 import ctypes
 import itertools
+from dataclasses import replace
 
 from build_support.c_interface import Refusal, combinations_of_choices, describe, members, structure
 
+from . import problems
+from .c_blocks import BlockCase
 from .c_interface import library, sizes_of
 from .driver import NoGpu
-from .problems import SGLANG, SUMS, Case
+from .problems import SGLANG, Case
 
-# Each has kernels of its own: (format, promote).
-FAMILIES = [*SUMS, (SGLANG, True)]
+FAMILIES = [*problems.FAMILIES, Case(SGLANG)]
 
 LONGER_THAN_ANY_RING = 17  # blocks of K
 SPLITS = range(1, 9)
 SPACINGS = range(16, 257, 16)
 EVERY_HEIGHT = tuple(range(9, 266, 16))  # rows of groups; each height has a main loop of its own
+
+# sparse_fp8 has a kernel for such a K alone.
+VERY_LONG = Case("sparse_fp8", "offsets", (261, 3), n=136, k=2**16 + 104, bias="expert")
 
 # Large enough to have its row-major scales transposed, and ragged in rows and in K blocks.
 WORTH_SCRATCH = Case("block_fp8", "dense", (2051,), n=4104, k=3600)
@@ -28,11 +34,14 @@ def plan(variant, row_spacing=0, splits=0, max_sms=0):
 
 def ragged_case(family, grouping, sizes, k_blocks, n=328, **options):
     """Ragged in every direction that the format allows, with more channels than any tile."""
-    format, promote = family
-    if format == SGLANG:
-        return Case(format, "offsets", sizes, n, 128 * k_blocks, **options)
-    k = 128 * k_blocks - 24
-    return Case(format, grouping, sizes, n, k, bias="expert", promote=promote, **options)
+    case = replace(family, sizes=sizes, n=n, **options)
+    if case.format == SGLANG:
+        return replace(case, grouping="offsets", k=128 * k_blocks)
+    return replace(case, grouping=grouping, k=128 * k_blocks - 24, bias="expert")
+
+
+def block_case(family, **options):
+    return BlockCase(family.format, promote=family.promote, x=family.x_dtype, **options)
 
 
 def allows(case, plan, multiprocessors=NoGpu.multiprocessors):
@@ -47,10 +56,14 @@ def allows(case, plan, multiprocessors=NoGpu.multiprocessors):
     return True
 
 
-def names(family):
-    """The kernels that a plain GEMM of this family can be forced to."""
-    case = ragged_case(family, "offsets", (45,), 4)
+def names(case):
+    """The kernels that this GEMM can be forced to."""
     return [name for name in library().variant_names if allows(case, plan(name))]
+
+
+def names_in(family):
+    """Those of a plain GEMM whose K goes round any ring."""
+    return names(ragged_case(family, "offsets", (45,), LONGER_THAN_ANY_RING))
 
 
 def at_each_spacing(case, name, multiprocessors=NoGpu.multiprocessors):
@@ -71,17 +84,20 @@ def at_each_split(case, name, multiprocessors=NoGpu.multiprocessors):
 
 def in_block(block, spacings=(0,), splits=(0,)):
     """Each combination of choices, with either GEMM forced to each kernel that it can take."""
-    found = {}
-    for given in combinations_of_choices():
-        for gemm, name, spacing, split in itertools.product(
-            members("moe_plan", "qgemm_plan"), library().variant_names, spacings, splits
-        ):
-            try:
-                complete = block.complete_plan(**given, **{gemm: plan(name, spacing, split)})
-            except Refusal:
-                continue
-            assert getattr(complete, gemm).variant == name.encode()
-            found[describe(complete)] = complete
+
+    def completed(**given):
+        with contextlib.suppress(Refusal):
+            return block.complete_plan(**given)
+
+    found, gemms = {}, members("moe_plan", "qgemm_plan")
+    ways = [given for given in combinations_of_choices() if completed(**given)]
+    for given, gemm, name in itertools.product(ways, gemms, library().variant_names):
+        if not completed(**given, **{gemm: plan(name, SPACINGS[0])}):  # as most are refused
+            continue
+        for spacing, split in itertools.product(spacings, splits):
+            if complete := completed(**given, **{gemm: plan(name, spacing, split)}):
+                assert getattr(complete, gemm).variant == name.encode()
+                found[describe(complete)] = complete
     return list(found.values())
 
 

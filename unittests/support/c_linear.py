@@ -1,0 +1,51 @@
+"""A linear layer as a call of the C interface. Nothing here imports Paddle."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from build_support.c_interface import dtype_code, structure
+
+from .accuracy import assert_same_bits
+from .c_interface import library, shifted, weight_members
+from .numbers import BF16, FP16, FP32, bits, fp8_integers
+from .problems import Case, draw
+from .reference import unquantized
+
+
+class Linear:
+    """An exact problem on the device. `members` are those of qgemm_linear_args."""
+
+    def __init__(self, gpu, rng, format, rows=19, n=136, k=272, dtype=BF16, misalign=0, **members):
+        self.gpu, self.dtype = gpu, dtype
+        case = Case(format, sizes=(rows,), n=n, k=k, bias="shared")
+        case = replace(case, dtype=FP16 if dtype == FP16 else BF16)
+        x = fp8_integers(rng, rows, k).astype(dtype)
+        self.problem = replace(draw(rng, case), a=unquantized(x))
+        self.args = structure(
+            "linear_args",
+            rows=rows,
+            n=n,
+            k=k,
+            x=shifted(gpu, x, misalign),
+            x_dtype=dtype_code(dtype),
+            weight=structure("projection", **weight_members(gpu, self.problem)),
+            **members,
+        )
+        self.args.out = self.out = gpu.blank((rows, n), dtype)
+        size = self.args.workspace_bytes = library().workspace_bytes("linear", self.args)
+        self.args.workspace = self._workspace = gpu.blank(size, np.uint8) if size else None
+
+    def enqueue(self, stream=None):
+        library().call("linear", self.args, stream)
+
+    def run_and_check(self):
+        __tracebackhide__ = True
+        self.enqueue()
+        out = self.out.read()
+        if self._workspace:
+            self._workspace.read()  # this checks its guards
+        if self.dtype == FP32:
+            wide, out = out, (bits(out) >> 16).astype(np.uint16).view(BF16)
+            assert_same_bits(wide, out.astype(FP32), "an FP32 result holds bfloat16 numbers")
+        self.problem.check(out)
