@@ -76,24 +76,24 @@ class Buffer:
         return None, None, np.zeros(experts), None, event()
 
     def dispatch(self, x, topk_idx, topk_weights, num_tokens_per_expert, expert_alignment, **_):
-        (tokens, hidden), k = x[0].shape, topk_idx.shape[1]
-        sent = self._from_all(
-            [
-                read(x[0], FP8, tokens, hidden),
-                read(x[1], FP32, tokens, hidden // BLOCK),
-                read(topk_idx, np.int64, tokens, k),
-                read(topk_weights, FP32, tokens, k),
-            ]
-        )
-        codes, scales, ids, weights = map(np.concatenate, zip(*sent, strict=True))
+        is_fp8, (tokens, k) = isinstance(x, tuple), topk_idx.shape
+        hidden = (x[0] if is_fp8 else x).shape[1]
+        if is_fp8:
+            own = read(x[0], FP8, tokens, hidden), read(x[1], FP32, tokens, hidden // BLOCK)
+        else:
+            own = (read(x, BF16, tokens, hidden),)
+        routing = read(topk_idx, np.int64, tokens, k), read(topk_weights, FP32, tokens, k)
+        sent = self._from_all([*own, *routing])
+        *values, ids, weights = map(np.concatenate, zip(*sent, strict=True))
         own = self._own_experts(len(num_tokens_per_expert))
         is_own = np.isin(ids, own)
         rows = np.flatnonzero(is_own.any(axis=1))
         counts = [-(-(ids == e).sum() // expert_alignment) * expert_alignment for e in own]
         ids, weights = np.where(is_own, ids - own.start, -1), weights * is_own
-        (codes, scales, weights), arrive = arriving(codes[rows], scales[rows], weights[rows])
+        (*values, weights), arrive = arriving(*(array[rows] for array in (*values, weights)))
         handle = rows, np.cumsum([0, *(len(arrays[0]) for arrays in sent)]), hidden
-        return (codes, scales), upload(ids[rows]), weights, counts, handle, event(arrive)
+        received = tuple(values) if is_fp8 else values[0]
+        return received, upload(ids[rows]), weights, counts, handle, event(arrive)
 
     def combine(self, x, handle, **_):
         """Adds the rows of each token, without weights."""
@@ -107,20 +107,21 @@ class Buffer:
 
     def low_latency_dispatch(self, x, topk_idx, _, most_tokens, experts, *, use_fp8, **options):
         (tokens, hidden), k = x.shape, topk_idx.shape[1]
-        assert use_fp8 and options["return_recv_hook"] and tokens <= most_tokens
+        assert options["return_recv_hook"] and tokens <= most_tokens
         sent = self._from_all((read(x, BF16, tokens, hidden), read(topk_idx, np.int64, tokens, k)))
         x, ids = map(np.concatenate, zip(*sent, strict=True))
         own, capacity = self._own_experts(experts), most_tokens * len(sent)
-        codes = np.full((len(own), capacity, hidden), np.nan, FP8)
+        codes = np.full((len(own), capacity, hidden), np.nan, FP8 if use_fp8 else BF16)
         scales = np.full((len(own), hidden // BLOCK, capacity), np.nan, FP32)
         rows = {e: np.flatnonzero((ids == e).any(axis=1))[::-1] for e in own}  # in no set order
         for index, chosen in enumerate(rows.values()):
-            codes[index, : len(chosen)], block_scales = reference.quantize(x[chosen], "block")
+            fp8, block_scales = reference.quantize(x[chosen], "block")
+            codes[index, : len(chosen)] = fp8 if use_fp8 else x[chosen]
             scales[index, :, : len(chosen)] = block_scales.T
         counts = upload(np.array([len(chosen) for chosen in rows.values()], np.int32))
         handle = rows, sum(len(theirs) for theirs, _ in sent[: self.group.rank]), codes.shape
         (codes, scales), arrive = arriving(codes, scales)
-        return (codes, column_major(scales)), counts, handle, event(), arrive
+        return (codes, column_major(scales)) if use_fp8 else codes, counts, handle, event(), arrive
 
     def low_latency_combine(self, x, topk_idx, topk_weights, handle, **_):
         """Adds the rows of each token, with its weights."""

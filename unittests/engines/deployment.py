@@ -3,15 +3,17 @@
 Those report usage. FastDeploy is imported inside the functions, so that tests collect without it.
 """
 
+import copy
 import os
 import sys
-from argparse import Namespace
 from importlib.metadata import entry_points
 from types import SimpleNamespace
 
 import numpy as np
 import paddle
 import stand_ins
+
+from paddle_qgemm.engines.fastdeploy import dry_run
 
 
 def start(folder, scratch):
@@ -32,52 +34,38 @@ def start(folder, scratch):
 
 def configure(folder, quantization=None, *, rank=0, group=None, **options):
     """Returns the FDConfig for `--model folder --quantization ...` and further options."""
-    from fastdeploy import config
-    from fastdeploy.model_executor.layers.quantization import parse_quant_config
-    from fastdeploy.scheduler import SchedulerConfig
-
-    args = {
-        "model": str(folder),
-        "quantization": quantization,
-        "max_model_len": 512,
-        "load_choices": "default_v1",
-        "dynamic_load_weight": False,
-        "engine_worker_queue_port": "0,0,0,0,0,0,0,0",  # never opened
-        "moe_gate_fp32": True,
-        **options,
-    }
-    model, parallel = config.ModelConfig(args), config.ParallelConfig(args)
-    parallel.data_parallel_rank, parallel.tensor_parallel_rank = divmod(
-        rank, parallel.tensor_parallel_size
-    )
-    parallel.tp_group = group if parallel.tensor_parallel_size > 1 else None
-    if parallel.use_ep:
-        parallel.ep_group, parallel.expert_parallel_rank = group, rank
-        parallel.num_experts_per_rank = model.moe_num_experts // parallel.expert_parallel_size
-        parallel.num_experts_start_offset = rank * parallel.num_experts_per_rank
-    return config.FDConfig(
-        model_config=model,
-        parallel_config=parallel,
-        cache_config=config.CacheConfig(args | {"model_cfg": model}),
-        load_config=config.LoadConfig(args),
-        scheduler_config=SchedulerConfig(args),
-        graph_opt_config=config.GraphOptimizationConfig({"use_cudagraph": False}),
-        speculative_config=config.SpeculativeConfig({}),
-        eplb_config=config.EPLBConfig(options.get("eplb_config")),
-        routing_replay_config=config.RoutingReplayConfig(None),
-        quant_config=parse_quant_config(Namespace(**args), model, False, True),
-        test_mode=True,
-    )
+    return dry_run.configure(folder, quantization, rank, group, **options)
 
 
 def load(folder, quantization=None, **options):
     """Loads a model in the default dtype. Paddle's CPU wheel can run one in float32 only."""
-    from fastdeploy.model_executor.model_loader import get_model_loader
-
     stand_ins.join_fleet()
-    fd_config = configure(folder, quantization, **options)
-    with paddle.no_grad():
-        return get_model_loader(fd_config.load_config).load_model(fd_config)
+    return dry_run.load(configure(folder, quantization, **options))
+
+
+def load_rank(folder, quantization, rank, ranks, draft=None):
+    """Loads one tensor-parallel rank with no other process, or with `draft` its draft model."""
+    with dry_run.alone(rank, ranks) as group:
+        options = {"rank": rank, "group": group, "tensor_parallel_size": ranks}
+        fd_config = configure(folder, quantization, **options)
+        fd_config.speculative_config.method = draft and "mtp"
+        model = dry_run.load(fd_config)
+        return dry_run.load(_of_draft(fd_config, model, draft)) if draft else model
+
+
+def _of_draft(main_config, main_model, folder):
+    """The config that FastDeploy's proposer, which needs a GPU to be imported, gives a draft."""
+    fd_config = copy.deepcopy(main_config)
+    model, speculative = fd_config.model_config, fd_config.speculative_config
+    speculative.sharing_model, speculative.model_type = main_model, "mtp"
+    model.model, model.architectures = str(folder), [model.architectures[0].replace("Moe", "MTP")]
+    model.start_layer_index, model.num_hidden_layers = model.num_hidden_layers, 1
+    if model.model_type.startswith("ernie"):
+        model.prefix_layer_name, model.pretrained_config.prefix_name = (
+            "mtp_block",
+            "ernie.mtp_block",
+        )
+    return fd_config
 
 
 @paddle.no_grad()

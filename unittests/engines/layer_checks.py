@@ -13,7 +13,9 @@ import stand_ins
 import tiny_models
 
 from paddle_qgemm import formats
-from support.layer_cases import mixture, relative_error, through_fp8
+from paddle_qgemm.formats import QuantizedWeight
+from support import reference
+from support.layer_cases import relative_error, through_fp8
 from support.numbers import BF16, BLOCK, FP32
 from support.tensors import download, upload
 
@@ -31,8 +33,14 @@ _FUSED = {
 def rounded(weight, format):
     if format is None:
         return weight.astype(np.float64)
-    traits = formats.get(format)
-    return traits.dequantize(*traits.prune_and_quantize(weight)).astype(np.float64)
+    return QuantizedWeight.prune_and_quantize(format, weight).dequantize().astype(np.float64)
+
+
+def as_input(x, format):
+    """The numbers that a layer in this format multiplies by."""
+    if formats.get(format).weight_only:
+        return x.astype(BF16).astype(np.float64)
+    return through_fp8(x, format)
 
 
 @dataclass
@@ -45,7 +53,7 @@ class Expected:
     exceptions: tuple = ()  # pairs of a pattern and the format of the weights that it finds
     rank: int = 0
     ranks: int = 1
-    whole: str = "q_a_proj|kv_a_proj"  # the weights that no rank cuts
+    whole: str = "q_a_proj|kv_a_proj|indexer"  # the weights that no rank cuts
 
     def format_of(self, name):
         return next((f for pattern, f in self.exceptions if re.search(pattern, name)), self.format)
@@ -81,35 +89,52 @@ class Expected:
         for part in names:
             format = self.format_of(part)
             weight = self.weight(part, None if is_float and not self.is_stored else format)
-            y = (x if is_float else through_fp8(x, format)) @ weight.T
+            y = (x if is_float else as_input(x, format)) @ weight.T
             if (bias := self.source.tensors.get(f"{part}.bias")) is not None:
-                y += bias[self.channels(part, len(bias))].astype(FP32)
+                is_shared = last == "o_proj"  # FastDeploy gives each rank an equal part of it
+                own = bias if is_shared else bias[self.channels(part, len(bias))]
+                y += own.astype(FP32) / (self.ranks if is_shared else 1)
             outputs.append(y)
         return np.hstack(outputs), FLOAT_ERROR if is_float else LINEAR_ERROR
 
     def routing(self, name, x):
-        block = name.removesuffix(".experts")
-        tensors = self.source.tensors
-        logits = x.astype(FP32) @ tensors[f"{block}.gate.weight"].astype(FP32).T
+        block, is_image = name.partition(".mlp.")[0] + ".mlp", ".image." in name
+        own = {n: t.astype(FP32) for n, t in self.source.tensors.items() if n.startswith(block)}
+        router = own.get(f"{block}.gate.weight{'_1' * is_image}", own.get(f"{block}.router.weight"))
+        logits = x.astype(FP32) @ router.T + own.get(f"{block}.router.bias", 0)
         factor = self.source.config.get("routed_scaling_factor")
         scores = 1 / (1 + np.exp(-logits)) if factor else stand_ins.softmax(logits)
-        bias = sum(t.astype(FP32) for n, t in tensors.items() if "correction_bias" in n)
+        bias = sum(np.atleast_2d(t)[int(is_image)] for n, t in own.items() if "correction" in n)
         ids, weights = stand_ins.top_k(scores, scores + bias, tiny_models.TOP_K)
         return ids, weights * (factor or 1)
 
     def experts(self, name, x, ids, weights):
-        """`x` has been through FP8 as often as on its way to the experts."""
-        format = self.format_of(name)
-        gate, up, down = (
-            np.stack(
-                [self.weight(f"{name}.{e}.{part}", format) for e in range(tiny_models.EXPERTS)]
-            )
-            for part in ("gate_proj", "up_proj", "down_proj")
-        )
-        return mixture(x, ids, weights, np.hstack([gate, up]), down, down_format=format)
+        """`x` has been rounded as often as on its way to the experts."""
+        first, config = tiny_models.EXPERTS * (".image." in name), self.source.config
+        activation = "swiglu_oai" if config["model_type"] == "gpt_oss" else "swiglu"
+        activation = "geglu_tanh" if config["hidden_act"] == "gelu" else activation
+        out = np.zeros(x.shape)
+        for expert in range(tiny_models.EXPERTS):
+            tokens, slots = np.nonzero(ids == expert)
+            prefix = f"{name.replace('.image.', '.')}.{first + expert}"
+            y = np.hstack([self.project(f"{prefix}.{n}_proj", x[tokens]) for n in ("gate", "up")])
+            hidden = reference.activate(y.astype(BF16), activation, config.get("swiglu_limit"))
+            down = f"{prefix}.down_proj"
+            y = self.project(down, as_input(hidden, self.format_of(down)))
+            np.add.at(out, tokens, weights[tokens, slots, None] * y)
+        return out
+
+    def project(self, name, x):
+        """An expert's projection. The first rank alone adds the bias of down."""
+        y = x.astype(np.float64) @ self.weight(name, self.format_of(name)).T
+        if (bias := self.source.tensors.get(f"{name}.bias")) is None:
+            return y
+        if name.endswith("down_proj"):
+            return y + bias.astype(FP32) * (self.rank == 0)
+        return y + bias[self.channels(name, len(bias))].astype(FP32)
 
     def moe(self, name, x):
-        tokens = through_fp8(x, self.format_of(name))
+        tokens = as_input(x, self.format_of(f"{name}.0.gate_proj"))
         return self.experts(name, tokens, *self.routing(name, x)), MOE_ERROR
 
 
@@ -123,17 +148,20 @@ def assert_close(actual, expected, bound, label):
 
 
 def layers_of(model, source):
-    """Every projection and every set of experts, by its name in the checkpoint."""
-    return {
-        f"{source.root}.{name.partition('.')[2]}": layer
-        for name, layer in model.named_sublayers()
-        if re.search(r"(_proj|_mqa|\.experts)$", name)
-    }
+    """Every projection and every set of experts of the decoder, by its name in the checkpoint."""
+    layers = {}
+    for name, layer in model.named_sublayers():
+        found = re.fullmatch(r"\w+\.((layers|mtp_block).*(_proj|_mqa|\.wq_b|\.wk|\.experts))", name)
+        if found and "eh_proj" not in name:
+            own = found[1].replace("layers.0.mtp_block", "layers.2")  # GLM's draft
+            own = own.replace(".text_fused_moe", "").replace("_fused_moe", "")
+            layers[f"{source.root}.{own}"] = layer
+    return layers
 
 
 def check_call(expected, name, x, y):
-    reference = expected.moe if name.endswith(".experts") else expected.linear
-    assert_close(y, *reference(name, x), name)
+    compute = expected.moe if name.endswith(".experts") else expected.linear
+    assert_close(y, *compute(name, x), name)
 
 
 def check_forward(model, expected):
@@ -155,22 +183,25 @@ def check_forward(model, expected):
 
 @paddle.no_grad()
 def check_each(model, expected, skip="^$"):
-    """Checks each layer on a random input, where the model's forward pass cannot run."""
-    rng = np.random.default_rng(0)
+    """Checks each layer on a random input, and returns the results."""
+    rng, results = np.random.default_rng(0), {}
     layers = layers_of(model, expected.source)
-    assert len(layers) >= 4
     for name, layer in layers.items():
         if re.search(skip, name):
             continue
         if name.endswith(".experts"):
-            width, router = layer.hidden_size, [router_of(model)]
+            width, router = layer.hidden_size, [router_of(model, layer)]
         elif name.endswith("down_proj"):
             width, router = expected.weight(name, None).shape[1], []
         else:
             width, router = layer.input_size, []
         x = rng.standard_normal((9, width)).astype(BF16).astype(FP32)
-        check_call(expected, name, x, download(layer.quant_method.apply(layer, upload(x), *router)))
+        results[name] = download(layer.quant_method.apply(layer, upload(x), *router))
+        check_call(expected, name, x, results[name])
+    assert results
+    return results
 
 
-def router_of(model):
-    return next(layer for name, layer in model.named_sublayers() if name.endswith(".gate"))
+def router_of(model, experts):
+    block = next(b for b in model.sublayers() if b._sub_layers.get("experts") is experts)
+    return block.router if hasattr(block, "router") else block.gate

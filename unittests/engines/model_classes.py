@@ -227,3 +227,4 @@ ALL = (
     *(ernie_dense, ernie_dense_from_torch, ernie_moe, ernie_vl, ernie_vl_reward, paddleocr_vl),
     *(deepseek_v3, deepseek_v32, glm_dsa, glm_moe, gpt_oss),
 )
+KEPT = "kv_b_proj", "weights_proj"  # in floating point

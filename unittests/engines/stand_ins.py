@@ -13,15 +13,21 @@ def install():
     import paddle.distributed.communication
 
     paddle.distributed.communication.deep_ep = deep_ep_stand_in
-    from fastdeploy import config
     from fastdeploy.model_executor.layers import activation, linear, normalization
-    from fastdeploy.model_executor.layers.moe import moe
+    from fastdeploy.model_executor.layers.moe import fused_moe_backend_base, moe
     from fastdeploy.model_executor.ops import gpu
 
-    config.get_host_ip = lambda: "127.0.0.1"  # it would look the machine's name up
-    linear.current_platform = activation.current_platform = SimpleNamespace(is_cuda=lambda: True)
+    for module in linear, activation, fused_moe_backend_base:
+        module.current_platform = SimpleNamespace(is_cuda=lambda: True)
     normalization.fused_rms_norm = rms_norm
     gpu.moe_topk_select, moe.noaux_tc = moe_topk_select, noaux_tc
+
+    class FloatExperts(fused_moe_backend_base.UnquantizedFusedMoEMethod):
+        """It loads as FastDeploy's own method does, and cannot run."""
+
+        apply_tp = apply_ep_prefill = apply_ep_decode = None
+
+    moe.get_moe_method = lambda layer=None: FloatExperts(None)
 
 
 @functools.cache

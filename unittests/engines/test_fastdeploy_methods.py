@@ -1,5 +1,6 @@
-"""The methods inside FastDeploy's own layers, in bfloat16. With --gpu they replay in a CUDA graph.
+"""The methods in bfloat16. With --gpu they replay in a CUDA graph.
 
+They run inside FastDeploy's own layers, or without --fastdeploy inside those of `no_fastdeploy`.
 On a plug-in device Paddle's own operators cannot be captured. So the router and DeepEP hand over
 tensors that the test writes between replays, and all that is captured is the method's own work.
 """
@@ -9,25 +10,26 @@ from types import SimpleNamespace
 
 import deep_ep_stand_in
 import deployment
+import no_fastdeploy
 import numpy as np
 import paddle
 import pytest
 import tiny_models
-from layer_checks import MOE_ERROR, Expected, assert_close
+from layer_checks import MOE_ERROR, Expected, as_input, assert_close
 from tiny_models import EXPERTS, HIDDEN, TOP_K
 
 import paddle_qgemm as pq
+from paddle_qgemm import formats
 from support import reference
 from support.accuracy import TENSOR_CORE, assert_same_bits
-from support.layer_cases import routing, through_fp8
+from support.layer_cases import routing
 from support.moe_problems import TOKEN_ERROR
 from support.numbers import BF16, BLOCK, FP8, FP32
-from support.problems import FORMATS
-from support.tensors import borrow, captured, download, overwrite, upload
+from support.tensors import captured, download, overwrite, upload
 
-pytestmark = [pytest.mark.fastdeploy, pytest.mark.usefixtures("fastdeploy", "in_bfloat16")]
+pytestmark = pytest.mark.usefixtures("configure", "in_bfloat16")
 
-every_format = pytest.mark.parametrize("format", FORMATS)
+every_format = pytest.mark.parametrize("format", formats.NAMES)
 
 SOURCE = tiny_models.qwen3_moe()
 ATTENTION, MLP = "model.layers.0.self_attn", "model.layers.0.mlp"
@@ -36,11 +38,16 @@ TOKENS, REPLAYS = 24, 3
 
 
 @pytest.fixture(scope="module")
-def configure(tmp_path_factory):
+def configure(request, tmp_path_factory):
     folder = SOURCE.save(tmp_path_factory.mktemp("methods") / "model")
-    return lambda format, **options: deployment.configure(
-        folder, tiny_models.flag(format), **options
-    )
+    is_real = request.config.option.fastdeploy
+    if is_real:
+        request.getfixturevalue("fastdeploy")
+    engine = deployment if is_real else no_fastdeploy
+    with contextlib.nullcontext() if is_real else no_fastdeploy.installed():
+        yield lambda format, **options: engine.configure(
+            folder, tiny_models.flag(format), **options
+        )
 
 
 @pytest.fixture
@@ -55,11 +62,6 @@ def replayed(device):
     return repeated if device == "cpu" else captured
 
 
-def deliver(parameter, name, *args, **kwargs):
-    """Does what a model's `load_weights` does with one tensor of the checkpoint."""
-    parameter.weight_loader(parameter, borrow(SOURCE.tensors[f"{name}.weight"]), *args, **kwargs)
-
-
 def linear(fd_config, name):
     from fastdeploy.model_executor.layers import linear
 
@@ -72,10 +74,12 @@ def linear(fd_config, name):
     else:
         width, parts = SOURCE.tensors[f"{name}.weight"].shape[1], (None,)
         layer = linear.RowParallelLinear(fd_config, name, width, HIDDEN, reduce_results=False)
-    slot = layer.weight
-    for part in parts:
-        deliver(slot, f"{parent}.{part}_proj" if part else name, part)
-    layer.quant_method.process_weights_after_loading(layer)
+    items = dict(fd_config.quant_config.folder(fd_config).items(()))
+    for part in parts:  # as a model's `load_weights` does
+        matrix = items[f"{parent}.{part}_proj.weight" if part else f"{name}.weight"]
+        layer.weight.weight_loader(layer.weight, matrix, part)
+    layer.quant_method.check(layer)
+    layer.quant_method.pack(layer)
     return layer
 
 
@@ -84,11 +88,8 @@ def experts(fd_config):
 
     sizes = {"moe_intermediate_size": tiny_models.EXPERT_WIDTH, "num_experts": EXPERTS}
     layer = FusedMoE(fd_config, reduce_results=False, top_k=TOP_K, layer_idx=1, **sizes)
-    slots = dict.fromkeys(["gate", "up"], layer.up_gate_proj_weight)
-    for part, slot in (slots | {"down": layer.down_proj_weight}).items():
-        for expert in reversed(range(EXPERTS)):
-            deliver(slot, f"{MOE}.{expert}.{part}_proj", expert_id=expert, shard_id=part)
-    layer.quant_method.process_weights_after_loading(layer)
+    layer.quant_method.check(layer)
+    layer.quant_method.pack(layer)
     return layer
 
 
@@ -138,7 +139,7 @@ def test_experts_replay_with_new_routing(rng, configure, replayed, router, forma
             overwrite(x, values := tokens(rng, *x.shape))
             chosen = router.reroute()
             replay()
-            sums = Expected(SOURCE, format).experts(MOE, through_fp8(values, format), *chosen)
+            sums = Expected(SOURCE, format).experts(MOE, as_input(values, format), *chosen)
             assert_close(download(y), sums, TOKEN_ERROR, MOE)
             assert_same_bits(download(y), download(own(x, *router.chosen)))
 
@@ -155,22 +156,24 @@ def test_the_decode_phase_replays_with_new_counts(
     rng, configure, replayed, router, monkeypatch, format
 ):
     layer, capacity = first_of_two_ranks(configure, format, "decode"), 32
-    codes = upload(np.zeros((2, capacity, HIDDEN), FP8))
+    is_fp8 = not formats.get(format).weight_only
+    codes = upload(np.zeros((2, capacity, HIDDEN), FP8 if is_fp8 else BF16))
     scales = upload(np.ones((2, HIDDEN // BLOCK, capacity), FP32))
     counts, x = upload(np.zeros(2, np.int32)), upload(tokens(rng, TOKENS, HIDDEN))
-    received = (codes, deep_ep_stand_in.column_major(scales)), counts, None, None, None
-    buffer = deep_ep_stand_in.Buffer
-    monkeypatch.setattr(buffer, "low_latency_dispatch", lambda *_, **__: received)
+    rows = (codes, deep_ep_stand_in.column_major(scales)) if is_fp8 else codes
+    received, buffer = {is_fp8: (rows, counts, None, None, None)}, deep_ep_stand_in.Buffer
+    monkeypatch.setattr(buffer, "low_latency_dispatch", lambda *_, use_fp8, **__: received[use_fp8])
     monkeypatch.setattr(buffer, "low_latency_combine", lambda _, y, *__, **___: (y, None, None))
 
     with replayed(lambda: layer(x, router.gate)) as (replay, y):
         for sizes in (5, 17), (0, capacity), (9, 0):
             # With such scales the formats that take one scale a token lose nothing more.
             fp8, steps = reference.quantize(tokens(rng, *codes.shape), "block", power_of_two=True)
-            for tensor, array in (codes, fp8), (scales, steps.swapaxes(1, 2)), (counts, sizes):
+            values = fp8.astype(FP32) * steps.repeat(BLOCK, axis=-1)
+            sent = fp8 if is_fp8 else values.astype(BF16)
+            for tensor, array in (codes, sent), (scales, steps.swapaxes(1, 2)), (counts, sizes):
                 overwrite(tensor, array)
             replay()
-            values = fp8.astype(FP32) * steps.repeat(BLOCK, axis=-1)
             eager = download(layer(x, router.gate))
             for expert, size in enumerate(sizes):
                 chosen = np.full((size, 1), expert), np.ones((size, 1))
@@ -181,19 +184,20 @@ def test_the_decode_phase_replays_with_new_counts(
 
 @every_format
 @pytest.mark.parametrize("worst_tokens", [0, 512])
-def test_the_prefill_phase_sends_fp8_and_takes_turns(
+def test_the_prefill_phase_sends_what_the_format_takes_and_takes_turns(
     rng, configure, router, monkeypatch, format, worst_tokens
 ):
     """It is never captured, as its sizes depend on the routing. Here all tokens stay at home."""
-    from paddle_qgemm.engines.fastdeploy import moe
-
     layer, steps = first_of_two_ranks(configure, format, "prefill"), []
     layer.quant_method.ep_prefill_runner.num_worst_tokens = worst_tokens
     done = deep_ep_stand_in.event(lambda: steps.append("wait"))
 
     def dispatch(_, x, topk_idx, topk_weights, **__):
         steps.append("dispatch")
-        assert (x[0].dtype, x[1].shape) == (paddle.float8_e4m3fn, [TOKENS, HIDDEN // BLOCK])
+        if formats.get(format).weight_only:
+            assert x.dtype == paddle.bfloat16
+        else:
+            assert (x[0].dtype, x[1].shape) == (paddle.float8_e4m3fn, [TOKENS, HIDDEN // BLOCK])
         return x, topk_idx, topk_weights, None, None, done
 
     def combine(_, x, **__):
@@ -202,16 +206,32 @@ def test_the_prefill_phase_sends_fp8_and_takes_turns(
 
     monkeypatch.setattr(deep_ep_stand_in.Buffer, "dispatch", dispatch)
     monkeypatch.setattr(deep_ep_stand_in.Buffer, "combine", combine)
-    monkeypatch.setattr(moe, "let_another_thread_run", lambda: steps.append("yield"))
+    monkeypatch.setattr(layer.quant_method, "_take_turns", lambda: steps.append("yield"))
     x, (ids, weights) = tokens(rng, TOKENS, HIDDEN), router.reroute()
     y = layer(upload(x), router.gate)
-    sums = Expected(SOURCE, format).experts(MOE, through_fp8(x, format), ids, weights * (ids < 2))
+    sums = Expected(SOURCE, format).experts(MOE, as_input(x, format), ids, weights * (ids < 2))
     assert_close(download(y), sums, TOKEN_ERROR, MOE)
     order = "{} yield wait" if worst_tokens else "yield {} wait"
     assert " ".join(steps) == " ".join(map(order.format, ["dispatch", "combine"]))
 
 
+def test_tokens_whose_width_fp8_cannot_carry_are_sent_in_bfloat16(
+    rng, configure, router, monkeypatch
+):
+    monkeypatch.setattr("paddle_qgemm.engines.fastdeploy.moe.TILE", 3 * BLOCK)
+    layer, counts = first_of_two_ranks(configure, "fp8", "decode"), upload(np.int32([4, 4]))
+    rows, buffer = tokens(rng, 2, 4, HIDDEN), deep_ep_stand_in.Buffer
+    received = {False: (upload(rows), counts, None, None, None)}
+    monkeypatch.setattr(buffer, "low_latency_dispatch", lambda *_, use_fp8, **__: received[use_fp8])
+    monkeypatch.setattr(buffer, "low_latency_combine", lambda _, y, *__, **___: (y, None, None))
+    y = download(layer(upload(tokens(rng, TOKENS, HIDDEN)), router.gate))
+    chosen = np.ones((4, 1), int), np.ones((4, 1))
+    sums = Expected(SOURCE, "fp8").experts(MOE, as_input(rows[1], "fp8"), *chosen)
+    assert_close(y[1], sums, TOKEN_ERROR, MOE)
+
+
 @pytest.mark.cpu
+@pytest.mark.fastdeploy
 @pytest.mark.parametrize("format", ["block_fp8", "w4a8"])
 @pytest.mark.parametrize("rank", range(4))
 def test_four_ranks_share_kv_heads_and_may_be_idle(rng, configure, router, format, rank):
@@ -223,5 +243,5 @@ def test_four_ranks_share_kv_heads_and_may_be_idle(rng, configure, router, forma
         x = tokens(rng, TOKENS, layer.packed.weight.shape[1])
         assert_close(download(layer(upload(x))), *expected.linear(name, x), name)
     x, chosen = tokens(rng, TOKENS, HIDDEN), router.reroute()
-    sums = expected.experts(MOE, through_fp8(x, format), *chosen)
+    sums = expected.experts(MOE, as_input(x, format), *chosen)
     assert_close(download(experts(fd_config)(upload(x), router.gate)), sums, MOE_ERROR, MOE)

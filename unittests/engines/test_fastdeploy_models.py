@@ -11,7 +11,7 @@ from layer_checks import Expected, check_each, check_forward, layers_of, rounded
 from tiny_models import convert, flag
 
 import paddle_qgemm as pq
-from support.problems import FORMATS
+from paddle_qgemm import formats
 
 pytestmark = [
     pytest.mark.fastdeploy,
@@ -20,7 +20,7 @@ pytestmark = [
     pytest.mark.usefixtures("fastdeploy"),
 ]
 
-every_format = pytest.mark.parametrize("format", FORMATS)
+every_format = pytest.mark.parametrize("format", formats.NAMES)
 every_model = pytest.mark.parametrize("model", ["qwen3_moe", "ernie_moe", "qwen2"])
 
 
@@ -141,7 +141,7 @@ def test_deepseek_v3_loads_and_keeps_kv_b_proj_in_floating_point(tmp_path, kind)
 def test_in_bfloat16_the_layers_alone_hold_the_weights(tmp_path, in_bfloat16, model):
     source, folder = saved(model, tmp_path)
     before = [each for each in gc.get_objects() if type(each) is pq.PackedWeight]
-    loaded = deployment.load(folder, "qgemm_w4a8")
+    loaded = deployment.load(folder, flag("w4a8"))
     gc.collect()
     assert all(each in before for each in gc.get_objects() if type(each) is pq.PackedWeight)
     loaded.to("cpu")  # as FastDeploy does with DeepSeek, to defragment its memory

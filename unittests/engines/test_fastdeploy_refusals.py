@@ -1,17 +1,18 @@
 """What a FastDeploy user can get wrong, and what the error then tells them."""
 
-import json
 import re
+from types import SimpleNamespace
 
 import deployment
+import model_classes
 import numpy as np
-import paddle
 import pytest
+import stand_ins
 import tiny_models
+from layer_checks import Expected, check_each
 from tiny_models import convert
 
-import paddle_qgemm as pq
-from paddle_qgemm.engines.fastdeploy import patches, sources
+from paddle_qgemm.engines.fastdeploy import dry_run, patches
 
 pytestmark = [
     pytest.mark.fastdeploy,
@@ -56,7 +57,7 @@ def test_a_layer_without_its_weight_is_named(tmp_path, part, message, is_convert
 
 def test_so_is_an_expert_a_bias_or_a_scale(tmp_path):
     folder = SOURCE.save(tmp_path / "expert", without(SOURCE.tensors, "experts.2.up_proj"))
-    with pytest.raises(ValueError, match="expert 2 of layer 1 got no weight for up from"):
+    with pytest.raises(ValueError, match=r"experts\.2\.up_proj\.weight is missing"):
         deployment.load(folder, "qgemm_fp8")
     biased = tiny_models.qwen2()
     with pytest.raises(ValueError, match="qkv_proj got no bias"):
@@ -65,9 +66,7 @@ def test_so_is_an_expert_a_bias_or_a_scale(tmp_path):
         )
     tensors, config = SOURCE.in_block_fp8()
     tensors = without(tensors, "0.self_attn.o_proj.weight_scale_inv")
-    with pytest.raises(
-        ValueError, match=r"lacks the scales of model\.layers\.0\.self_attn\.o_proj"
-    ):
+    with pytest.raises(ValueError, match=r"layers\.0\.self_attn\.o_proj.*scale"):
         deployment.load(SOURCE.save(tmp_path / "fp8", tensors, quantization_config=config), "qgemm")
 
 
@@ -88,34 +87,25 @@ def test_stored_weights_are_never_rounded_again(folder, tmp_path):
             deployment.load(stored, "qgemm_w4a8")
 
 
-@pytest.mark.parametrize(
-    ("options", "fact"),
-    [
-        ({"limit": 7.0}, "limit=7.0"),
-        ({"activation": "geglu_tanh"}, "activation='geglu_tanh'"),
-        ({"down_bias": np.ones((2, 128), np.float32)}, "stacked biases"),
-    ],
-    ids=["limit", "activation", "bias"],
-)
-def test_stored_experts_that_compute_something_else_are_refused(tmp_path, options, fact):
-    def ones(*shape):
-        return pq.pack_weight(paddle.ones(shape), "fp8")
-
-    given = {k: paddle.to_tensor(v) if k.endswith("bias") else v for k, v in options.items()}
-    experts = pq.QuantMoE(ones(2, 256, 128), ones(2, 128, 128), **given)
-    pq.save_model(paddle.nn.LayerDict({"experts": experts}), tmp_path / "packed")
-    with pytest.raises(ValueError, match=f"has {fact}, but the plug-in serves only plain SwiGLU"):
-        list(sources.converted_weights(tmp_path / "packed", 0))
+def test_experts_that_we_cannot_compute_are_refused_by_name(tmp_path):
+    folder = SOURCE.save(tmp_path / "source", swiglu_alpha=2.5)
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts: .*swiglu_alpha is 2\.5"):
+        deployment.load(folder, "qgemm_fp8")
+    source = model_classes.gpt_oss()
+    folder = source.save(tmp_path / "gpt_oss", without(source.stored(), "down_proj_bias"))
+    with pytest.raises(ValueError, match="down_proj got no stacked bias"):
+        deployment.load(folder, "qgemm_fp8")
 
 
-def test_a_checkpoint_of_gpt_oss_is_not_sent_to_the_converter(tmp_path):
-    folder = SOURCE.save(tmp_path / "source", quantization_config={"quant_method": "mxfp4"})
-    with pytest.raises(ValueError, match="cannot serve, converted or not"):
-        deployment.load(folder, "qgemm_mxfp4")
+def test_a_config_that_has_fastdeploy_transpose_the_weights_is_refused(tmp_path):
+    source = tiny_models.qwen3_moe()
+    source.config["dtype"] = source.config.pop("torch_dtype")
+    with pytest.raises(ValueError, match=r"is \[N, K\], as in PyTorch, but by config\.json"):
+        deployment.load(source.save(tmp_path / "source", SOURCE.tensors), "qgemm_fp8")
 
 
 def test_nothing_is_pruned_unasked(folder):
-    with pytest.raises(ValueError, match=r"layers\.0.*not 2:4 sparse") as refusal:
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts.*not 2:4 sparse") as refusal:
         deployment.load(folder, "qgemm_sparse_fp8")
     deployment.load(folder, re.search("'(.*)'", str(refusal.value))[1])
 
@@ -134,19 +124,8 @@ def test_a_weight_of_another_shape_or_dtype_or_with_nan_is_refused(tmp_path):
         ]
     ):
         folder = SOURCE.save(tmp_path / str(case), SOURCE.tensors | {name: wrong})
-        with pytest.raises(ValueError, match=rf"layers\.0\.self_attn\.o_proj: .*{message}"):
+        with pytest.raises(ValueError, match=rf"layers\.0\.self_attn\.o_proj.*{message}"):
             deployment.load(folder, "qgemm_fp8")
-
-
-def test_experts_that_are_not_packed_are_left_to_fastdeploy(folder, tmp_path):
-    from fastdeploy.model_executor.layers.moe.moe import FusedMoE
-
-    packed = convert(folder, tmp_path / "packed", "fp8", "--exclude", "experts")
-    dense_only = json.dumps({"quantization": "qgemm_fp8", "moe_quant_type": None})
-    for fd_config in deployment.configure(packed), deployment.configure(folder, dense_only):
-        layer = FusedMoE.__new__(FusedMoE)  # FastDeploy's own method needs a GPU to be built
-        vars(layer).update(fd_config=fd_config, layer_idx=1)
-        assert fd_config.quant_config.get_quant_method(layer) is None
 
 
 @pytest.mark.parametrize(
@@ -165,14 +144,28 @@ def test_features_that_need_fastdeploys_own_layouts_are_refused(folder, options,
 
 
 def test_layers_that_order_their_channels_otherwise_are_refused(folder):
-    from fastdeploy.model_executor.layers.moe.moe import FusedMoE
     from fastdeploy.model_executor.models.paddleformers.base import PaddleFormersQKVParallelLinear
 
-    fd_config = deployment.configure(folder, "qgemm_fp8")
+    fd_config, name = deployment.configure(folder, "qgemm_fp8"), "model.layers.0.qkv_proj"
     with pytest.raises(ValueError, match="loads its weight in its own way"):
-        PaddleFormersQKVParallelLinear(fd_config, "qkv_proj")
-    with pytest.raises(ValueError, match="SwiGLU experts without biases"):
-        FusedMoE(fd_config, moe_intermediate_size=128, num_experts=4, top_k=2, with_bias=True)
+        PaddleFormersQKVParallelLinear(fd_config, name)
+    fd_config = deployment.configure(folder, "qgemm_fp8", model_impl="paddleformers")
+    with pytest.raises(ValueError, match="does not work with FastDeploy's PaddleFormers back end"):
+        PaddleFormersQKVParallelLinear(fd_config, name)
+
+
+def test_what_deep_ep_cannot_do_is_refused_before_anything_is_packed(folder, monkeypatch):
+    monkeypatch.delattr("paddle_qgemm.engines.fastdeploy.packing.Packer.pack")
+    options = {"data_parallel_size": 2, "enable_expert_parallel": True}
+    options["group"] = SimpleNamespace(rank=0, world_size=2)
+    stand_ins.join_fleet()
+    fd_config = deployment.configure(folder, "qgemm_w4a16", **options)
+    fd_config.graph_opt_config.graph_opt_level = 1
+    fd_config.graph_opt_config.cudagraph_capture_sizes = [1]
+    with pytest.raises(ValueError, match="DeepEP cannot be part of a static graph"):
+        dry_run.load(fd_config)
+    with pytest.raises(ValueError, match="two-stage sends only FP8 tokens"):
+        deployment.load(folder, "qgemm_w4a16", use_internode_ll_two_stage=True, **options)
 
 
 @pytest.mark.parametrize(
@@ -180,16 +173,46 @@ def test_layers_that_order_their_channels_otherwise_are_refused(folder):
     [
         (patches.patch_configuration, "layers.quantization._get_offline_quant_config_name"),
         (patches.patch_loader, "model_loader.default_loader_v1.DefaultModelLoaderV1.load_weights"),
-        (patches.patch_loader, "layers.moe.moe.FusedMoE.weight_loader"),
     ],
 )
 def test_another_version_is_told_which_is_supported(monkeypatch, patch, name):
+    from fastdeploy.config import ModelConfig
+
+    monkeypatch.setattr(ModelConfig, "read_model_config", lambda self: None)  # it is wrapped first
     name = f"fastdeploy.model_executor.{name}"
     monkeypatch.setattr(name, lambda something, other: None)
-    with pytest.raises(RuntimeError, match=r"supports FastDeploy 2\.6, but .*\(something other\)"):
+    with pytest.raises(RuntimeError, match=r"supports FastDeploy 2\.6, but .*\(something, other\)"):
         patch.__wrapped__()
     monkeypatch.delattr(name)
-    with pytest.raises(
-        RuntimeError, match=r"supports FastDeploy 2\.6, but the installed one lacks"
-    ):
+    with pytest.raises(RuntimeError, match=r"2\.6, but the installed one lacks"):
         patch.__wrapped__()
+
+
+def test_only_what_the_model_and_its_options_call_is_checked(folder, tmp_path, monkeypatch):
+    from fastdeploy.model_executor.layers.moe import moe
+
+    def as_in_the_first_builds(
+        gating_output,
+        n_group,
+        topk_group,
+        top_k,
+        routed_scaling_factor,
+        e_score_correction_bias,
+        renormalize=False,
+        topk_reduce_func=None,
+    ):
+        bias, factor = e_score_correction_bias, routed_scaling_factor
+        return scores(gating_output, n_group, topk_group, top_k, factor, bias, renormalize)
+
+    scores, source = moe.get_moe_scores, tiny_models.deepseek_v3()
+    deepseek = source.save(tmp_path / "deepseek")
+    monkeypatch.setattr(moe, "get_moe_scores", as_in_the_first_builds)
+    check_each(deployment.load(deepseek, "qgemm_fp8"), Expected(source, "fp8"), skip="_proj")
+
+    stand_ins.join_fleet()
+    fd_config = deployment.configure(deepseek, "qgemm_fp8")
+    fd_config.scheduler_config.enable_moe_scores_elementwise_fuse = True
+    with pytest.raises(RuntimeError, match=r"get_moe_scores.*use_fused_cast\) is expected"):
+        dry_run.load(fd_config)
+    monkeypatch.delattr(moe, "get_moe_scores")
+    deployment.load(folder, "qgemm_fp8")

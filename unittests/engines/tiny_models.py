@@ -88,16 +88,17 @@ class Model:
 
 def convert(source, destination, format, *options):
     prune = ["--prune", "magnitude"] if format == "sparse_fp8" else []
-    arguments = source, destination, "--format", format, "--jobs", 1, *prune, *options
+    named = ["--format", format] if format else []
+    arguments = source, destination, *named, "--jobs", 1, *prune, *options
     result = CliRunner().invoke(app, ["convert", *map(str, arguments)])
     assert result.exit_code == 0, result.output
     return destination
 
 
 def flag(format):
-    """The value of --quantization that packs in this format."""
-    name = f"qgemm_{format}"
-    return json.dumps({"quantization": name, "prune": "magnitude"}) if "sparse" in name else name
+    """The value of --quantization that packs every layer in this format."""
+    keys = {"quantization": f"qgemm_{format}", "dense_quant_type": format}
+    return json.dumps(keys | {"prune": "magnitude"} if "sparse" in format else keys)
 
 
 def draw(shapes):

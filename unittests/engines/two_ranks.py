@@ -8,6 +8,7 @@ import traceback
 from pathlib import Path
 
 import deployment
+import model_classes
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -15,6 +16,7 @@ import tiny_models
 from layer_checks import (
     MOE_ERROR,
     Expected,
+    as_input,
     assert_close,
     check_each,
     check_forward,
@@ -22,25 +24,29 @@ from layer_checks import (
     router_of,
 )
 
-import paddle_qgemm as pq
+from paddle_qgemm import formats
 from paddle_qgemm.storage.samples import read_samples
 from support import reference
 from support.layer_cases import relative_error, through_fp8
 from support.numbers import BF16, FP32
-from support.problems import FORMATS
 from support.tensors import download, upload
 
 MODELS = "qwen3_moe", "ernie_moe"
 KINDS = "float", "sharded", "unsharded"
+# Every format by every route. The two models take turns.
+EVERY = [
+    (model, *case)
+    for model, case in zip(itertools.cycle(MODELS), itertools.product(formats.NAMES, KINDS))
+]
 OTHERS = [
     *((model, "block_fp8", "as_it_is") for model in (*MODELS, "deepseek_v3")),
     ("deepseek_v3", "w4a8", "sharded"),
 ]
 CASES = [
     *((parallel, "qwen3_moe", "fp8", "recording") for parallel in ("tensor", "expert")),
-    *(("tensor", *case) for case in itertools.product(MODELS, FORMATS, KINDS)),
-    *(("tensor", *case) for case in [*OTHERS, ("qwen2", "fp8", "float")]),
-    *(("expert", *case) for case in [*itertools.product(MODELS, FORMATS, KINDS), *OTHERS]),
+    *(("tensor", *case) for case in [*EVERY, *OTHERS, ("qwen2", "fp8", "float")]),
+    *(("expert", *case) for case in [*EVERY, *OTHERS]),
+    *(("expert", model, "mxfp4", kind) for model in ("gpt_oss", "ernie_vl") for kind in KINDS[:2]),
     *(("both", "ernie_moe", "w4a8", kind) for kind in KINDS),
 ]
 OPTIONS = {
@@ -58,7 +64,7 @@ def folder_of(scratch, parallel, model, format, kind):
     folder = scratch / "_".join([model] if kind == "float" else [model, format, kind, *options])
     if folder.exists():
         return folder
-    source = getattr(tiny_models, model)()
+    source = getattr(model_classes, model)()
     if kind == "float":
         return source.save(folder)
     if kind == "as_it_is":
@@ -73,19 +79,20 @@ def run(scratch, group, parallel, model, format, kind):
         return check_recording(scratch, group, parallel)
     folder, flag = folder_of(scratch, parallel, model, format, kind), tiny_models.flag(format)
     loaded = deployment.load(folder, flag, rank=group.rank, group=group, **OPTIONS[parallel])
-    source = getattr(tiny_models, model)()
-    expect = functools.partial(Expected, source, format, kind != "float")
+    source = getattr(model_classes, model)()
+    floats = [] if kind == "as_it_is" else [("kv_b_proj", None)]
+    expect = functools.partial(Expected, source, format, kind != "float", floats)
     if parallel != "tensor":
-        check_phases(loaded, expect(), group.rank)
+        for name, layer in layers_of(loaded, source).items():
+            if name.endswith(".experts"):
+                check_phases(loaded, name, layer, expect(), group.rank)
     if parallel == "both":  # the ranks then share tokens in the MoE layers, and not channels
         whole = r"1\.self_attn\.o_proj|shared_experts"
         check_each(loaded, expect(rank=group.rank, ranks=2, whole=whole), skip=r"\.experts")
     elif parallel == "expert":
         check_each(loaded, expect(), skip=r"\.experts")
     elif model == "deepseek_v3":
-        is_packed = kind == "as_it_is" or "kv_b_proj" in str(pq.load(folder, rank=0).keys())
-        exceptions = [] if is_packed else [("kv_b_proj", None)]
-        check_each(loaded, expect(exceptions, rank=group.rank, ranks=2))
+        check_each(loaded, expect(rank=group.rank, ranks=2))
     else:
         logits = check_forward(loaded, expect(rank=group.rank, ranks=2))
         alone = deployment.logits(
@@ -131,8 +138,7 @@ def check_recording(scratch, group, parallel):
 
 
 @paddle.no_grad()
-def check_phases(model, expected, rank):
-    name, layer = next(i for i in layers_of(model, expected.source).items() if "p.experts" in i[0])
+def check_phases(model, name, layer, expected, rank):
     assert layer.packed.down.weight.shape[0] == tiny_models.EXPERTS // 2
     # One token goes to two experts at most, so some rank or expert receives nothing.
     for phase, tokens in itertools.product(("prefill", "decode"), [(19, 7), (0, 1), (0, 0)]):
@@ -140,18 +146,23 @@ def check_phases(model, expected, rank):
         rng, hooked = np.random.default_rng(rank), []
         x = rng.standard_normal((tokens[rank], tiny_models.HIDDEN)).astype(BF16)
         y = layer.quant_method.apply(
-            layer, upload(x), router_of(model), lambda topk_ids, to=hooked: to.append(topk_ids)
+            layer,
+            upload(x),
+            router_of(model, layer),
+            lambda topk_ids, to=hooked: to.append(topk_ids),
         )
         ids, weights = expected.routing(name, x)
         np.testing.assert_array_equal(hooked[0].numpy(), ids)
         assert y.dtype == paddle.bfloat16
-        rows = through_fp8(x, expected.format) if phase == "prefill" else delivered(x, expected)
+        rows = as_input(x, expected.format) if phase == "prefill" else delivered(x, expected)
         sums = expected.experts(name, rows, ids, weights)
         assert_close(download(y), sums, MOE_ERROR, f"{phase} of {tokens}")
 
 
 def delivered(x, expected):
     """Low-latency dispatch quantizes in blocks. Other formats then take one scale a token."""
+    if formats.get(expected.format).weight_only:
+        return x
     rows = through_fp8(x, "block_fp8")
     if expected.format == "block_fp8":
         return rows

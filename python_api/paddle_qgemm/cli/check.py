@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,14 +13,58 @@ from ..operators import native
 
 
 def check(
+    folder: Annotated[
+        Path | None, typer.Argument(help="A model: say whether FastDeploy will serve it. No GPU.")
+    ] = None,
+    tensor_parallel: Annotated[int, typer.Option(min=1, help="Its --tensor-parallel-size.")] = 1,
+    expert_parallel: Annotated[
+        int, typer.Option(min=1, help="All its ranks, with --enable-expert-parallel.")
+    ] = 1,
+    quantization: Annotated[str | None, typer.Option(help="Its --quantization.")] = None,
     device: Annotated[
         str | None, typer.Option(help="A Paddle device, such as gpu:1. Default: the current one.")
     ] = None,
 ) -> None:
-    """Show the versions, the device and the build, and check every format, block and graph."""
+    """Check every format, block and graph on the device; or whether FastDeploy takes a model."""
+    if folder is None and (tensor_parallel, expert_parallel, quantization) != (1, 1, None):
+        raise ValueError("--tensor-parallel, --expert-parallel and --quantization need a FOLDER")
+    if folder is not None and device is not None:
+        raise ValueError("--device checks the kernels, so it cannot go with a FOLDER")
     _show("paddle-qgemm", __version__)
     _show("Python", platform.python_version())
     native.load()
+    if folder is None:
+        _check_kernels(device)
+    else:
+        _check_serving(folder, quantization, tensor_parallel, expert_parallel)
+
+
+def _check_serving(folder: Path, quantization: str | None, tensor: int, expert: int) -> None:
+    from ..engines.fastdeploy import dry_run
+
+    if not (folder / "config.json").is_file():
+        raise ValueError(f"{folder} has no config.json, which FastDeploy needs")
+    if expert > 1 and expert % tensor:
+        raise ValueError("--expert-parallel counts all ranks, so --tensor-parallel must divide it")
+    is_named = dry_run.is_named()
+    with dry_run.imported() as version:
+        _show("FastDeploy", version)
+        unnamed = "FAILED: FastDeploy will not load the plug-in; export FD_PLUGINS=qgemm"
+        _show("FD_PLUGINS", "ok" if is_named else unnamed)
+        try:
+            lines = dry_run.check(folder, quantization, tensor, expert)
+        except Exception as error:  # FastDeploy refuses with assertions, among others
+            kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
+            _show("Model", f"FAILED: {kind}{' '.join(str(error).split())}")
+            raise typer.Exit(1) from None
+    _show("Model", f"ok on {max(tensor, expert)} rank(s); no linear weight was read")
+    for line in lines:
+        _show("", line)
+    if not is_named:
+        raise typer.Exit(1)
+
+
+def _check_kernels(device: str | None) -> None:
     _show_installation(device)
 
     from . import selftest

@@ -68,6 +68,8 @@ def role_of(name: str) -> str | None:
     parent, _, last = layer_of(name).rpartition(".")
     if last == "dense" and parent.endswith("self_attn"):  # BERT has the name for other layers
         return "o"
+    if parent == "rm_head":  # ERNIE's reward head is an MLP that ends in one channel
+        return "head"
     return _ROLES.get(last) or next(iter(kept_parts(name).values()), None)
 
 

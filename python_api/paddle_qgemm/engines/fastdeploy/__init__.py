@@ -1,8 +1,9 @@
 """FastDeploy's plug-in `qgemm`. docs/fastdeploy.md is its manual.
 
-`settings` reads the flag, and `patches` connects it to FastDeploy. `loader` then hands each weight
-of a checkpoint (`sources`, `pieces`) to the model's own `load_weights`, which knows its layer. That
-layer's method (`linear`, `moe`) cuts out its rank's share (`cuts`) and packs it (`packing`).
+`settings` and `recipe` read the flag, and `patches` connects it to FastDeploy. `config` then gives
+each layer its method, `linear` or `moe`. `loader` works in two steps. First each method finds its
+rank's share in the `folder`, as a `matrix` that is not read yet, and all that can be refused is.
+Then the shares are read and packed (`packing`). `dry_run` takes the first step alone, with no GPU.
 `recording` writes the layers' inputs, for calibration.
 """
 

@@ -1,82 +1,90 @@
-"""Gathering a rank's experts, one matrix at a time, into two packed stacks."""
+"""A rank's share of a layer's experts, from the checkpoint to two packed stacks."""
 
+from dataclasses import replace
 from typing import Any
 
 from ... import formats
-from ...formats.tiling import round_up
-from ...operators.joining import join_weights, stack_experts
+from ...formats.tiling import TILE
+from ...operators.joining import stack_experts
+from ...operators.tensors import to_paddle
 from ...operators.weight import PackedWeight
-from . import cuts
-from .packing import Packer, about
-from .pieces import HostWeight, as_piece, padded
-from .slots import missing, open_slot
-
-_SLOTS = ("up_gate_proj_weight", "down_proj_weight")
-_SECTIONS = ("gate", "up", "down")
+from ...storage.formula import ROLES
+from ...storage.shards import Shard, deal
+from .errors import missing
+from .folder import StoredExperts
+from .matrix import Matrix
+from .packing import Packer, joined
 
 
 class Experts:
-    """The parts wait on the host, so the device never holds more than one expert unpacked."""
+    """Making it checks all that the headers show. `pack` then reads one expert at a time."""
 
-    def __init__(self, layer: Any, packer: Packer, model_format: str) -> None:
-        self._layer, self._packer, self._model_format = layer, packer, model_format
-        self._name = f"the experts of layer {layer.layer_idx}"
-        self._gate_up, self._down = cuts.of_experts(layer)
-        first = layer.expert_id_offset
-        self._parts: dict[int, dict[str | None, HostWeight]] = {
-            expert: {} for expert in range(first, first + layer.num_local_experts)
-        }
-        self._packed: dict[int, tuple[PackedWeight, PackedWeight]] = {}
-        self._stacks: list[PackedWeight] = []
-        for slot in _SLOTS:
-            open_slot(layer, slot, self._load)
+    def __init__(self, layer: Any, stored: list[StoredExperts], packers: list[Packer]) -> None:
+        self._stored, self._packers = stored, packers
+        gate_up, down = stored
+        self.methods = [
+            p.method_for(s.stack.members[0]) for p, s in zip(packers, stored, strict=True)
+        ]
 
-    def hand_over(self) -> list[PackedWeight]:
-        """Return gate_up and down, and keep no reference to their memory."""
-        for expert, parts in self._parts.items():
-            absent = ", ".join(section for section in _SECTIONS if section not in parts)
-            raise missing(
-                f"expert {expert} of layer {self._layer.layer_idx}", f"weight for {absent}"
+        hidden, width = layer.hidden_size, layer.moe_intermediate_size * layer.tp_size
+        for each, shape in (gate_up, (2 * width, hidden)), (down, (hidden, width)):
+            if each.stack.shape[1:] != shape:
+                raise ValueError(
+                    f"{each.stack.name} has experts of {list(each.stack.shape[1:])} as [N, K], but "
+                    f"config.json makes them {list(shape)}"
+                )
+        self._inner = inner = deal(width, TILE, layer.tp_size)[layer.tp_rank]
+        halves = inner, range(width + inner.start, width + inner.stop)
+        self._shards = [
+            Shard(gate_up.stack.shape, gate_up.experts, halves, range(hidden)),
+            Shard(down.stack.shape, down.experts, (range(hidden),), inner),
+        ]
+
+    def check(self, layer: Any) -> None:
+        """Refuse what we cannot compute, or cut for this rank."""
+        for role, stored in zip(ROLES, self._stored, strict=True):
+            formula = stored.stack.formula
+            assert formula
+            formula.check("them")
+            if layer.activation != "swiglu" and formula.activation != "swiglu_oai":
+                raise ValueError(f"config.json does not describe FastDeploy's {layer.activation}")
+            if (layer.with_bias or role in formula.biases) and stored.bias is None:
+                raise missing(stored.stack.name, "stacked bias")
+        self._shares()
+
+    def pack(self) -> list[PackedWeight]:
+        """Return gate_up and down, which know their formula and bring their biases."""
+        gate_up, _ = shares = self._shares()
+        # Gate and up must not share a block's scale. Channels of zeros change no output.
+        unit = formats.get(str(self.methods[0])).scale_block.rows if len(gate_up[0]) > 1 else 1
+        stacks = []
+        for index, units in enumerate([(unit, 1), (1, unit)]):
+            stored, pack, format = (
+                self._stored[index],
+                self._packers[index].pack,
+                self.methods[index],
             )
-        stacks, self._stacks = self._stacks, []
+            weight = stack_experts(
+                joined(pack(each, str(format), *units)) for each in shares[index]
+            )
+            entry = replace(weight.entry, shard=self._shards[index], formula=stored.stack.formula)
+            bias = stored.bias and to_paddle(stored.bias.read())
+            stacks.append(PackedWeight(weight.format, weight.shape, weight.tensors, entry, bias))
         return stacks
 
-    def _load(
-        self, param: Any, loaded_weight: Any, expert_id: int | None, shard_id: str | None = None
-    ) -> None:
-        with about(self._name):
-            if expert_id is None:
-                raise ValueError("they are stacked in the checkpoint; store each expert apart")
-            if expert_id in self._parts:  # the others belong to other ranks
-                self._receive(loaded_weight, expert_id, shard_id)
+    def _shares(self) -> list[list[list[Matrix]]]:
+        """Return the parts of each expert of gate_up, and of down."""
+        (gate_up, down), hidden = self._stored, self._shards[0].columns
+        return [
+            list(map(self._gate_and_up, gate_up.matrices)),
+            [[matrix.share(hidden, self._inner)] for (matrix,) in down.matrices],
+        ]
 
-    def _receive(self, loaded: Any, expert: int, section: str | None) -> None:
-        piece = as_piece(f"a weight of expert {expert}", loaded, self._model_format)
-        parts = self._parts[expert]
-        parts |= (self._down if section == "down" else self._gate_up).take(piece, section)
-        if len(parts) < len(_SECTIONS):
-            return
-        self._packed[expert] = self._pack(*(parts[section] for section in _SECTIONS))
-        del self._parts[expert]
-        if self._parts:
-            return
-        experts = [self._packed.pop(expert) for expert in sorted(self._packed)]
-        self._stacks = [stack_experts(weights) for weights in zip(*experts, strict=True)]
-        for slot in _SLOTS:
-            delattr(self._layer, slot)
-
-    def _pack(
-        self, gate: HostWeight, up: HostWeight, down: HostWeight
-    ) -> tuple[PackedWeight, PackedWeight]:
-        names = [self._packer.format_of(part) for part in (gate, up, down)]
-        if names[0] is None or None in names:
-            raise ValueError(
-                "the checkpoint is quantized, but has some of their weights in floating point; "
-                "pack all of a layer's experts with paddle-qgemm convert, or exclude them all"
-            )
-        # Gate and up must not share a block's scale. Channels of zeros change no output.
-        inner, hidden = gate.shape
-        inner = round_up(inner, formats.get(names[0]).scale_block.rows)
-        halves = self._packer.pack([padded(gate, inner, hidden), padded(up, inner, hidden)])
-        gate_up = join_weights(halves) if len(halves) > 1 else halves[0]
-        return gate_up, self._packer.pack([padded(down, hidden, inner)])[0]
+    def _gate_and_up(self, matrices: list[Matrix]) -> list[Matrix]:
+        first, shard = matrices[0], self._shards[0]
+        if len(matrices) == 1:
+            width = first.shape[0] // 2
+            if first.weight.quantization and len(self._inner) == width and first.is_one_run:
+                return [first.whole()]  # as stored, they may share scales
+            matrices = [first.section(slice(width)), first.section(slice(width, None))]
+        return [matrix.share(self._inner, shard.columns) for matrix in matrices]

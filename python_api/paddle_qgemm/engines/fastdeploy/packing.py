@@ -1,80 +1,115 @@
-"""From a layer's parts on the host to its weight on the device."""
+"""From a layer's share of the checkpoint to its weight on the device."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import paddle
 
 from ... import formats
-from ...operators.packing import pack_weight
+from ...formats import QuantizedWeight
+from ...formats.tiling import pad
+from ...operators.joining import join_weights
+from ...operators.packing import download, pack_weight, upload
 from ...operators.tensors import to_paddle
 from ...operators.weight import PackedWeight
-from .pieces import HostWeight, Packed
-from .settings import NAME
+from ...sources.weight import Weight
+from ...storage.shards import padded_size
+from .matrix import Contents, Matrix
+from .recipe import NAME, NATIVE_METHODS, Choice
 
 
 @dataclass(frozen=True)
 class Packer:
-    """What becomes of the weights of one kind of layer.
+    """What becomes of one layer's weights.
 
     Attributes:
-        format: the one that was asked for, if any.
-        packs_floats: false for a quantized checkpoint, whose author chose what stays unquantized.
+        spares: whether a weight in floating point stays so unless a pattern names it.
     """
 
-    format: str | None
+    choice: Choice
     prune: str | None
-    packs_floats: bool
+    spares: Callable[[Weight], bool]
 
-    def format_of(self, part: HostWeight) -> str | None:
-        """Return the format that a part will run in, or None for floating point."""
-        if not isinstance(part, Packed):
-            return self.format if self.packs_floats else None
-        if self.format not in (None, part.format):
+    def method_for(self, weight: Weight) -> str | None:
+        """Return what a weight will run as, or None for floating point."""
+        weight.check()
+        asked, stored = self.choice.method, weight.format
+        if not weight.quantization:
+            is_spared = self.spares(weight) and not (
+                self.choice.is_named or asked in NATIVE_METHODS
+            )
+            return None if is_spared else asked
+        if stored is None:
             raise ValueError(
-                f"it is stored in {part.format}, but --quantization asks for {self.format}. Serve "
+                f"{weight.name} is {weight.quantization}, which no format holds; serve what "
+                "paddle-qgemm convert --requantize makes of it"
+            )
+        if asked is None or self.choice.is_implied:
+            return weight.own_format
+        if asked in NATIVE_METHODS or not formats.get(asked).holds(formats.get(stored)):
+            raise ValueError(
+                f"it is stored in {weight.own_format}, but --quantization asks for {asked}. Serve "
                 f"it as it is with --quantization {NAME}, or round it a second time with "
                 "paddle-qgemm convert --requantize"
             )
-        return part.format
+        return asked
 
-    def pack(self, parts: Sequence[HostWeight]) -> list[PackedWeight]:
-        """Put parts on the device. Floating-point ones become one weight."""
-        floats = [part for part in parts if isinstance(part, np.ndarray)]
-        if not floats:
-            return [_upload_packed(part) for part in parts if isinstance(part, Packed)]
-        assert self.format and len(floats) == len(parts)
-        is_sparse = formats.get(self.format).sparse
+    def pack(
+        self, parts: Sequence[Matrix], format: str, row_unit: int = 1, column_unit: int = 1
+    ) -> list[PackedWeight]:
+        """Put parts on the device, each filled up to the units. Floating-point ones become one."""
+        shapes = [
+            (padded_size(part.shape[0], row_unit), padded_size(part.shape[1], column_unit))
+            for part in parts
+        ]
+        if any(part.weight.quantization for part in parts):
+            return [_repack(*each, format) for each in zip(parts, shapes, strict=True)]
+        floats = [_padded(p.floats(), shape) for p, shape in zip(parts, shapes, strict=True)]
+        weight = to_device(np.concatenate(floats) if len(floats) > 1 else floats[0])
         try:
-            weight = upload(np.concatenate(floats) if len(floats) > 1 else floats[0])
-            return [pack_weight(weight, self.format, prune=self.prune if is_sparse else None)]
+            prune = self.prune if formats.get(format).sparse else None
+            return [pack_weight(weight, format, prune=prune)]
         except ValueError as error:
             if "2:4" not in str(error):
                 raise
             raise ValueError(
                 "it is not 2:4 sparse. Pruning costs much quality, so ask for it: --quantization "
-                f"""'{{"quantization": "{NAME}_{self.format}", "prune": "magnitude"}}'"""
+                f"""'{{"quantization": "{NAME}_{format}", "prune": "magnitude"}}'"""
             ) from error
 
 
-def upload(matrix: np.ndarray) -> paddle.Tensor:
+def joined(weights: Sequence[PackedWeight]) -> PackedWeight:
+    return join_weights(weights) if len(weights) > 1 else weights[0]
+
+
+def to_device(matrix: np.ndarray) -> paddle.Tensor:
     """The device transposes a checkpoint's [K, N] weights, which would take NumPy long."""
-    if matrix.flags.c_contiguous:
-        return to_paddle(matrix)
+    if matrix.strides[0] >= matrix.strides[1]:
+        return to_paddle(np.ascontiguousarray(matrix))
     return to_paddle(np.ascontiguousarray(matrix.T)).T.contiguous()
 
 
-def _upload_packed(part: Packed) -> PackedWeight:
-    tensors = {key: to_paddle(array) for key, array in part.arrays.items()}
-    return PackedWeight(part.format, part.shape, tensors)
+def _padded(floats: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    return floats if floats.shape == shape else pad(floats, *shape)
 
 
-@contextmanager
-def about(layer: str) -> Iterator[None]:
-    """Name the layer in an error."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{layer}: {error}") from error
+def _repack(part: Matrix, shape: tuple[int, int], format: str) -> PackedWeight:
+    if 0 in part.shape:
+        return upload(QuantizedWeight.zero(format, shape))
+    runs = list(part.contents())
+    packed = [run for run in runs if isinstance(run, PackedWeight) and run.format == format]
+    if len(packed) == len(runs) and part.shape == shape:
+        return joined(packed)
+    whole = QuantizedWeight.join(list(map(_unpacked, runs)))
+    weight, rounded = whole.to(format).pad(*shape).fit()
+    if rounded:
+        message = f"{rounded} groups of {part.weight.name} lie below what {format} holds"
+        warnings.warn(f"{message} in a channel, and were rounded", stacklevel=1)
+    return upload(weight)
+
+
+def _unpacked(run: Contents) -> QuantizedWeight:
+    assert not isinstance(run, np.ndarray)
+    return download(run) if isinstance(run, PackedWeight) else run
