@@ -41,7 +41,7 @@ def test_a_mixture_records_its_routing_and_fp8_inputs(tmp_path, rng, format):
     )
     moe = pq.QuantMoE(gate_up, down, first_expert=3, activation="geglu_tanh", limit=5)
     x = paddle.randn([2, 256])
-    values, scale = pq.quantize(x, formats.get(format).x_granularity)
+    values, scale = pq.quantize(x, formats.get(format).x_granularity or "token")
     ids, weights = paddle.to_tensor([[3, 0], [-1, 4]]), paddle.to_tensor([[0.5, 9], [9, 0.25]])
     with pq.record(nn.LayerDict({"mlp": moe}), tmp_path, include="experts"):
         moe(values, topk_weights=weights, topk_ids=ids, x_scale=scale)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .. import formats
+from ..formats import fp8
 from ..sources import experts
 from ..sources.arrangement import Arrangement
 from ..sources.identity import Identity
@@ -109,7 +110,7 @@ def _plan_draft(folder: Path, options: Options) -> tuple[Plan, list[str]]:
     try:
         source = open_source(str(folder))
         if options.calibration:
-            format, given = OWN if source.is_quantized else "fp8", options.selection
+            format, given = OWN if source.is_quantized else fp8.FORMAT.name, options.selection
             source.notes.append(f"a draft has no samples, so its format is {format}")
             selection = Selection(format, given.include, given.exclude)
             options = replace(options, selection=selection, prune=None, calibration=None)

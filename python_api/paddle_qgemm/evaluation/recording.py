@@ -15,6 +15,7 @@ from rich.filesize import decimal
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from ..formats import NAMES
 from ..formats.tiling import Shape
 from ..storage.formula import Formula, formula_of
 from ..storage.names import layer_of, parent_of, role_of, some, split_expert
@@ -60,7 +61,7 @@ class Tap:
 
 def choose(model: StreamedModel, include: Iterable[str], exclude: Iterable[str]) -> list[Tap]:
     """Find the modules of the weights that `convert` would pack, given the same patterns."""
-    selection = Selection("fp8", include, exclude)  # only its choice of layers is used
+    selection = Selection(NAMES[0], include, exclude)  # only its choice of layers is used
     candidates = list(_candidates(model))
     selection.check([name for name, _, _ in candidates])
     taps, untapped = {}, []

@@ -123,20 +123,15 @@ class Integers:
         check_integers("values", values, self.bits)
         check_integers("zeros", zeros, self.bits)
         specs, split = self.layout(values.shape), TILE * TILE * self.bits // 8
-        data, scale = np.empty(specs["data"].shape, np.uint8), np.empty(specs["scale"].shape, "f")
+        data = np.empty(specs["data"].shape, np.uint8)
+        scale = np.empty(specs["scale"].shape, np.float32)
         count = data.shape[-2]
         for band, rows in bands(values.shape):
             padded = pad_groups(values[rows], zeros[rows], self.group, TILE, count * TILE)
             data[band][:, :split] = fragments.to_tiles(self._to_halves(padded), count)
-            own_zeros, own_scales = (
-                fragments.by_quad(
-                    pad(groups[rows], TILE, count * TILE // self.group), count
-                ).reshape(count, -1)
-                for groups in (zeros, scales)
-            )
-            codes = self._unsigned(own_zeros)
+            codes = self._unsigned(self._by_quad(zeros[rows], count))
             data[band][:, split:] = codes if self.bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
-            scale[band] = own_scales
+            scale[band] = self._by_quad(scales[rows], count)
         return {"data": data, "scale": narrowest(scale, SCALE_DTYPES)}
 
     def unpack(self, arrays: Mapping[str, np.ndarray], shape: Shape) -> Quantized:
@@ -151,6 +146,10 @@ class Integers:
             zeros[rows] = self._signed(fragments.by_channel(codes))[:n, :groups]
             scales[rows] = fragments.by_channel(arrays["scale"][band])[:n, :groups]
         return values, scales, zeros
+
+    def _by_quad(self, groups: np.ndarray, count: int) -> np.ndarray:
+        padded = pad(groups, TILE, count * TILE // self.group)
+        return fragments.by_quad(padded, count).reshape(count, -1)
 
     def _unsigned(self, values: np.ndarray) -> np.ndarray:
         return values.view(np.uint8) + np.uint8(-self.lowest)
@@ -192,9 +191,10 @@ def _format(name: str, bits: int, group: int) -> Format:
     )
 
 
+W8A16 = _format("w8a16", 8, TILE)
 FORMATS = (
     _format("w4a16", 4, TILE),
     _format("w4a16_g64", 4, 64),
     _format("w4a16_g32", 4, 32),
-    _format("w8a16", 8, TILE),
+    W8A16,
 )
