@@ -33,7 +33,7 @@ def maybe_bias(rng, *shape):
 
 
 def some_options(rng, **choices):
-    choices |= {"promote": [False], "batch_invariant": [False, True]}
+    choices |= {"promote": [False, True], "batch_invariant": [False, True]}
     return {key: pick(rng, values) for key, values in choices.items() if rng.random() < 0.6}
 
 
@@ -139,6 +139,15 @@ def test_a_model_may_be_one_layer(rng, tmp_path, draw):
     pq.save_model(layer, tmp_path)
     pq.load_model(blank, tmp_path)
     assert_same_layer(blank, layer, rng)
+
+
+def test_a_block_that_is_built_from_saved_weights_holds_the_same_ids(rng, tmp_path):
+    saved = pq.QuantMoE(packed(rng, "fp8", 2, 16, 8), packed(rng, "fp8", 2, 8, 8), first_expert=2)
+    pq.save_model(saved, tmp_path)
+    gate_up, down = pq.load(tmp_path).values()
+    for block in pq.QuantMoE(gate_up, down), pq.ParallelQuantMoE(gate_up, down, down.shard):
+        assert_same_layer(block, saved, rng)
+    assert pq.QuantMoE(gate_up, down, first_expert=0).first_expert == 0
 
 
 def test_a_quantized_layer_is_filled_in_place_and_keeps_the_tuning_that_it_was_given(rng, tmp_path):

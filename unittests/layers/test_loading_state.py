@@ -16,7 +16,6 @@ from paddle.static import InputSpec
 
 import paddle_qgemm as pq
 from paddle_qgemm import formats
-from paddle_qgemm.layers.linear import DEFAULTS
 from support.accuracy import assert_same_bits
 from support.layer_cases import relative_error, routing
 from support.numbers import BF16, FP32
@@ -214,6 +213,6 @@ def test_the_layers_that_0_2_0_pickled_run_and_sum_accurately():
     for layer, inputs, expected in stored.values():
         got = layer(*map(paddle.to_tensor, inputs)).numpy()
         assert relative_error(got, np.array(expected)) < 0.01
-        assert layer.options["promote"] == DEFAULTS["promote"]
+        assert layer.options["promote"] is True
     assert stored["linear"][0].options["batch_invariant"]
     assert (stored["moe"][0].max_sms, stored["moe"][0].total_experts) == (9, 4)

@@ -60,6 +60,11 @@ _REMEDIES = {
 }
 
 
+def saved_first_expert(*weights: PackedWeight) -> int:
+    """Return the first id of the block that `save_model` wrote these stacks of, or 0."""
+    return max((weight.entry.options or {}).get("first_expert", 0) for weight in weights)
+
+
 def bias_of(
     role: str, weight: PackedWeight, given: Any, recorded: Iterable[Formula | None]
 ) -> paddle.Tensor | None:

@@ -14,7 +14,7 @@ from ..operators.static import untranslated
 from ..operators.weight import PackedWeight
 from ..storage.formula import ROLES, Formula
 from . import migration
-from .formula import RECORDED, Recorded, bias_of, settle
+from .formula import RECORDED, Recorded, bias_of, saved_first_expert, settle
 from .packed import PackedLayer, checked_bias, empty_weight, placeholder, weight_shape
 
 
@@ -33,7 +33,7 @@ class QuantMoE(nn.Layer):
             `g * sigmoid(1.702 g) * (u + 1)`, and "geglu_tanh" is `gelu(g) * u` in the tanh form.
         limit: clamps the gate from above, and up on both sides, before the activation.
         routing: "plain" asks for the sum above, for a model whose routing does more than that.
-        first_expert: the id of the first of these E experts.
+        first_expert: the id of the first of these E experts: 0, unless `save_model` saved another.
         total_experts: how many the router chooses among. It guides the choice of kernels.
         promote, batch_invariant: as for `matmul`.
         max_sms: the first value of the attribute of that name.
@@ -56,7 +56,7 @@ class QuantMoE(nn.Layer):
         activation: str | Recorded = RECORDED,
         limit: float | Recorded | None = RECORDED,
         routing: Literal["plain"] | Recorded = RECORDED,
-        first_expert: int = 0,
+        first_expert: int | Recorded = RECORDED,
         total_experts: int | None = None,
         promote: bool = True,
         batch_invariant: bool = False,
@@ -70,6 +70,8 @@ class QuantMoE(nn.Layer):
                 f"gate_up must have shape {[experts, 2 * inner, hidden]}, to go with down's "
                 f"{list(down.shape)}; got {list(gate_up_shape)}"
             )
+        if first_expert is RECORDED:
+            first_expert = saved_first_expert(gate_up, down) if down.shard.is_whole() else 0
         first = integer("first_expert", first_expert)
         if not 0 <= first <= MAX_EXPERTS:
             raise ValueError(f"first_expert must be from 0 to {MAX_EXPERTS}; got {first_expert}")

@@ -15,7 +15,7 @@ from ..operators.static import untranslated
 from ..operators.tensors import to_paddle
 from ..operators.weight import PackedWeight
 from ..storage.shards import Shard
-from .formula import RECORDED, Recorded
+from .formula import RECORDED, Recorded, saved_first_expert
 from .linear import QuantLinear
 from .moe import QuantMoE
 from .packed import UncastLayer, weight_shape
@@ -121,7 +121,8 @@ class ParallelQuantMoE(QuantMoE):
         _, hidden, inner = weight_shape("down", down, "E", "H", "I")
         if checked_shard(shard, down).rows != (range(hidden),):
             raise ValueError(f"shard must be that of down, with all {hidden} rows; got {shard}")
-        total, _, full_inner = shard.full_shape
+        weight_shape("gate_up", gate_up, "E", "2 I", "H")
+        first, (total, _, full_inner) = saved_first_expert(gate_up, down), shard.full_shape
         padding = [PADDING] * (inner - len(shard.columns))
         up_channels = [full_inner + channel for channel in shard.columns]
         channels = np.array([*shard.columns, *padding, *up_channels, *padding])
@@ -138,8 +139,8 @@ class ParallelQuantMoE(QuantMoE):
             down,
             gate_up_bias=gate_up_bias,
             down_bias=down_bias if 0 in shard.columns else None,
-            first_expert=shard.experts.start,
-            total_experts=total,
+            first_expert=first + shard.experts.start,
+            total_experts=first + total,
             **options,
         )
         self.shard, self.group, self.is_partial = shard, group, is_partial(shard, group)
