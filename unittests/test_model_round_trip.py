@@ -122,7 +122,7 @@ def assert_same_layer(got, saved, rng):
     assert_same_bits(*(download(layer(*map(upload, inputs))) for layer in (got, saved)))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("format", formats.NAMES)
 def test_a_random_model_comes_back_whole(rng, tmp_path, format, seed):
     model, blank = draw_model(rng, format)

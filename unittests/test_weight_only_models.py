@@ -8,9 +8,10 @@ from paddle import nn
 import paddle_qgemm as pq
 from support.layer_cases import mixture, relative_error, routing
 from support.numbers import BF16, FP16, FP32
+from support.problems import WEIGHT_ONLY
 from support.tensors import download, upload
 
-every_format = pytest.mark.parametrize("format", ["w4a16", "w4a16_g64", "w4a16_g32", "w8a16", "nvfp4"])
+every_format = pytest.mark.parametrize("format", WEIGHT_ONLY)
 
 E, H, INNER = 3, 200, 136
 # Rounding the tokens to FP8 would cost 0.027.
@@ -37,7 +38,9 @@ def test_a_quantized_linear_multiplies_by_its_dequantized_weight(rng, format, dt
     model = nn.Sequential(nn.Linear(H, 72, bias_attr=nn.initializer.Normal(std=0.5)))
     weight, bias = download(model[0].weight).T, download(model[0].bias)
     assert pq.quantize_model(model, format)["0"].method == "rounding"
-    np.testing.assert_array_equal(model[0].weight.dequantize(), pq.pack_weight(weight, format).dequantize())
+    np.testing.assert_array_equal(
+        model[0].weight.dequantize(), pq.pack_weight(weight, format).dequantize()
+    )
     x = rng.standard_normal((2, 5, H)).astype(dtype)
     y = download(model(upload(x)))
     assert y.dtype == dtype
@@ -49,7 +52,10 @@ def test_a_quantized_linear_multiplies_by_its_dequantized_weight(rng, format, dt
 def test_stacked_experts_become_a_block(rng, format):
     model = nn.LayerDict({"experts": Experts(rng)})
     pq.quantize_model(model, format, layer_formats={"down_proj": "w8a16"})
-    block, inputs = model.experts, (rng.standard_normal((9, H)).astype(BF16), *routing(rng, 9, E, 2))
+    block, inputs = (
+        model.experts,
+        (rng.standard_normal((9, H)).astype(BF16), *routing(rng, 9, E, 2)),
+    )
     assert (block.gate_up.format, block.down.format) == (format, "w8a16")
     expected = mixture(*inputs, block.gate_up.weight.dequantize(), block.down.weight.dequantize())
     assert relative_error(download(block(*map(upload, inputs))), expected) < BLOCK_ERROR

@@ -15,7 +15,7 @@ from paddle_qgemm.storage.selection import Selection
 from support.layer_cases import relative_error, routing
 from support.moe_problems import Block
 from support.numbers import FP32
-from support.problems import FORMATS
+from support.problems import FORMATS, WEIGHT_ONLY
 from support.ranks import run_two_ranks
 
 pytestmark = [pytest.mark.host, pytest.mark.cpu]
@@ -78,7 +78,7 @@ def test_two_ranks_agree_with_one_process(folder, format, split):
         summed |= {f"masked_{expert}" for expert in range(EXPERTS)}
     for name in expected.keys() - summed:
         np.testing.assert_array_equal(ranks[name], expected[name], name, strict=True)
-    same_scales = split == "expert_parallel" or format == "block_fp8"
+    same_scales = split == "expert_parallel" or format in ("block_fp8", *WEIGHT_ONLY)
     for name in summed:
         bound = ROUNDING_ERROR if same_scales else REQUANTIZATION_ERROR
         assert relative_error(ranks[name], expected[name]) < bound, name
