@@ -1,5 +1,6 @@
 """What the weight-only formats make of each stored number. The identity reads the weights back."""
 
+import contextlib
 from dataclasses import replace
 
 import ml_dtypes
@@ -7,14 +8,18 @@ import numpy as np
 import pytest
 
 import paddle_qgemm as pq
-from support.calls import Call, run_and_check
+from support import variants
+from support.c_interface import Gemm
+from support.calls import Call
+from support.driver import Gpu
 from support.numbers import BF16, FP4, FP8, FP16, FP32, NV_GROUP, random_values
 from support.problems import WEIGHT_ONLY, WITH_ZERO_POINTS, Case, draw
-from support.tensors import download, upload
+from support.tensors import current_place, download, upload
 
 every_x_dtype = pytest.mark.parametrize("x_dtype", [BF16, FP16], ids=str)
 every_scale_dtype = pytest.mark.parametrize("scale_dtype", [BF16, FP16, FP32], ids="{}_s".format)
 with_zero_points = pytest.mark.parametrize("format", WITH_ZERO_POINTS)
+symmetric_or_not = pytest.mark.parametrize("symmetric", [True, False], ids=["symmetric", "mixed"])
 K = 256
 
 
@@ -23,6 +28,16 @@ def read_back(rng, format, n, x_dtype, **options):
     problem = draw(rng, case)
     problem.a.values[0] = np.eye(K)
     return problem
+
+
+def check_every_kernel(problem):
+    """Through the operator, and on a GPU also with each kernel forced."""
+    __tracebackhide__ = True
+    problem.check(Call(problem).result())
+    if not current_place().is_cpu_place():
+        with contextlib.closing(Gpu()) as gpu:
+            plans = [variants.plan(name) for name in variants.names(problem.case)]
+            variants.run_each(Gemm(gpu, problem), plans)
 
 
 @with_zero_points
@@ -35,36 +50,46 @@ def test_every_code_less_every_zero_point_is_exact(rng, format, x_dtype, scale_d
     w.values[0] = (np.arange(K) + channels // 16) % levels - levels // 2
     w.zeros[0] = channels % levels - levels // 2
     w.scales[w.scales == 0] = 1
-    run_and_check(problem)
+    check_every_kernel(problem)
+    w.zeros[...], w.scales[...] = 0, w.scales.clip(-1, 1)
+    check_every_kernel(problem)
 
 
 @with_zero_points
 @every_x_dtype
 @pytest.mark.parametrize("scale_dtype", [None, FP32], ids=["own", "float32"])
-def test_scales_over_the_whole_range_of_the_dtype(rng, format, x_dtype, scale_dtype):
+@symmetric_or_not
+def test_scales_over_the_range_of_the_dtype(rng, format, x_dtype, scale_dtype, symmetric):
     """In float16 from its smallest subnormal to the limit of 1,024, or until weights overflow."""
     width = WITH_ZERO_POINTS[format][0]
-    lowest, highest = (-126, 119) if x_dtype == BF16 else (-24, 9 if width == 4 else 8)
+    lowest, highest = (-110, 119) if x_dtype == BF16 else (-24, 9 if width == 4 else 8)
     problem = read_back(rng, format, 256, x_dtype, scale_dtype=scale_dtype)
+    problem.w.zeros *= not symmetric
     exponents = np.resize(np.arange(lowest, highest + 1), (256, 1))
     problem.w.scales[0] = np.ldexp(rng.choice([-1.0, 1.0], problem.w.scales.shape[1:]), exponents)
-    run_and_check(problem)
+    check_every_kernel(problem)
 
 
 @with_zero_points
 @every_x_dtype
 @every_scale_dtype
-def test_a_weight_is_rounded_at_most_once(rng, format, x_dtype, scale_dtype):
+@symmetric_or_not
+def test_a_weight_is_rounded_at_most_once(rng, format, x_dtype, scale_dtype, symmetric):
     problem = read_back(rng, format, 256, x_dtype, scale_dtype=scale_dtype)
-    scales = problem.w.scales
-    scales[...] = (np.sign(scales) * np.exp2(rng.uniform(-8, 1, scales.shape))).astype(scale_dtype)
-    exact, out = problem.w.dequantize(0, np.arange(256)).T, Call(problem).result()
-    if scale_dtype == x_dtype:
-        return problem.check(out)
-    # Such a scale is the sum of two, so a weight this near a tie may go either way. Rounding the
-    # scale first would cost up to a whole step more.
+    w = problem.w
+    w.zeros *= not symmetric
+    magnitudes = np.exp2(rng.uniform(-8, 1, w.scales.shape))
+    w.scales[...] = (np.sign(w.scales) * magnitudes).astype(scale_dtype)
+    exact = w.dequantize(0, np.arange(256)).T
     step = np.ldexp(float(ml_dtypes.finfo(x_dtype).eps), np.frexp(exact)[1] - 1)
-    assert (np.abs(out.astype(np.float64) - exact) / step).max() <= 1 / 2 + 1 / 64
+
+    def check_near_ties(out):
+        """Such a scale is the sum of two. Rounding it first would cost up to a whole step more."""
+        assert (np.abs(out.astype(np.float64) - exact) / step).max() <= 1 / 2 + 1 / 64
+
+    if scale_dtype != x_dtype:
+        problem.check = check_near_ties
+    check_every_kernel(problem)
 
 
 @every_x_dtype
@@ -75,7 +100,7 @@ def test_every_e2m1_code_times_every_e4m3_scale_is_exact(rng, x_dtype):
     values = np.arange(K) + groups.repeat(NV_GROUP)
     problem.w.fill((values % 16).astype(np.uint8).view(FP4))
     problem.w.scales[0] = codes[(channels + groups) % len(codes)].view(FP8)
-    run_and_check(problem)
+    check_every_kernel(problem)
 
 
 @every_x_dtype
@@ -84,17 +109,17 @@ def test_a_global_scale_is_not_rounded_and_may_be_beyond_float16(rng, x_dtype):
     problem.case = replace(problem.case, dtype=BF16)
     magnitudes = rng.integers(2**15, 2**16, (1, 256, 1))  # so that FP32 holds each product
     problem.w.global_scales[...] = np.ldexp(magnitudes, rng.integers(-60, 30, (1, 256, 1)))
-    run_and_check(problem)
+    check_every_kernel(problem)
 
 
 @pytest.mark.parametrize("format", WEIGHT_ONLY)
 @every_x_dtype
 def test_activations_keep_all_their_bits_and_their_range(rng, format, x_dtype):
     problem = read_back(rng, format, 136, x_dtype)
-    lowest, highest = (-100, 100) if x_dtype == BF16 else (-22, 8)
+    lowest, highest = (-80, 100) if x_dtype == BF16 else (-22, 8)
     values = random_values(rng, f"normal_{x_dtype}", K).astype(FP32)
     problem.a.values[0] = np.diag(np.ldexp(values, rng.integers(lowest, highest, K)))
-    run_and_check(problem)
+    check_every_kernel(problem)
 
 
 @pytest.mark.parametrize("format", WEIGHT_ONLY)

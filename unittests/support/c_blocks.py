@@ -66,7 +66,7 @@ def _projection(rng, case, format, n, k):
     bias = {"bias": "expert", "bias_dtype": case.bias} if case.bias is not None else {}
     sizes = (1,) * case.experts
     problem = draw(rng, Case(format, "offsets", sizes, n, k, scale_dtype=case.scale_dtype, **bias))
-    spread = 16 if format in WEIGHT_ONLY else 4
+    spread = 8 if format in WEIGHT_ONLY else 4
     problem.w.free_scales[...] /= FP32.type(2 ** np.round(np.log2(spread * k**0.5)))
     if bias:
         problem.bias = (problem.bias.astype(FP32) / 8).astype(case.bias)

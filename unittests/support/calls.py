@@ -11,7 +11,7 @@ from . import reference
 from .accuracy import BLANK, assert_same_bits
 from .numbers import bits
 from .problems import SGLANG, WEIGHT_ONLY, WITH_ZERO_POINTS
-from .tensors import current_place, download, paddle_dtype, upload
+from .tensors import download, paddle_dtype, upload
 
 _GROUPS_ARGUMENT = {"offsets": "offsets", "masked": "counts", "expert_index": "expert_index"}
 _GUARD = 256  # elements on either side of an output
@@ -111,16 +111,14 @@ def run_from_floats(problem, x, weight, **pruning):
     packed = pq.pack_weight(
         weight[0] if case.grouping == "dense" else weight, case.format, **pruning
     )
-    x, w = x.reshape(case.shape(case.k)), packed.dequantize()
+    x = x.reshape(case.shape(case.k))
     if case.format in WEIGHT_ONLY:
         xq, xs, scales = upload(x.astype(case.x_dtype)), None, np.ones((1, 1, 1))
     else:
         xq, xs = pq.quantize(upload(x), case.x_scale_kind)
         scales = download(xs).reshape(1, 1 if case.x_scale_kind == "tensor" else case.rows, -1)
-    if case.format in WITH_ZERO_POINTS and not current_place().is_cpu_place():
-        w = w.astype(case.x_dtype)  # a channel of outliers would exceed the bound by this alone
     a = reference.Operand(download(xq).reshape(1, case.rows, -1)[..., : case.k], scales)
-    problem = replace(problem, a=a, w=reference.unquantized(w))
+    problem = replace(problem, a=a, w=reference.unquantized(packed.dequantize()))
     out = Call(problem, packed).result(x=xq, x_scale=xs)
     problem.check(out)
     return out
