@@ -122,7 +122,7 @@ def read(folder, rank=0):
 
 
 def reassemble(folder, ranks):
-    """Follows only what docs/convert.md says of shards. What no rank holds stays NaN."""
+    """Follows only what docs/folders.md says of shards. What no rank holds stays NaN."""
     whole = {}
     for rank in range(ranks):
         weights, entries, _ = read(folder, rank)

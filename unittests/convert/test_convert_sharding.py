@@ -26,10 +26,10 @@ from paddle_qgemm.storage.shards import deal
 pytestmark = pytest.mark.host
 
 
-def assert_shards_make_the_whole(tmp_path, source, format, tensor, expert=1):
-    convert(source, tmp_path / "whole", *format_options(format))
+def assert_shards_make_the_whole(tmp_path, source, format, tensor, expert=1, options=()):
+    convert(source, tmp_path / "whole", *format_options(format), *options)
     sharding = "--tensor-parallel", tensor, "--expert-parallel", expert
-    convert(source, tmp_path / "cut", *format_options(format), *sharding)
+    convert(source, tmp_path / "cut", *format_options(format), *sharding, *options)
     ranks = tensor * expert
     assert_same_weights(reassemble(tmp_path / "cut", ranks), reassemble(tmp_path / "whole", 1))
     return [read(tmp_path / "cut", rank)[1] for rank in range(ranks)]
@@ -91,7 +91,7 @@ def test_latent_attention_is_cut_between_heads(tmp_path, rng):
     tensors = {f"attn.{name}_proj.weight": normal(rng, *shape) for name, shape in shapes.items()}
     config = {"hidden_size": 64, "num_attention_heads": 4, "kv_lora_rank": 32}
     source = write_source(tmp_path / "source", tensors, config)
-    _, last = assert_shards_make_the_whole(tmp_path, source, "w4a8", 2)
+    _, last = assert_shards_make_the_whole(tmp_path, source, "w4a8", 2, 1, ["--include", "attn"])
     held = [last[name].shape for name in tensors]
     assert held == [(48, 64), (2 * 192, 48), (2 * 256, 32), (64, 2 * 128)]
 

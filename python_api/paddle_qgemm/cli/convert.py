@@ -22,6 +22,7 @@ from ..storage.manifest import LAYOUTS
 from ..storage.names import ORDERS
 from ..storage.selection import OWN, Selection
 from .reports import AsJson, print_checkpoint, print_plan
+from .terminal import say
 
 Format = Enum("Format", {name: name for name in formats.NAMES})  # type: ignore[misc]
 Layout = Enum("Layout", {name: name for name in LAYOUTS})  # type: ignore[misc]
@@ -125,8 +126,8 @@ def convert(
       q_proj      that projection in every layer
       layers.1    all of layer 1, but not layer 10
       '?_proj'    q_proj, k_proj, v_proj and o_proj
-    Embeddings, norms, routers, the output head and what a quantized source
-    left alone are copied, unless a pattern names them.
+    Embeddings, norms, routers, the output head, vision towers and what a
+    quantized source left alone are copied, unless a pattern names them.
 
     \b
     Examples:
@@ -155,7 +156,7 @@ def convert(
         check_free(dest, force, "--force")  # before a download that may take hours
     plan = make_plan(open_source(source), options)
     for note in plan.notes:
-        typer.echo(f"warning: {note if note.isprintable() else ascii(note)}", err=True)
+        say("warning", note)
     if dry_run:
         print_plan(report.describe_plan(plan), as_json)
     else:

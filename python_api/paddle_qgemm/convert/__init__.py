@@ -1,1 +1,1 @@
-"""Offline conversion of checkpoints. docs/convert.md describes the command and its output."""
+"""Offline conversion of checkpoints. docs/convert.md describes the command."""

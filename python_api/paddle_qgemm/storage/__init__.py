@@ -1,1 +1,1 @@
-"""The stored format and its tensors' names. docs/convert.md specifies both."""
+"""The stored format and its tensors' names. docs/folders.md specifies both."""
