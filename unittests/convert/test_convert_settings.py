@@ -1,9 +1,13 @@
 """Each setting is understood, harmless or refused by name, and a layer is judged by its tensors."""
 
+import json
+
+import hypothesis
 import numpy as np
 import pytest
 from checkpoints import (
     BF16,
+    DATA,
     EXPERTS,
     FP8,
     LAYER,
@@ -13,11 +17,14 @@ from checkpoints import (
     read,
     refusal,
     rounded,
+    run,
     write_source,
 )
 from four_bits import GPTQ, compressed_config, compressed_layer, gptq_layer
+from hypothesis import strategies as st
 
 from paddle_qgemm.sources import settings
+from paddle_qgemm.storage.files import open_safetensors
 
 pytestmark = pytest.mark.host
 
@@ -141,3 +148,67 @@ def test_vllms_stack_has_a_scale_for_the_gate_and_one_for_up(tmp_path, rng):
     convert(source_of(tmp_path, {name: values, f"{name}_scale": scales}, None), tmp_path / "out")
     expected = values.astype(np.float32) * scales.repeat(100, 1)[..., None]
     assert_same_weights(read(tmp_path / "out")[0], {name: expected})
+
+
+def test_a_quantized_head_is_repacked_in_its_own_format(tmp_path, rng):
+    tensors, head = gptq_layer(rng, "lm_head", 32, 128, 32)
+    source = source_of(tmp_path, tensors | gptq_layer(rng, FC, 32, 128)[0], None)
+    assert "--requantize" in refusal("convert", source, tmp_path / "out", "--format", "fp8")
+    convert(source, tmp_path / "out", "--format", "w4a8")
+    convert(tmp_path / "out", tmp_path / "again")
+    weights, entries, copies = read(tmp_path / "again")
+    assert [entry.format for entry in entries.values()] == ["w4a16_g32", "w4a8"] and not copies
+    np.testing.assert_array_equal(weights["lm_head.weight"], head)
+
+
+def test_the_advice_to_exclude_an_expert_names_its_stack(tmp_path, rng):
+    tensors = {f"{name}.weight": normal(rng, 8, 8) for name in (FC, f"{EXPERTS}.0.w2")}
+    source = source_of(tmp_path, tensors | {f"{EXPERTS}.0.w2.scale": np.float32([2])}, None)
+    arguments = source, tmp_path / "out", "--format", "fp8"
+    advice = refusal("convert", *arguments).split()[-2:]
+    assert advice[0] == "--exclude" and len(convert(*arguments, *advice)["weights"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("tensors", "complaint"),
+    [
+        ({f"{LAYER}.mlp.act.scales": np.ones(8, np.float16)}, "act.scales scales a layer's input"),
+        ({"a.weight": np.ones((8, 16), np.int8), "a.weight_scale": np.ones((1, 16))}, "[1, 16]"),
+        ({"a.weight": np.ones((8, 16), np.int8), "a.weight_scale": np.ones(8)}, "its bytes mean"),
+        ({"a.quant_weight": np.ones((8, 16), np.uint8), "a.weight_scale": np.ones(8)}, "neither"),
+        (
+            {f"a.{key}": np.ones((8, 64), np.uint8) for key in ("quant_weight", "code_scale")},
+            "code book",
+        ),
+    ],
+)
+def test_tensors_that_would_be_misread(tmp_path, rng, tensors, complaint):
+    source = source_of(tmp_path, gptq_layer(rng, FC, 32, 128)[0] | tensors, None)
+    assert complaint in refusal("convert", source, tmp_path / "out", "--requantize")
+
+
+def test_config_groups_that_name_the_same_layer(tmp_path, rng):
+    stated = compressed_config(128, 32)
+    for group, targets in zip(stated["config_groups"].values(), ("re:.*", FC), strict=True):
+        group["targets"] = [targets]
+    tensors, weight = compressed_layer(rng, FC, 8, 256, 32)
+    convert(source_of(tmp_path, tensors, stated), tmp_path / "out")
+    assert_same_weights(read(tmp_path / "out")[0], {f"{FC}.weight": weight})
+
+
+@hypothesis.settings(max_examples=60)
+@hypothesis.given(
+    data=st.data(), name=st.sampled_from(["awq", "gptq_3_bits", "ct_int4", "ct_nvfp4"])
+)
+def test_a_tensor_of_another_shape_or_type_is_never_a_crash(tmp_path_factory, data, name):
+    folder, written = tmp_path_factory.mktemp("changed"), DATA / "written" / name
+    found = open_safetensors(written / "model.safetensors")[0]
+    tensors = {key: tensor.read() for key, tensor in found.items() if "o_proj" in key}
+    key = data.draw(st.sampled_from(sorted(tensors)))
+    shape = st.just(tensors[key].shape) | st.lists(st.sampled_from([0, 1, 2, 4, 32]), max_size=4)
+    dtype = st.sampled_from([tensors[key].dtype, bool, np.int8, np.uint8, np.int32, BF16, FP8])
+    tensors[key] = np.ones(data.draw(shape), data.draw(dtype))
+    stated = json.loads((written / "config.json").read_text())["quantization_config"]
+    source = source_of(folder, tensors, data.draw(st.sampled_from([stated, None])))
+    result = run("convert", source, folder / "out", "--requantize")
+    assert result.exit_code == 0 or "o_proj" in result.stderr or "--format" in result.stderr

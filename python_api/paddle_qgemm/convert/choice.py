@@ -32,14 +32,18 @@ def choose(
     chosen, copied = {}, {}
     spared: dict[str, list[str]] = {}
     for name, members in groups.items():
-        if (format := selection.format_of(name)) is None:
+        format = selection.format_of(name)
+        if format is None and name in quantized and not selection.leaves_out(name):
+            format = OWN  # no loader of ours could use a copy of a quantized head or router
+        if format is None:
             if any(member.entry for member in members):
                 raise ValueError(f"{name} is packed already, so it cannot be left out")
             roles = kept_parts(name).values()
             copied[name] = f"{next(iter(roles))}, kept by default" if roles else "left out"
             continue
-        for member in members:
-            member.check()
+        if problem := next(filter(None, (member.problem for member in members)), None):
+            copying = f"; to copy the layer as it lies, --exclude {layer_of(name)}"
+            raise ValueError(problem if problem.endswith(WAY_OUT) else problem + copying)
         is_named = selection.asks_for(name) and format != OWN
         if name in quantized or is_named:
             chosen[name] = format
@@ -102,7 +106,7 @@ def settle(
                 f"{name} is {first.scheme}, which no format holds, and rounding it again to "
                 f"{settled[name]} costs quality; pass --requantize, or {WAY_OUT}"
             )
-        if first.format and name not in rounded:
+        elif first.format and name not in rounded and format != OWN:
             if repacks(first.format, settled[name]):
                 fitting += 1
             else:

@@ -83,7 +83,8 @@ class Quantization:
         self.borrows = "gptqmodel:" in str(own.section("meta").fields.get("quantizer"))
 
         groups = _entries(own, "config_groups")
-        self._of_targets = [(Layers(each, "targets"), _stated_of_groups([each])) for each in groups]
+        self._of_targets = [(Layers(each, "targets"), each) for each in groups if len(groups) > 1]
+        self._of_groups: dict[tuple[int, ...], Stated] = {}
         overrides = (_entries(own, key) for key in ("dynamic", "extra_config"))
         self._of_any = _stated_of_groups(groups) if groups else _stated(own, *overrides)
         lists = own, modelopt, *([] if groups else [own.section("sparsity_config")])
@@ -100,8 +101,11 @@ class Quantization:
         return self.method == "w4afp8" or self.fields.get("quant_algo") == "MIXED_PRECISION"
 
     def of(self, layer: str) -> Stated:
-        named = (stated for targets, stated in self._of_targets if targets.lists(layer))
-        return next(named, self._of_any) if len(self._of_targets) > 1 else self._of_any
+        """Where several config groups name it, or none does, any of them may be its own."""
+        named = tuple(i for i, (targets, _) in enumerate(self._of_targets) if targets.lists(layer))
+        if named and named not in self._of_groups:
+            self._of_groups[named] = _stated_of_groups([self._of_targets[i][1] for i in named])
+        return self._of_groups[named] if named else self._of_any
 
     def excluding(self, layer: str) -> str | None:
         """Say which list, if any, excludes this layer."""

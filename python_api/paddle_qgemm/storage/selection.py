@@ -65,13 +65,16 @@ class Selection:
     def check(self, names: Collection[str]) -> None:
         check_patterns((*self.include, *self.exclude, *self.layer_formats), names)
 
+    def leaves_out(self, name: str) -> bool:
+        """Whether the patterns do, whatever its role."""
+        is_included = not self.include or any(matches(name, pattern) for pattern in self.include)
+        return not is_included or any(matches(name, pattern) for pattern in self.exclude)
+
     def format_of(self, name: str) -> str | None:
-        if any(matches(name, pattern) for pattern in self.exclude):
+        if self.leaves_out(name):
             return None
         asking = [pattern for pattern in self.layer_formats if matches(name, pattern)]
         including = [pattern for pattern in self.include if matches(name, pattern)]
-        if self.include and not including:
-            return None
         kept = kept_parts(name).keys()
         spelled = {part.strip("*") for pattern in asking + including for part in pattern.split(".")}
         if kept and not kept & spelled:

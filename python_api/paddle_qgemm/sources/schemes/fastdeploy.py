@@ -21,11 +21,11 @@ _ROTATED = {"w4a8", "w4afp8"}
 
 def recognise(layer: str, tensors: Tensors, quantization: Quantization) -> Weight:
     name, values = child_of(layer, "weight"), tensors[child_of(layer, "quant_weight")]
-    scale, types = scale_of(name, tensors), _types(name, quantization)
-    if types & _ROTATED:
+    if (types := _types(name, quantization)) & _ROTATED:
         raise _rotated(name, types)
     if child_of(layer, "code_scale") in tensors:
         raise Unreadable(f"{name} has FastDeploy's 2 bits, which need a code book; {WAY_OUT}")
+    scale = scale_of(name, tensors)
     is_bytes = values.dtype.itemsize == 1 and len(values.shape) == 2
     # Its FP8 may be stored as integers, which older releases of Paddle could save.
     if is_bytes and (values.dtype == e4m3.DTYPE or (types and types <= _FP8)):

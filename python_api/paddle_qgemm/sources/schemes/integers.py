@@ -81,7 +81,8 @@ def integer_weight(
 ) -> Weight:
     """`zeros` is None for symmetric weights. The part "order" gives each input channel's group."""
     scale, k = checked_floats(parts["scale"]), shape[-1]
-    if scale.shape[:-1] not in (shape[:-1], (*shape[:-2], 1)) or not scale.nbytes:
+    is_single = scale.shape == (*shape[:-2], 1, 1)
+    if not (scale.shape[:-1] == shape[:-1] or is_single) or not scale.nbytes:
         raise Unreadable(f"{describe(scale)} for a weight of {list(shape)}")
     if order := parts.get("order"):
         size = _size_of_ordered_groups(order, shape, scale)

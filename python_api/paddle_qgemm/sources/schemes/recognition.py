@@ -10,11 +10,13 @@ from ...formats.checks import check_shape
 from ...storage.files import FileTensor
 from ...storage.names import child_of, is_linear, scaled_weights
 from ..quantization import Quantization
+from ..settings import WAY_OUT
 from ..weight import Tensors, Weight
 from . import compressed, fastdeploy, floats, fp4, gptq
 from .scales import Unreadable
 
 _VALUES = ("weight_packed", "qweight", "quant_weight", "compressed")  # in place of `weight`
+_ACTIVATION = re.compile(r".*\.(act|act_fn|activation(_fn)?|gelu_impl)")  # AWQ may scale its output
 # What may lie beside a quantized weight without changing what it means.
 _HARMLESS = re.compile(
     r".*bias|(input|output|in|out|act|activation|[qkv]|kv|prob)_(global_)?(scale.*|zero_point)"
@@ -117,10 +119,12 @@ def account_for_the_rest(weights: dict[str, Weight], tensors: Tensors) -> None:
             raise ValueError(f"{name} is a scale, but {owners[0]} is missing")
         elif name.endswith(("_proj_scales", ".qzeros")):
             raise ValueError(f"{name} is part of a quantized weight whose values are missing")
+        elif last == "scales" and _ACTIVATION.fullmatch(layer):
+            raise ValueError(f"{name} scales a layer's input while the model runs; {WAY_OUT}")
     for owner, names in unused.items():
         if not (weight := weights[owner]).problem:
             problem = (
                 f"{owner} is {weight.quantization or 'unquantized'}, and has no known use for "
-                f"{min(names)} beside it; to copy both as they are, --exclude it"
+                f"{min(names)} beside it"
             )
             weights[owner] = replace(weight, problem=problem)
