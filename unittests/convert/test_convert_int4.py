@@ -169,8 +169,13 @@ def test_a_number_of_groups_that_two_stated_sizes_give_is_refused(tmp_path, rng)
     assert "leaves open the group size: 96 or 128" in line
 
 
-def test_groups_of_32_can_be_calibrated(tmp_path, rng):
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_groups_of_32_can_be_calibrated(tmp_path, rng, is_shuffled):
     tensors, weight = compressed_layer(rng, "fc", 16, 128, 32)
+    if is_shuffled:
+        tensors["fc.weight_g_idx"] = rng.permutation(128).astype(np.int32) // 32
+        scales = tensors["fc.weight_scale"].astype(np.float32)
+        weight = weight / scales.repeat(32, 1) * scales[:, tensors["fc.weight_g_idx"]]
     source = write_source(tmp_path / "source", tensors)
     model = paddle.nn.LayerDict({"fc": pq.QuantLinear(pq.pack_weight(weight, "fp8"))})
     with pq.record(model, tmp_path / "samples"):

@@ -147,7 +147,8 @@ def test_the_table_lists_the_largest_errors_first_and_names_as_they_are(tmp_path
 def test_the_plan_gives_each_decision_and_its_reason(tmp_path, source):
     options = "--format", "fp8", "--exclude", "o_proj", "--tensor-parallel", 2, "--dry-run"
     table = run("convert", source, tmp_path / "out", *options).stdout
-    rows = {line.split()[0].split(".")[-2]: line for line in table.splitlines()[1:-4]}
+    lines = table.partition("\n\n")[0].splitlines()[1:]
+    rows = {line.split()[0].split(".")[-2]: line for line in lines}
     assert "text k; nk by its part's hidden size; not cut: the other end" in rows["k_proj"]
     assert "text gate_up; nk by its part's hidden size" in rows["gate_up_proj"]
     assert "left out" in rows["o_proj"]

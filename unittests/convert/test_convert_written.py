@@ -26,6 +26,7 @@ from checkpoints import (
 )
 from paddle.nn.quant import weight_quantize
 
+import paddle_qgemm as pq
 from paddle_qgemm.convert import slabs
 from paddle_qgemm.sources.source import open_source
 
@@ -86,6 +87,19 @@ def test_each_layer_is_repacked_as_its_writer_reads_it(tmp_path, name):
         assert_same_weights(reassemble(tmp_path / option, 2), weights)
         shards = [entry.shard for entry in read(tmp_path / option, 1)[1].values()]
         assert not any(shard.is_whole() for shard in shards if len(shard.full_shape) == 3)
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq_zero_points", "modelopt_nvfp4"])
+def test_the_experts_run_as_they_are_loaded(tmp_path, rng, name):
+    convert(WRITTEN / name, tmp_path)
+    loaded, weights = pq.load(tmp_path), read(tmp_path)[0]
+    down, gate_up = sorted(key for key in weights if ".experts." in key)
+    x = rng.standard_normal((4, weights[down].shape[1])).astype(ml_dtypes.bfloat16).astype("f")
+    routing = paddle.ones([4, 1], "int32"), paddle.ones([4, 1])
+    y = pq.QuantMoE(loaded[gate_up], loaded[down])(paddle.to_tensor(x), *routing).numpy()
+    gate, up = np.split(x @ weights[gate_up][1].T, 2, axis=1)
+    expected = (gate / (1 + np.exp(-gate)) * up) @ weights[down][1].T
+    assert np.linalg.norm(y - expected) < 0.01 * np.linalg.norm(expected)
 
 
 def test_mxfp8_is_read_as_floats(tmp_path):
