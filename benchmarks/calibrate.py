@@ -40,7 +40,7 @@ from paddle_qgemm.storage.samples import Origin, Writer
 from paddle_qgemm.storage.selection import Selection
 
 LAYER = "model.layers.0.mlp.experts"
-FORMATS = "w4a8", "sparse_fp8"
+FORMATS = "w4a16", "w4a8", "sparse_fp8"
 TARGET_SECONDS, TARGET_BYTES = 45, 40e9  # for 32 experts of DeepSeek-V3 in w4a8
 AGREEMENT = 0.03  # of CuPy's output error with NumPy's
 GAIN = 0.9  # the most that calibration may leave of plain rounding's output error
@@ -246,13 +246,13 @@ def main() -> None:
     )
     parser.add_argument("--model", choices=models, action="append")
     parser.add_argument("--format", choices=FORMATS, action="append")
-    parser.add_argument("--experts", type=int, default=32, help="how many are timed in w4a8")
+    parser.add_argument("--experts", type=int, default=32, help="how many are timed in int4")
     parser.add_argument("--pruned-experts", type=int, default=8, help="and in sparse_fp8")
     options = parser.parse_args()
     print(f"{cupy.cuda.runtime.getDeviceProperties(0)['name'].decode()}, CuPy {cupy.__version__}")
     misses = list(compare_with_numpy())
     for format in options.format or FORMATS:
-        experts = options.experts if format == "w4a8" else options.pruned_experts
+        experts = options.pruned_experts if formats.get(format).sparse else options.experts
         for name in options.model or models:
             misses += measure(models[name], format, min(experts, models[name].experts))
     if misses:

@@ -99,7 +99,8 @@ def test_each_step_of_the_method_lowers_the_error():
         return relative_error(model(x), wanted)
 
     samples = {"calibration": [inputs(seed) for seed in range(4)]}
-    assert error("w4a8", **samples) < 0.6 * error("w4a8")
+    for format in "w4a8", "w4a16", "w4a16_g64", "w4a16_g32":
+        assert error(format, **samples) < 0.6 * error(format)
     magnitude = error("sparse_fp8", prune="magnitude")
     solved = error("sparse_fp8", prune="sparsegpt", steps=0, **samples)
     assert solved < 0.5 * magnitude

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 import pytest
 from checkpoints import (
+    DATA,
     EXPERTS,
     LAYER,
     assert_same_weights,
@@ -25,8 +26,12 @@ from paddle import nn
 import paddle_qgemm as pq
 from paddle_qgemm.calibration.expert import Expert
 from paddle_qgemm.convert.calibrated import stage
+from paddle_qgemm.convert.plan import Options, make_plan
+from paddle_qgemm.sources.source import open_source
 from paddle_qgemm.storage import samples as sample_files
-from paddle_qgemm.storage.samples import read_samples
+from paddle_qgemm.storage.names import layer_of, parent_of
+from paddle_qgemm.storage.samples import Origin, Writer, read_samples
+from paddle_qgemm.storage.selection import Selection
 
 pytestmark = pytest.mark.host
 
@@ -79,9 +84,9 @@ class Case:
             self.samples = record(self.fp8, folder / "samples", traffic(1))
         self.options = "--calibration", self.samples
 
-    def errors(self, folder, batch, experts=(0, 1), **options):
+    def errors(self, folder, batch, experts=(0, 1), ranks=1, **options):
         """Those of the linear layer's output, and of the experts' weighted outputs."""
-        (x, ids, routing), weights = batch, reassemble(folder, 1)
+        (x, ids, routing), weights = batch, reassemble(folder, ranks)
         exact = {
             Q: self.tensors[Q].astype(np.float32),
             GATE_UP: stacked(self.tensors, "gate_proj", "up_proj").astype(np.float32),
@@ -274,3 +279,64 @@ def test_rows_are_found_across_files(case):
     taken = np.concatenate([*samples.pieces(rows)], dtype=np.float32)
     np.testing.assert_allclose(taken, x[rows], rtol=2**-8)
     np.testing.assert_array_equal(samples.read("ids"), ids)
+
+
+@pytest.mark.parametrize("format", ["w4a16", "w4a16_g64", "w4a16_g32"])
+def test_the_weight_only_formats_are_solved_and_cut(case, tmp_path, format):
+    options = "--format", format, *CHOSEN
+    convert(case.source, tmp_path / "plain", *options)
+    report = convert(case.source, tmp_path / "out", *options, *case.options, "--tensor-parallel", 2)
+    assert {(w["format"], w["method"]) for w in report["weights"]} == {(format, "gptq")}
+    before = case.errors(tmp_path / "plain", traffic(2))
+    assert (case.errors(tmp_path / "out", traffic(2), ranks=2) < 0.6 * before).all()
+
+
+def test_a_refused_weight_only_layer_keeps_its_activations_in_16_bits(case, tmp_path):
+    options = "--format", "w4a16", *CHOSEN, *case.options, "--max-error", 1e-3
+    report = convert(case.source, tmp_path / "out", *options)
+    assert {weight["format"] for weight in report["weights"]} == {"w8a16"}
+
+
+@pytest.mark.parametrize(
+    ("name", "is_held"),
+    [
+        ("written/awq", False),
+        ("written/ct_mxfp8", False),
+        ("written/modelopt_nvfp4", False),
+        ("compressed_tensors/int8", False),
+        ("compressed_tensors/mxfp4", False),
+        ("gptq/desc_act", False),
+        ("gptq/asymmetric", True),
+    ],
+)
+def test_any_source_that_can_be_read_as_floats_is_solved(tmp_path, rng, name, is_held):
+    source = open_source(str(DATA / name))
+    plan = make_plan(source, Options(Selection("fp8"), requantize=True))
+    with Writer(tmp_path / "samples") as writer:
+        for target in plan.targets:
+            shape, probe = target.stack.shape, target.stack.experts[0][0].floats(range(1))[:8]
+            rows, layer = {"x": rng.normal(size=(1024, shape[-1]))}, layer_of(target.name)
+            if len(shape) == 3:
+                rows |= {
+                    "ids": rng.integers(shape[0], size=(1024, 1)),
+                    "weights": np.ones((1024, 1)),
+                }
+                layer = parent_of(target.name)
+            if len(shape) == 2 or "gate_up" in target.name:
+                writer.introduce(layer, Origin(shape, probe))
+                writer.add(layer, rows)
+    command = (
+        DATA / name,
+        tmp_path / "out",
+        "--format",
+        "w4a16",
+        "--calibration",
+        tmp_path / "samples",
+    )
+    if is_held:
+        assert "would go unused" in refusal("convert", *command)
+        return
+    report = convert(*command)
+    solved = [weight for weight in report["weights"] if weight["method"] == "gptq"]
+    assert {weight["format"] for weight in report["weights"]} == {"w4a16"}
+    assert solved and all(0 < weight["output_error"] < 0.25 for weight in solved)

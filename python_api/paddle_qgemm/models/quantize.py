@@ -4,7 +4,7 @@ import logging
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,7 +96,7 @@ def quantize_model(
         with _inference(model):
             for name, inputs in _with_inputs(model, linears, mixtures, plan, samples):
                 try:
-                    with share_of_cores():
+                    with nullcontext() if inputs is None else share_of_cores():
                         done = replace(name, inputs, formats, plan)
                 except methods.CannotPrune as reason:
                     dense = {n: "fp8" if f in SPARSE_NAMES else f for n, f in formats.items()}
