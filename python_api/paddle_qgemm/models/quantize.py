@@ -15,7 +15,7 @@ from paddle import nn
 from ..calibration import methods
 from ..calibration.threads import share_of_cores
 from ..calibration.tuning import STEPS
-from ..formats import SPARSE_NAMES
+from ..formats import SPARSE_NAMES, fp8
 from ..layers.linear import QuantLinear
 from ..operators.arguments import integer
 from ..operators.packing import upload
@@ -36,7 +36,7 @@ class LayerReport:
     """What became of one linear layer, or of one stack of experts.
 
     Attributes:
-        format: its format, which is "fp8" if it was to be pruned and saw no input.
+        format: its format, which is fp8 if it was to be pruned and saw no input.
         method: "rounding", "gptq", "magnitude", "wanda" or "sparsegpt": the one really used.
         note: what its calibration lacked and what it fell back to, or "".
     """
@@ -99,7 +99,9 @@ def quantize_model(
                     with nullcontext() if inputs is None else share_of_cores():
                         done = replace(name, inputs, formats, plan)
                 except methods.CannotPrune as reason:
-                    dense = {n: "fp8" if f in SPARSE_NAMES else f for n, f in formats.items()}
+                    dense = {
+                        n: fp8.FORMAT.name if f in SPARSE_NAMES else f for n, f in formats.items()
+                    }
                     done = replace(name, None, dense, dict.fromkeys(plan, "rounding"))
                     note = f"{reason}: it is not pruned"
                     done = {n: LayerReport(r.format, r.method, note) for n, r in done.items()}

@@ -111,4 +111,4 @@ def _eight_bits(target: Target) -> str:
     source = target.stack.members[0].format
     if source and formats.get(source).scale_block == PER_BLOCK and not any(e % TILE for e in edges):
         return source
-    return "fp8"
+    return formats.fp8.FORMAT.name
