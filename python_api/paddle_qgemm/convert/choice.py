@@ -11,7 +11,7 @@ from ..sources.weight import Weight
 from ..storage.names import kept_parts, layer_of, some
 from ..storage.selection import OWN, Selection, matches
 
-_FINEST = "w8a16"  # for what no format holds, if none is given
+_FINEST = formats.wna16.W8A16.name  # for what no format holds, if none is given
 
 
 def repacks(source: str, target: str) -> bool:

@@ -105,7 +105,7 @@ def _relative(squares: Iterable[Squares]) -> float | None:
 def _eight_bits(target: Target) -> str:
     """Activations keep their width. A source in blocks keeps its bytes, unless a cut splits one."""
     if formats.get(target.format).weight_only:
-        return "w8a16"
+        return formats.wna16.W8A16.name
     edges = [rows.start for cut in target.cuts for rows in cut.shard.rows if rows]
     edges += [matrix.shape[0] for matrix in target.stack.experts[0][:-1]]
     source = target.stack.members[0].format
