@@ -10,7 +10,7 @@ import pytest
 pytest.importorskip("paddle_qgemm.evaluation")
 
 import torch
-from tiny_families import WINDOW, convert
+from tiny_families import WINDOW, build, convert
 
 import paddle_qgemm as pq
 from paddle_qgemm import formats
@@ -40,6 +40,21 @@ def test_a_rounded_product_is_a_quant_linear(format, rng):
         assert relative(product.numpy(), expected) < 0.004
     # The comparison can tell FP8 from 16 bits.
     assert (relative((x @ floats.T).numpy(), expected) < 0.01) == format.weight_only
+
+
+@pytest.mark.parametrize("names", [("fp8", "w4a16"), ("nvfp4", "block_fp8"), ("w8a16", "w8a16")])
+def test_both_products_of_transformers_experts_are_rounded(names):
+    """Rounding only one of the two, or the wrong one, leaves about 0.025."""
+    experts, packed, rounded = build("mixtral").model.layers[0].mlp.experts, [], {}
+    for name, (key, parameter) in zip(names, experts.named_parameters(), strict=True):
+        weight = QuantizedWeight.quantize(name, parameter.detach().numpy())
+        parameter.data = torch.from_numpy(weight.dequantize())
+        packed.append(upload(weight))
+        rounded[key] = parameter, Rounding(weight.format.x_granularity)
+    call = torch.randn(64, 128), torch.rand(64, 4).argsort()[:, :2].contiguous(), torch.rand(64, 2)
+    expected = runpy.run_path(str(EXAMPLE))["Experts"](pq.QuantMoE(*packed))(*call)
+    with torch.no_grad(), RoundedProducts(rounded):
+        assert relative(experts(*call).numpy(), expected.numpy()) < 0.015
 
 
 @pytest.mark.host

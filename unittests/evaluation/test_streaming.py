@@ -3,6 +3,7 @@
 import json
 import shutil
 import weakref
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +14,7 @@ pytest.importorskip("paddle_qgemm.evaluation")
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
-from tiny_families import FAMILIES, convert, load, windows_of
+from tiny_families import FAMILIES, convert, load, succeed, windows_of
 
 from paddle_qgemm.evaluation import architecture, matching, streaming
 from paddle_qgemm.evaluation.stored import open_model
@@ -21,6 +22,8 @@ from paddle_qgemm.formats import QuantizedWeight
 from paddle_qgemm.storage.names import role_of
 
 pytestmark = pytest.mark.host
+
+WRITTEN = Path(__file__).parents[1] / "convert/data/written"
 
 
 def streamed(source, folder=None, **options):
@@ -99,13 +102,27 @@ def test_a_folder_gives_each_weight_its_place(saved, tmp_path, family):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "deepseek_v3", "gpt_oss"])
-@pytest.mark.parametrize("format", ["block_fp8", "w4a8"])
+@pytest.mark.parametrize("format", ["block_fp8", "w4a16_g32"])
 def test_shards_are_put_together(saved, tmp_path, family, format):
     source, ranks = saved(family), ("--tensor-parallel", 3, "--expert-parallel", 2)
     whole = streamed(source, convert(source, tmp_path / "whole", format))
     cut = streamed(source, convert(source, tmp_path / "cut", format, *ranks))
     for name in whole.matching.recipes:
         assert torch.equal(cut.read(name), whole.read(name)), name
+
+
+@pytest.mark.parametrize(
+    "name", ["awq", "gptq_mixed", "autoround", "ct_zero_points", "modelopt_nvfp4"]
+)
+def test_other_programs_checkpoints_run_as_their_repacked_folders_do(tmp_path, name):
+    succeed("convert", WRITTEN / name, tmp_path / "folder", "--jobs=1")
+    source, folder = streamed(WRITTEN / name), streamed(WRITTEN / name, tmp_path / "folder")
+    assert not source.matching.unused
+    for key in source.matching.recipes:
+        assert torch.equal(source.read(key), folder.read(key)), key
+    windows = torch.arange(16).view(2, 8)
+    expected = logits_of(source, windows)
+    assert 0 < (logits_of(folder, windows) - expected).norm() < 0.02 * expected.norm()
 
 
 def rewritten(source, folder, tensors, writer="pt", **config):
