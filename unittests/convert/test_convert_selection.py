@@ -26,7 +26,7 @@ from checkpoints import (
 )
 
 from paddle_qgemm import formats
-from paddle_qgemm.cli import convert as convert_command
+from paddle_qgemm.cli import progress
 from paddle_qgemm.storage.selection import Selection
 
 pytestmark = pytest.mark.host
@@ -184,7 +184,7 @@ def test_the_help_explains_every_format_and_its_examples_run(tmp_path, rng, monk
 
 
 def test_a_log_gets_lines_of_progress(tmp_path, source, monkeypatch):
-    monkeypatch.setattr(convert_command, "LOG_SECONDS", 0)
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
     lines = run("convert", source, tmp_path / "out", "--format", "fp8").stderr.splitlines()
     shown = [int(line.removeprefix("progress: ").partition("%")[0]) for line in lines]
     assert len(shown) > 5 and shown == sorted(set(shown)) and shown[-1] == 100

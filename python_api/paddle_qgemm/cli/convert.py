@@ -1,26 +1,23 @@
 """`paddle-qgemm convert`."""
 
-import time
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich import progress
-from rich.console import Console
-from rich.filesize import decimal
 
 from .. import formats
 from ..calibration.tuning import STEPS
 from ..convert import report, run
 from ..convert.calibrated.devices import find_gpus
 from ..convert.calibrated.layers import Calibration
-from ..convert.plan import Options, Plan, make_plan
+from ..convert.plan import Options, make_plan
 from ..sources.source import open_source
 from ..storage.destination import check_free
 from ..storage.manifest import LAYOUTS
 from ..storage.names import ORDERS
 from ..storage.selection import OWN, Selection
+from .progress import showing_progress
 from .reports import AsJson, print_checkpoint, print_plan
 from .terminal import say
 
@@ -28,8 +25,6 @@ Format = Enum("Format", {name: name for name in formats.NAMES})  # type: ignore[
 Layout = Enum("Layout", {name: name for name in LAYOUTS})  # type: ignore[misc]
 Order = Enum("Order", {name: name for name in ORDERS})  # type: ignore[misc]
 Pruning = Enum("Pruning", {"magnitude": "magnitude", "calibrated": "calibrated"})
-
-LOG_SECONDS = 3.0  # the least time between two lines of progress in a log
 
 
 def convert(
@@ -160,7 +155,8 @@ def convert(
     if dry_run:
         print_plan(report.describe_plan(plan), as_json)
     else:
-        _execute_with_progress(plan, dest, force, jobs)
+        with showing_progress(plan.nbytes, in_bytes=True) as advance:
+            run.execute(plan, dest, force, jobs, advance)
         print_checkpoint(report.describe_checkpoint(dest, verify=False), as_json)
 
 
@@ -188,34 +184,3 @@ def _parse_rules(rules: list[str]) -> dict[str, str]:
             raise ValueError(f"--layer-format must be like experts=w4a8; got {rule!r}")
         layer_formats.setdefault(pattern, format)
     return layer_formats
-
-
-def _execute_with_progress(plan: Plan, dest: Path, force: bool, jobs: int | None) -> None:
-    console = Console(stderr=True)
-    total = plan.nbytes
-    if not console.is_terminal:
-        run.execute(plan, dest, force, jobs, _LoggedProgress(total))
-        return
-    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
-    # A calibrated expert may take minutes, so the estimate needs a long memory.
-    with progress.Progress(
-        *columns, console=console, transient=True, speed_estimate_period=3600
-    ) as bar:
-        task = bar.add_task("", total=total)
-        run.execute(plan, dest, force, jobs, lambda done: bar.advance(task, done))
-
-
-class _LoggedProgress:
-    """A log cannot show a bar, so it gets a line for each per cent, unless they come too fast."""
-
-    def __init__(self, total: int) -> None:
-        self.total, self.done, self.shown = total, 0, 0
-        self.started = self.last = time.monotonic()
-
-    def __call__(self, done: int) -> None:
-        self.done += done
-        now, percent = time.monotonic(), 100 * self.done // self.total
-        if percent > self.shown and now - self.last >= LOG_SECONDS:
-            self.shown, self.last = percent, now
-            sizes = f"{decimal(self.done)} of {decimal(self.total)}"
-            typer.echo(f"progress: {percent}%, {sizes}, after {now - self.started:.0f} s", err=True)

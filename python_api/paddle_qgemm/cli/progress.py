@@ -13,13 +13,14 @@ LOG_SECONDS = 3.0  # the least time between two lines of progress in a log
 
 
 @contextmanager
-def showing_progress(total: int) -> Iterator[Callable[[int], None]]:
+def showing_progress(total: int, in_bytes: bool = False) -> Iterator[Callable[[int], None]]:
     """Gives a function to call with each amount of work that is done."""
     console = Console(stderr=True)
     if not console.is_terminal:
         yield _Log(total)
         return
-    columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
+    amount = progress.DownloadColumn() if in_bytes else progress.TaskProgressColumn()
+    columns = progress.BarColumn(), amount, progress.TimeRemainingColumn()
     # One step may take minutes, so the estimate needs a long memory.
     with progress.Progress(
         *columns, console=console, transient=True, speed_estimate_period=3600
