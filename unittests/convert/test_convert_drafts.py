@@ -1,5 +1,6 @@
 """A draft model's subfolder goes with its parent."""
 
+import paddle
 import pytest
 from checkpoints import (
     assert_same_weights,
@@ -14,6 +15,8 @@ from checkpoints import (
     write_source,
 )
 from four_bits import GPTQ, gptq_layer
+
+import paddle_qgemm as pq
 
 pytestmark = pytest.mark.host
 
@@ -63,3 +66,16 @@ def test_a_damaged_draft_can_be_left_out_and_an_earlier_one_does_not_stay(tmp_pa
     assert "--exclude mtp" in refusal("convert", source, dest, *FP8, "--force")
     convert(source, dest, *FP8, "--force", "--exclude", "mtp")
     assert not (dest / "mtp").exists() and read(dest / "qgemm-replaced" / "1" / "mtp")[0]
+
+
+def test_it_has_no_samples_and_so_stays_in_fp8(tmp_path, rng, draft):
+    weight = normal(rng, 16, 128)
+    source = write_source(tmp_path / "source", {"fc.weight": weight}, {})
+    write_source(source / "mtp", draft)
+    model = paddle.nn.LayerDict({"fc": pq.QuantLinear(pq.pack_weight(weight, "fp8"))})
+    with pq.record(model, tmp_path / "samples"):
+        model.fc(paddle.to_tensor(rng.standard_normal((512, 128), "float32")))
+    options = "--format", "w4a8", "--calibration", tmp_path / "samples"
+    assert "mtp/: a draft has no samples" in warnings_of(source, tmp_path / "out", *options)
+    expected = {name: rounded(weight, "fp8") for name, weight in draft.items()}
+    assert_same_weights(read(tmp_path / "out" / "mtp")[0], expected)

@@ -29,6 +29,7 @@ from paddle.nn.quant import weight_quantize
 import paddle_qgemm as pq
 from paddle_qgemm.convert import slabs
 from paddle_qgemm.sources.source import open_source
+from paddle_qgemm.storage import files
 
 pytestmark = pytest.mark.host
 
@@ -100,6 +101,32 @@ def test_the_experts_run_as_they_are_loaded(tmp_path, rng, name):
     gate, up = np.split(x @ weights[gate_up][1].T, 2, axis=1)
     expected = (gate / (1 + np.exp(-gate)) * up) @ weights[down][1].T
     assert np.linalg.norm(y - expected) < 0.01 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("name", ["ct_zero_points", "ct_nvfp4", "modelopt_nvfp4"])
+def test_experts_that_come_stacked(tmp_path, name):
+    listed = files.open_safetensors(WRITTEN / name / "model.safetensors")[0]
+    tensors = {
+        key.replace("experts.0.", "experts."): np.stack(
+            [tensor.read(), listed[key.replace("experts.0.", "experts.1.")].read()]
+        )
+        for key, tensor in listed.items()
+        if "experts.0." in key
+    }
+    config = json.loads((WRITTEN / name / "config.json").read_text())
+    convert(write_source(tmp_path / "source", tensors, config), tmp_path / "stacked")
+    convert(WRITTEN / name, tmp_path / "listed", "--include", "experts")
+    assert_same_weights(read(tmp_path / "stacked")[0], read(tmp_path / "listed")[0])
+
+
+@pytest.mark.parametrize(("limit", "size"), [("_SEEK_BYTES", 0), ("_CHUNK_BYTES", 3000)])
+@pytest.mark.parametrize("name", ["awq", "gptq_mixed"])
+def test_columns_are_the_same_when_read_as_a_large_layers_are(
+    tmp_path, monkeypatch, name, limit, size
+):
+    monkeypatch.setattr(files, limit, size)
+    convert(WRITTEN / name, tmp_path)
+    assert_read_back(name, under_source_names(*read(tmp_path)[:2]))
 
 
 def test_mxfp8_is_read_as_floats(tmp_path):
