@@ -12,10 +12,9 @@ import paddle
 import stand_ins
 import tiny_models
 
-from paddle_qgemm import formats
 from paddle_qgemm.formats import QuantizedWeight
 from support import reference
-from support.layer_cases import relative_error, through_fp8
+from support.layer_cases import as_operand, relative_error
 from support.numbers import BF16, BLOCK, FP32
 from support.tensors import download, upload
 
@@ -34,13 +33,6 @@ def rounded(weight, format):
     if format is None:
         return weight.astype(np.float64)
     return QuantizedWeight.prune_and_quantize(format, weight).dequantize().astype(np.float64)
-
-
-def as_input(x, format):
-    """The numbers that a layer in this format multiplies by."""
-    if formats.get(format).weight_only:
-        return x.astype(BF16).astype(np.float64)
-    return through_fp8(x, format)
 
 
 @dataclass
@@ -89,7 +81,7 @@ class Expected:
         for part in names:
             format = self.format_of(part)
             weight = self.weight(part, None if is_float and not self.is_stored else format)
-            y = (x if is_float else as_input(x, format)) @ weight.T
+            y = (x if is_float else as_operand(x, format)) @ weight.T
             if (bias := self.source.tensors.get(f"{part}.bias")) is not None:
                 is_shared = last == "o_proj"  # FastDeploy gives each rank an equal part of it
                 own = bias if is_shared else bias[self.channels(part, len(bias))]
@@ -120,7 +112,7 @@ class Expected:
             y = np.hstack([self.project(f"{prefix}.{n}_proj", x[tokens]) for n in ("gate", "up")])
             hidden = reference.activate(y.astype(BF16), activation, config.get("swiglu_limit"))
             down = f"{prefix}.down_proj"
-            y = self.project(down, as_input(hidden, self.format_of(down)))
+            y = self.project(down, as_operand(hidden, self.format_of(down)))
             np.add.at(out, tokens, weights[tokens, slots, None] * y)
         return out
 
@@ -134,7 +126,7 @@ class Expected:
         return y + bias[self.channels(name, len(bias))].astype(FP32)
 
     def moe(self, name, x):
-        tokens = as_input(x, self.format_of(f"{name}.0.gate_proj"))
+        tokens = as_operand(x, self.format_of(f"{name}.0.gate_proj"))
         return self.experts(name, tokens, *self.routing(name, x)), MOE_ERROR
 
 

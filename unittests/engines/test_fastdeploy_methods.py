@@ -15,14 +15,14 @@ import numpy as np
 import paddle
 import pytest
 import tiny_models
-from layer_checks import MOE_ERROR, Expected, as_input, assert_close
+from layer_checks import MOE_ERROR, Expected, assert_close
 from tiny_models import EXPERTS, HIDDEN, TOP_K
 
 import paddle_qgemm as pq
 from paddle_qgemm import formats
 from support import reference
 from support.accuracy import TENSOR_CORE, assert_same_bits
-from support.layer_cases import routing
+from support.layer_cases import as_operand, routing
 from support.moe_problems import TOKEN_ERROR
 from support.numbers import BF16, BLOCK, FP8, FP32
 from support.tensors import captured, download, overwrite, upload
@@ -139,7 +139,7 @@ def test_experts_replay_with_new_routing(rng, configure, replayed, router, forma
             overwrite(x, values := tokens(rng, *x.shape))
             chosen = router.reroute()
             replay()
-            sums = Expected(SOURCE, format).experts(MOE, as_input(values, format), *chosen)
+            sums = Expected(SOURCE, format).experts(MOE, as_operand(values, format), *chosen)
             assert_close(download(y), sums, TOKEN_ERROR, MOE)
             assert_same_bits(download(y), download(own(x, *router.chosen)))
 
@@ -209,7 +209,7 @@ def test_the_prefill_phase_sends_what_the_format_takes_and_takes_turns(
     monkeypatch.setattr(layer.quant_method, "_take_turns", lambda: steps.append("yield"))
     x, (ids, weights) = tokens(rng, TOKENS, HIDDEN), router.reroute()
     y = layer(upload(x), router.gate)
-    sums = Expected(SOURCE, format).experts(MOE, as_input(x, format), ids, weights * (ids < 2))
+    sums = Expected(SOURCE, format).experts(MOE, as_operand(x, format), ids, weights * (ids < 2))
     assert_close(download(y), sums, TOKEN_ERROR, MOE)
     order = "{} yield wait" if worst_tokens else "yield {} wait"
     assert " ".join(steps) == " ".join(map(order.format, ["dispatch", "combine"]))
@@ -226,7 +226,7 @@ def test_tokens_whose_width_fp8_cannot_carry_are_sent_in_bfloat16(
     monkeypatch.setattr(buffer, "low_latency_combine", lambda _, y, *__, **___: (y, None, None))
     y = download(layer(upload(tokens(rng, TOKENS, HIDDEN)), router.gate))
     chosen = np.ones((4, 1), int), np.ones((4, 1))
-    sums = Expected(SOURCE, "fp8").experts(MOE, as_input(rows[1], "fp8"), *chosen)
+    sums = Expected(SOURCE, "fp8").experts(MOE, as_operand(rows[1], "fp8"), *chosen)
     assert_close(y[1], sums, TOKEN_ERROR, MOE)
 
 
@@ -243,5 +243,5 @@ def test_four_ranks_share_kv_heads_and_may_be_idle(rng, configure, router, forma
         x = tokens(rng, TOKENS, layer.packed.weight.shape[1])
         assert_close(download(layer(upload(x))), *expected.linear(name, x), name)
     x, chosen = tokens(rng, TOKENS, HIDDEN), router.reroute()
-    sums = expected.experts(MOE, as_input(x, format), *chosen)
+    sums = expected.experts(MOE, as_operand(x, format), *chosen)
     assert_close(download(experts(fd_config)(upload(x), router.gate)), sums, MOE_ERROR, MOE)

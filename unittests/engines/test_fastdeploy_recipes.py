@@ -62,11 +62,11 @@ def test_a_short_flag_takes_stored_dense_layers_as_they_are(tmp_path, dense):
 def test_patterns_mean_what_they_mean_to_the_converter(tmp_path):
     source = tiny_models.qwen3_moe()
     folder = source.save(tmp_path / "source")
-    by_pattern = {"layers.1.self_attn": "w4a8", "experts.down_proj": "mxfp4"}
+    by_pattern = {"layers.1.self_attn": "w4a8", "experts.down_proj": "w8a16"}
     keys = {"quantization": "qgemm_fp8", "layer_formats": by_pattern, "exclude": "0.*.[qkv]_proj"}
     options = [word for item in by_pattern.items() for word in ("--layer-format", "=".join(item))]
     packed = convert(folder, tmp_path / "packed", "fp8", *options, "--exclude", keys["exclude"])
-    exceptions = [(r"0\.self_attn\.[qkv]", None), (r"1\.self", "w4a8"), (r"experts.*down", "mxfp4")]
+    exceptions = [(r"0\.self_attn\.[qkv]", None), (r"1\.self", "w4a8"), (r"experts.*down", "w8a16")]
     for model in deployment.load(folder, json.dumps(keys)), deployment.load(packed):
         check_forward(model, Expected(source, "fp8", exceptions=exceptions))
 

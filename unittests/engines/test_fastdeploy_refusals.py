@@ -1,5 +1,6 @@
 """What a FastDeploy user can get wrong, and what the error then tells them."""
 
+import json
 import re
 from types import SimpleNamespace
 
@@ -33,6 +34,16 @@ def without(tensors, part):
     kept = {name: array for name, array in tensors.items() if part not in name}
     assert len(kept) < len(tensors)
     return kept
+
+
+def test_the_advice_for_fastdeploys_own_fp8_in_another_format_works(tmp_path):
+    source = tiny_models.ernie_moe()
+    tensors, config = source.in_block_fp8()
+    folder = source.save(tmp_path / "source", tensors, quantization_config=config)
+    with pytest.raises(ValueError, match="paddle-qgemm convert --requantize"):
+        deployment.load(folder, "qgemm_w4a8")
+    loaded = deployment.load(convert(folder, tmp_path / "a", "w4a8", "--requantize"), "qgemm_w4a8")
+    assert loaded.ernie.layers[1].mlp.experts.packed.down.format == "w4a8"
 
 
 @pytest.mark.parametrize("is_converted", [False, True], ids=["float", "converted"])
@@ -95,6 +106,11 @@ def test_experts_that_we_cannot_compute_are_refused_by_name(tmp_path):
     folder = source.save(tmp_path / "gpt_oss", without(source.stored(), "down_proj_bias"))
     with pytest.raises(ValueError, match="down_proj got no stacked bias"):
         deployment.load(folder, "qgemm_fp8")
+
+
+def test_experts_of_another_width_than_the_configs_are_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"is \[4, 640, 256\] .* makes it \[4, 512, 256\]"):
+        deployment.load(SOURCE.save(tmp_path / "a", moe_intermediate_size=256), "qgemm_fp8")
 
 
 def test_a_config_that_has_fastdeploy_transpose_the_weights_is_refused(tmp_path):
@@ -207,12 +223,15 @@ def test_only_what_the_model_and_its_options_call_is_checked(folder, tmp_path, m
     scores, source = moe.get_moe_scores, tiny_models.deepseek_v3()
     deepseek = source.save(tmp_path / "deepseek")
     monkeypatch.setattr(moe, "get_moe_scores", as_in_the_first_builds)
-    check_each(deployment.load(deepseek, "qgemm_fp8"), Expected(source, "fp8"), skip="_proj")
+    monkeypatch.setattr("fastdeploy.utils.parse_quantization", json.loads)
+    packed = convert(deepseek, tmp_path / "packed", "fp8")
+    check_each(deployment.load(packed), Expected(source, "fp8"), skip="_proj")
 
     stand_ins.join_fleet()
-    fd_config = deployment.configure(deepseek, "qgemm_fp8")
+    fd_config = deployment.configure(packed)
     fd_config.scheduler_config.enable_moe_scores_elementwise_fuse = True
     with pytest.raises(RuntimeError, match=r"get_moe_scores.*use_fused_cast\) is expected"):
         dry_run.load(fd_config)
+    monkeypatch.undo()
     monkeypatch.delattr(moe, "get_moe_scores")
     deployment.load(folder, "qgemm_fp8")

@@ -53,6 +53,20 @@ def test_a_quantized_kv_cache_has_its_scales_or_is_refused(tmp_path, is_converte
         deployment.load(folder, flag)
 
 
+def test_its_scales_may_lie_among_quantized_weights(tmp_path):
+    source = tiny_models.ernie_moe()
+    tensors, config = source.in_block_fp8()
+    for layer in "ernie.layers.0", "ernie.layers.1":
+        for kind in "kv":
+            name = f"{layer}.self_attn.cache{kind}_matmul.activation_scale"
+            tensors[name] = np.full(KV_HEADS, 112, np.float32)
+    config["kv_cache_quant_type"] = "float8_e4m3fn"
+    folder = source.save(tmp_path / "source", tensors, quantization_config=config)
+    for served in folder, convert(folder, tmp_path / "packed", None):
+        attention = deployment.load(served, "qgemm").ernie.layers[1].self_attn.attn
+        np.testing.assert_array_equal(attention.cache_v_out_scale.numpy(), [0.25] * KV_HEADS)
+
+
 def by_kv_head(tensors):
     tensors = dict(tensors)
     for first in [name for name in tensors if ".q_proj." in name]:

@@ -16,7 +16,6 @@ import tiny_models
 from layer_checks import (
     MOE_ERROR,
     Expected,
-    as_input,
     assert_close,
     check_each,
     check_forward,
@@ -27,7 +26,7 @@ from layer_checks import (
 from paddle_qgemm import formats
 from paddle_qgemm.storage.samples import read_samples
 from support import reference
-from support.layer_cases import relative_error, through_fp8
+from support.layer_cases import as_operand, relative_error, through_fp8
 from support.numbers import BF16, FP32
 from support.tensors import download, upload
 
@@ -154,7 +153,7 @@ def check_phases(model, name, layer, expected, rank):
         ids, weights = expected.routing(name, x)
         np.testing.assert_array_equal(hooked[0].numpy(), ids)
         assert y.dtype == paddle.bfloat16
-        rows = as_input(x, expected.format) if phase == "prefill" else delivered(x, expected)
+        rows = as_operand(x, expected.format) if phase == "prefill" else delivered(x, expected)
         sums = expected.experts(name, rows, ids, weights)
         assert_close(download(y), sums, MOE_ERROR, f"{phase} of {tokens}")
 

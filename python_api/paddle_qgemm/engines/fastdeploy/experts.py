@@ -1,6 +1,6 @@
 """A rank's share of a layer's experts, from the checkpoint to two packed stacks."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ... import formats
@@ -16,75 +16,75 @@ from .matrix import Matrix
 from .packing import Packer, joined
 
 
+@dataclass(frozen=True)
+class _Projection:
+    """The gate_up or the down of this rank's experts."""
+
+    stored: StoredExperts
+    packer: Packer
+    shard: Shard
+
+    @property
+    def method(self) -> str | None:
+        return self.packer.method_for(self.stored.stack.members[0])
+
+    def parts(self, matrices: list[Matrix]) -> list[Matrix]:
+        """Return the rank's share of one expert: down, or gate and up."""
+        first, (rows, *_), columns = matrices[0], self.shard.rows, self.shard.columns
+        if len(matrices) < len(self.shard.rows):
+            width = first.shape[0] // 2
+            if first.weight.quantization and len(rows) == width and first.is_one_run:
+                return [first.whole()]  # as stored, they may share scales
+            matrices = [first.section(slice(width)), first.section(slice(width, None))]
+        return [matrix.share(rows, columns) for matrix in matrices]
+
+    def pack(self, row_unit: int, column_unit: int) -> PackedWeight:
+        format, stored = str(self.method), self.stored
+        weight = stack_experts(
+            joined(self.packer.pack(self.parts(matrices), format, row_unit, column_unit))
+            for matrices in stored.matrices
+        )
+        entry = replace(weight.entry, shard=self.shard, formula=stored.stack.formula)
+        bias = stored.bias and to_paddle(stored.bias.read())
+        return PackedWeight(format, weight.shape, weight.tensors, entry, bias)
+
+
 class Experts:
-    """Making it checks all that the headers show. `pack` then reads one expert at a time."""
+    """`check` needs headers alone. `pack` then reads one expert at a time."""
 
     def __init__(self, layer: Any, stored: list[StoredExperts], packers: list[Packer]) -> None:
-        self._stored, self._packers = stored, packers
-        gate_up, down = stored
-        self.methods = [
-            p.method_for(s.stack.members[0]) for p, s in zip(packers, stored, strict=True)
-        ]
-
         hidden, width = layer.hidden_size, layer.moe_intermediate_size * layer.tp_size
-        for each, shape in (gate_up, (2 * width, hidden)), (down, (hidden, width)):
-            if each.stack.shape[1:] != shape:
-                raise ValueError(
-                    f"{each.stack.name} has experts of {list(each.stack.shape[1:])} as [N, K], but "
-                    f"config.json makes them {list(shape)}"
-                )
-        self._inner = inner = deal(width, TILE, layer.tp_size)[layer.tp_rank]
+        count, own = stored[0].stack.shape[0], stored[0].experts
+        inner = deal(width, TILE, layer.tp_size)[layer.tp_rank]
         halves = inner, range(width + inner.start, width + inner.stop)
-        self._shards = [
-            Shard(gate_up.stack.shape, gate_up.experts, halves, range(hidden)),
-            Shard(down.stack.shape, down.experts, (range(hidden),), inner),
-        ]
+        shards = (
+            Shard((count, 2 * width, hidden), own, halves, range(hidden)),
+            Shard((count, hidden, width), own, (range(hidden),), inner),
+        )
+        self._projections = list(map(_Projection, stored, packers, shards))
+        self.methods = [projection.method for projection in self._projections]
 
     def check(self, layer: Any) -> None:
         """Refuse what we cannot compute, or cut for this rank."""
-        for role, stored in zip(ROLES, self._stored, strict=True):
-            formula = stored.stack.formula
-            assert formula
-            formula.check("them")
-            if layer.activation != "swiglu" and formula.activation != "swiglu_oai":
+        for role, projection in zip(ROLES, self._projections, strict=True):
+            stack, shape = projection.stored.stack, projection.shard.full_shape
+            if stack.shape != shape:
+                raise ValueError(
+                    f"{stack.name} is {list(stack.shape)} as [E, N, K], but config.json makes it "
+                    f"{list(shape)}"
+                )
+            assert stack.formula
+            stack.formula.check("them")
+            if layer.activation != "swiglu" and stack.formula.activation != "swiglu_oai":
                 raise ValueError(f"config.json does not describe FastDeploy's {layer.activation}")
-            if (layer.with_bias or role in formula.biases) and stored.bias is None:
-                raise missing(stored.stack.name, "stacked bias")
-        self._shares()
+            if (layer.with_bias or role in stack.formula.biases) and not projection.stored.bias:
+                raise missing(stack.name, "stacked bias")
+            projection.parts(projection.stored.matrices[0])  # the others are cut alike
 
     def pack(self) -> list[PackedWeight]:
         """Return gate_up and down, which know their formula and bring their biases."""
-        gate_up, _ = shares = self._shares()
+        gate_up, down = self._projections
         # Gate and up must not share a block's scale. Channels of zeros change no output.
-        unit = formats.get(str(self.methods[0])).scale_block.rows if len(gate_up[0]) > 1 else 1
-        stacks = []
-        for index, units in enumerate([(unit, 1), (1, unit)]):
-            stored, pack, format = (
-                self._stored[index],
-                self._packers[index].pack,
-                self.methods[index],
-            )
-            weight = stack_experts(
-                joined(pack(each, str(format), *units)) for each in shares[index]
-            )
-            entry = replace(weight.entry, shard=self._shards[index], formula=stored.stack.formula)
-            bias = stored.bias and to_paddle(stored.bias.read())
-            stacks.append(PackedWeight(weight.format, weight.shape, weight.tensors, entry, bias))
-        return stacks
-
-    def _shares(self) -> list[list[list[Matrix]]]:
-        """Return the parts of each expert of gate_up, and of down."""
-        (gate_up, down), hidden = self._stored, self._shards[0].columns
-        return [
-            list(map(self._gate_and_up, gate_up.matrices)),
-            [[matrix.share(hidden, self._inner)] for (matrix,) in down.matrices],
-        ]
-
-    def _gate_and_up(self, matrices: list[Matrix]) -> list[Matrix]:
-        first, shard = matrices[0], self._shards[0]
-        if len(matrices) == 1:
-            width = first.shape[0] // 2
-            if first.weight.quantization and len(self._inner) == width and first.is_one_run:
-                return [first.whole()]  # as stored, they may share scales
-            matrices = [first.section(slice(width)), first.section(slice(width, None))]
-        return [matrix.share(self._inner, shard.columns) for matrix in matrices]
+        is_apart = len(gate_up.parts(gate_up.stored.matrices[0])) > 1
+        unit = formats.get(str(gate_up.method)).scale_block.rows if is_apart else 1
+        return [gate_up.pack(unit, 1), down.pack(1, unit)]

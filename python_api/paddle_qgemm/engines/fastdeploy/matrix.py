@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ...formats.weight import cut_packed
 from ...operators.tensors import to_paddle
 from ...operators.weight import PackedWeight
 from ...sources.weight import Weight
+from ...storage.shards import Shard
 
 Contents = np.ndarray | QuantizedWeight | PackedWeight  # an array is in floating point
 _LACKING = -1
@@ -36,26 +37,21 @@ class Matrix:
     @classmethod
     def of(cls, weight: Weight) -> "Matrix":
         """Take a weight of another program's checkpoint."""
-        n, k = weight.shape
-        return cls(weight, np.arange(n), np.arange(k), partial(_read_bands, weight))
+        places = _places(Shard.whole(weight.shape), weight.shape[0])
+        return cls(weight, *places, partial(_read_bands, weight))
 
     @classmethod
     def packed(cls, weight: Weight, arrays: Callable[[], dict[str, np.ndarray]]) -> "Matrix":
         """Take one of our own weights, or one expert of it, whose packed `arrays` these are."""
         assert weight.entry
-        shard, shape = weight.entry.shard, weight.entry.shape[-2:]
-        rows, columns = (np.full(size, _LACKING) for size in shard.full_shape[-2:])
-        for section, start in shard.sections(shape[0]):
-            rows[section.start : section.stop] = start + np.arange(len(section))
-        columns[shard.columns.start : shard.columns.stop] = np.arange(len(shard.columns))
-        format = formats.get(weight.entry.format)
+        shape, format = weight.entry.shape[-2:], formats.get(weight.entry.format)
 
         def read(rows: range, columns: range) -> PackedWeight:
             part = cut_packed(format, arrays(), shape, rows, columns)
             tensors = {key: to_paddle(array) for key, array in part.items()}
             return PackedWeight(format.name, (len(rows), len(columns)), tensors)
 
-        return cls(weight, rows, columns, read)
+        return cls(weight, *_places(weight.entry.shard, shape[0]), read)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -102,6 +98,16 @@ class Matrix:
             return np.zeros(self.shape, np.float32)
         runs = [run if isinstance(run, np.ndarray) else run.dequantize() for run in self.contents()]
         return np.concatenate(runs) if len(runs) > 1 else runs[0]
+
+
+@cache  # a large model has tens of thousands of experts, of a few shapes
+def _places(shard: Shard, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """Say where each row and column of the whole weight lies in a shard that has `n` rows."""
+    rows, columns = (np.full(size, _LACKING) for size in shard.full_shape[-2:])
+    for section, start in shard.sections(n):
+        rows[section.start : section.stop] = start + np.arange(len(section))
+    columns[shard.columns.start : shard.columns.stop] = np.arange(len(shard.columns))
+    return rows, columns
 
 
 def _runs(places: np.ndarray) -> list[range]:

@@ -48,7 +48,9 @@ def _read_model_config(original: Callable[..., None], self: Any) -> None:
     from fastdeploy.utils import parse_quantization
 
     original(self)
-    if config := settings.resolve(parse_quantization(self.quantization), Path(self.model)):
+    flag = self.quantization  # the first builds of 2.6 parse nothing but text
+    flag = parse_quantization(flag) if isinstance(flag, str) else flag
+    if config := settings.resolve(flag, Path(self.model)):
         self.quantization_config = config
 
 
