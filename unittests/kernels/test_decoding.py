@@ -71,6 +71,15 @@ def test_scales_over_the_range_of_the_dtype(rng, format, x_dtype, scale_dtype, s
 
 
 @with_zero_points
+def test_float16_scales_beside_float16_activations_have_no_limit(rng, format):
+    problem = read_back(rng, format, 136, FP16)
+    w = problem.w
+    w.fill(rng.integers(-1, 2, w.values.shape))
+    w.scales[...] = rng.uniform(1024, 65504, w.scales.shape).astype(FP16)
+    check_every_kernel(problem)
+
+
+@with_zero_points
 @every_x_dtype
 @every_scale_dtype
 @symmetric_or_not

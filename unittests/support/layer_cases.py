@@ -37,7 +37,6 @@ def integer_weight(rng, format, *shape):
     elif format in WITH_ZERO_POINTS:
         room = 2 ** (width - 1) - 3
         options["zero_points"] = zeros = rng.integers(-room, room, scales.shape, np.int8)
-        zeros[..., : n // 2, :] = 0  # symmetric weights are decoded in a way of their own
         codes = values.astype(np.int8) + zeros.repeat(group, axis=-1)[..., :k]
     return pq.pack_quantized(codes, scales, format, **options), values * spread.astype(np.float64)
 

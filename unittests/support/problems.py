@@ -213,21 +213,12 @@ def _draw_activations(rng, case):
 
 
 def _draw_integers_with_zero_points(rng, case):
-    """The kernels have a shorter way for a warp whose weights are symmetric, with scales below 2.
-
-    So half of the warps' shares are such, but for a few groups. Eight bits get smaller scales, so
-    that their sums are no larger than those of four.
-    """
+    """Eight bits get smaller scales, so that their sums are no larger than those of four."""
     (width, group), channels = WITH_ZERO_POINTS[case.format], (case.experts, case.n)
     kind, groups = "int4" if width == 4 else "bytes", (*channels, -(-case.k // group))
     scales = _draw_scales(rng, case, groups) / FP32.type(2 ** (width - 3))
-    if case.exact:
-        scales[rng.random(groups, FP32) < 0.01] = 2 ** (5 - width)
     scales = scales.astype(case.scale_dtype or case.x_dtype).astype(FP32)
     values, zeros = (random_values(rng, kind, shape) for shape in ((*channels, case.k), groups))
-    shares = rng.random((case.experts, -(-case.n // 16), blocks(case.k))) < 0.5
-    symmetric = shares.repeat(16, axis=1).repeat(BLOCK // group, axis=2)[:, : case.n, : groups[2]]
-    zeros[symmetric & (rng.random(groups, FP32) > 0.01)] = 0
     return Operand(values, scales, columns_per_scale=group, zeros=zeros)
 
 
