@@ -21,29 +21,29 @@ __device__ inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t b
   return word;
 }
 
-// A thread's 64 values of a slab, in a block that is [slab, part of K, thread, 16 bytes].
-template <int kBits>
+// kParts of a thread's share of a slab, in a block that is [slab, kAll parts of K, thread, 16
+// bytes].
+template <int kParts, int kAll = kParts>
 struct Words {
-  static constexpr int kParts = kBits / 2;
   uint32_t words[4 * kParts];
 
-  __device__ __forceinline__ Words(const Operands& in, int slab) {
+  __device__ __forceinline__ Words(const Operands& in, int slab, int first = 0) {
     const uint4* block = reinterpret_cast<const uint4*>(in.weights + in.offset(slab));
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      const uint4 four = block[(kParts * in.half(slab) + part) * 128 + warpgroup_thread()];
+      const uint4 four = block[(kAll * in.half(slab) + first + part) * 128 + warpgroup_thread()];
       words[4 * part] = four.x, words[4 * part + 1] = four.y;
       words[4 * part + 2] = four.z, words[4 * part + 3] = four.w;
     }
   }
 };
 
-// What four threads that share two channels read of an array that is [slab, thread / 4], and starts
-// `offset` bytes into a weight block.
-template <class T>
-__device__ __forceinline__ T of_quad(const Operands& in, int slab, int offset) {
+// Element `i` of the kCount that four threads share, as they have the same two channels. The array
+// is [slab, thread / 4, kCount], and starts `offset` bytes into a weight block.
+template <class T, int kCount = 1>
+__device__ __forceinline__ T of_quad(const Operands& in, int slab, int offset, int i = 0) {
   const T* array = reinterpret_cast<const T*>(in.weights + in.offset(slab) + offset);
-  return array[in.half(slab) * 32 + warpgroup_thread() / 4];
+  return array[(in.half(slab) * 32 + warpgroup_thread() / 4) * kCount + i];
 }
 
 // For a format whose w_scale is [E, 128 T(N)].

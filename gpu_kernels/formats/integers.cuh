@@ -5,7 +5,7 @@
 //
 // A value needs no conversion. In the low byte of a bf16 it is a subnormal number, in proportion to
 // u; and in that of 1024 in fp16 it is 1024 + u. One FMA then gives (u - z) / 64 exactly, as these
-// FMAs keep subnormals, and the product with 64 s is the only rounding.
+// FMAs keep subnormals, and the product with the scale is the only rounding.
 // https://docs.nvidia.com/cuda/parallel-thread-execution/#half-precision-floating-point-instructions-fma
 #pragma once
 
@@ -13,8 +13,9 @@
 
 namespace qgemm {
 
+// The bytes, and the way from them to u - z. The structs after it apply the scales.
 template <class Mma, int kBits, int kGroups>
-struct Integers : WeightOnly<Mma> {
+struct IntegerLayout : WeightOnly<Mma> {
   using Base = WeightOnly<Mma>;
   using Base::as_bits, Base::as_pair, Base::kFp16, Base::power_of_two, Base::twice;
   using typename Base::Pair;
@@ -23,6 +24,10 @@ struct Integers : WeightOnly<Mma> {
   static constexpr int kDataBytes = kValueBytes + kScales * kBits / 8;
   static constexpr int kWeightBytes = kDataBytes + kScales * 2;  // with 16-bit scales
   static constexpr int kBlockBytes = kDataBytes + kScales * 4;   // with room for FP32 ones
+  static constexpr int kLineGroups = ceil_div(kGroups, 2);       // that a line of K meets
+
+  // No bf16 is large enough to bring a subnormal all the way to 1.
+  static constexpr int kShift = 6;
 
   template <class Copy>
   __device__ static void fetch(const Params& p, const WeightBlock& at, int offset, Copy& copy) {
@@ -31,84 +36,151 @@ struct Integers : WeightOnly<Mma> {
     copy.piece(offset + kDataBytes, kScales * scale_bytes, p.args.w_scale.data, at.index(p));
   }
 
-  // A pair has a half for each of a thread's channels. A scale of another dtype than the
-  // activations' is the sum of two pairs, so that it is not rounded before the weight is.
-  struct Packed : Words<kBits> {
+  struct Values : Words<kBits / 4, kBits / 2> {
     uint32_t zero_points;
-    Pair scales[kGroups], rests[kGroups];
   };
 
-  __device__ __forceinline__ static Packed read_slab(const Operands& in, int slab) {
-    using ZeroPoints = cute::uint_bit_t<2 * kGroups * kBits>;
-    Packed packed = {{in, slab}, of_quad<ZeroPoints>(in, slab, kValueBytes)};
-    if (in.scale_dtype == Mma::kDtype) {
-      const auto scales = of_quad<OfGroups<Pair>>(in, slab, kDataBytes);
-#pragma unroll
-      for (int g = 0; g < kGroups; ++g)
-        packed.scales[g] = __hmul2_rn(scales.of[g], power_of_two(kShift));
-    } else if (in.scale_dtype == QGEMM_FP32) {
-      split(of_quad<OfGroups<float2>>(in, slab, kDataBytes), packed);
-    } else {
-      using OtherPair = std::conditional_t<kFp16, nv_bfloat162, half2>;
-      split(of_quad<OfGroups<OtherPair>>(in, slab, kDataBytes), packed);
-    }
-    return packed;
+  __device__ __forceinline__ static Values read_values(const Operands& in, int slab, int line) {
+    using ZeroPoints = cute::uint_bit_t<2 * kLineGroups * kBits>;
+    return {{in, slab, line * kBits / 4}, of_line<ZeroPoints>(in, slab, line, kValueBytes)};
   }
 
-  __device__ __forceinline__ static void decode(const Operands& in, const Packed& packed, int line,
-                                                Fragments& out) {
-    in.scale_dtype == Mma::kDtype ? decode<false>(packed, line, out)
-                                  : decode<true>(packed, line, out);
+  template <class T>
+  struct alignas(sizeof(T) * kLineGroups) OfGroups {
+    T of[kLineGroups];
+  };
+
+  // Of a thread's two channels: a word for each group, or two if they are FP32.
+  template <class Words>
+  __device__ __forceinline__ static OfGroups<Words> read_scales(const Operands& in, int slab,
+                                                                int line) {
+    return of_line<OfGroups<Words>>(in, slab, line, kDataBytes);
+  }
+
+  __device__ __forceinline__ static OfGroups<uint2> read_any_scales(const Operands& in, int slab,
+                                                                    int line) {
+    if (in.scale_dtype == QGEMM_FP32) return read_scales<uint2>(in, slab, line);
+    const auto pairs = read_scales<uint32_t>(in, slab, line);
+    OfGroups<uint2> scales;
+#pragma unroll
+    for (int g = 0; g < kLineGroups; ++g) scales.of[g] = {pairs.of[g], 0};
+    return scales;
+  }
+
+  __device__ __forceinline__ static float2 as_floats(uint2 scales, qgemm_dtype dtype) {
+    if (dtype == QGEMM_FP32) return {__uint_as_float(scales.x), __uint_as_float(scales.y)};
+    if (dtype == QGEMM_FP16) return __half22float2(reinterpret_cast<half2&>(scales.x));
+    return {__uint_as_float(scales.x << 16), __uint_as_float(scales.x & 0xffff0000)};
+  }
+
+  // Sets each pair of the line's group g to scale((u - z) / 2^kShift, h), where h is its channel.
+  template <class Scale>
+  __device__ __forceinline__ static void decode_group(const Values& values, int g, Fragments& out,
+                                                      Scale scale) {
+    const Pair zero_points = as_pair(
+        kBits == 8 ? permute(values.zero_points, kAnchor, 0x5150)
+                   : mask_and_set(permute(values.zero_points, 0, 0x0101 * g), 0x00f0000f, kAnchor));
+    const Pair offsets = __hmul2_rn(zero_points, Pair(factor(0, -1).x, factor(1, -1).x));
+    constexpr int kPairs = 16 / kLineGroups;
+#pragma unroll
+    for (int i = g * kPairs; i < (g + 1) * kPairs; ++i) {
+      const int h = i % 2;
+      const Pair anchored =
+          as_pair(kBits == 8 ? permute(values.words[i / 2], kAnchor, h ? 0x5351 : 0x5250)
+                             : mask_and_set(values.words[i / 4] >> i / 2 % 2 * 8,
+                                            0x000f000f << 4 * h, kAnchor));
+      out[i / 4][i % 4] = as_bits(scale(__hfma2(anchored, factor(h), twice(offsets, h)), h));
+    }
   }
 
  private:
-  // No bf16 is large enough to bring a subnormal all the way to 1. In fp16 the same factor keeps
-  // small scales normal.
-  static constexpr int kShift = 6;
+  static constexpr uint32_t kAnchor = kFp16 ? 0x64006400 : 0;
+
+  // What brings a step of channel h to 2^-kShift. The second's nibbles stay in the high place.
+  __device__ static Pair factor(int h, int sign = 1) {
+    return power_of_two((kFp16 ? 0 : 133) - kShift - (kBits == 4 ? 4 * h : 0), sign);
+  }
 
   template <class T>
-  struct alignas(std::min<int>(sizeof(T) * kGroups, 16)) OfGroups {
-    T of[kGroups];
+  __device__ __forceinline__ static T of_line(const Operands& in, int slab, int line, int offset) {
+    constexpr int kCount = kGroups / kLineGroups;
+    return of_quad<T, kCount>(in, slab, offset, line % kCount);
+  }
+};
+
+// The scales are applied to the weights, in one of two ways that agree where both can be taken.
+template <class Mma, int kBits, int kGroups>
+struct Integers : IntegerLayout<Mma, kBits, kGroups> {
+  using Layout = IntegerLayout<Mma, kBits, kGroups>;
+  using Layout::as_pair, Layout::kFp16, Layout::kLineGroups, Layout::twice;
+  using typename Layout::Pair;
+
+  // In fp16 the scales undo the shift, which also keeps small ones from being subnormal.
+  static constexpr int kScaleShift = kFp16 ? Layout::kShift : 0;
+  static constexpr float kDecodingScale = 1 << (Layout::kShift - kScaleShift);
+
+  // For scales of the activations' dtype.
+  struct OwnScales : Layout {
+    struct Packed : Layout::Values {
+      typename Layout::template OfGroups<uint32_t> scales;
+    };
+
+    __device__ __forceinline__ static Packed read_line(const Operands& in, int slab, int line) {
+      return {Layout::read_values(in, slab, line),
+              Layout::template read_scales<uint32_t>(in, slab, line)};
+    }
+
+    __device__ __forceinline__ static void decode(const Operands&, const Packed& packed,
+                                                  Fragments& out) {
+#pragma unroll
+      for (int g = 0; g < kLineGroups; ++g) {
+        Pair scales = as_pair(packed.scales.of[g]);
+        if (kScaleShift) scales = __hmul2_rn(scales, Layout::power_of_two(kScaleShift));
+        Layout::decode_group(
+            packed, g, out, [&](Pair steps, int h) { return __hmul2_rn(steps, twice(scales, h)); });
+      }
+    }
   };
 
-  template <class Scales>
-  __device__ __forceinline__ static void split(const Scales& scales, Packed& packed) {
-#pragma unroll
-    for (int g = 0; g < kGroups; ++g) {
-      const float x = float(scales.of[g].x) * (1 << kShift),
-                  y = float(scales.of[g].y) * (1 << kShift);
-      const Pair first = packed.scales[g] = Base::round_to_pair(x, y);
-      packed.rests[g] = Base::round_to_pair(x - float(first.x), y - float(first.y));
+  // Any other scale is the sum of two terms, so that it is not rounded before the weight is.
+  struct OtherScales : Layout {
+    struct Packed : Layout::Values {
+      typename Layout::template OfGroups<uint2> scales;
+    };
+
+    __device__ __forceinline__ static Packed read_line(const Operands& in, int slab, int line) {
+      return {Layout::read_values(in, slab, line), Layout::read_any_scales(in, slab, line)};
     }
-  }
 
-  // The two values of channel h in the low bytes of a word's halves, or for int8 in the bytes h.
-  __device__ static Pair field(uint32_t word, int h) {
-    constexpr uint32_t kAnchor = kFp16 ? 0x64006400 : 0;
-    if (kBits == 8) return as_pair(permute(word, kAnchor, h ? 0x5351 : 0x5250));
-    return as_pair(mask_and_set(word, 0x000f000f << 4 * h, kAnchor));
-  }
-
-  // What brings a step of that field to 2^-kShift.
-  __device__ static Pair factor(int h) {
-    return power_of_two((kFp16 ? 0 : 133) - kShift - (kBits == 4 ? 4 * h : 0));
-  }
-
-  template <bool kHasRests>
-  __device__ __forceinline__ static void decode(const Packed& packed, int line, Fragments& out) {
+    __device__ __forceinline__ static void decode(const Operands& in, const Packed& packed,
+                                                  Fragments& out) {
+      constexpr qgemm_dtype kOther = kFp16 ? QGEMM_BF16 : QGEMM_FP16;
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const int step = 4 * line + i / 4, j = i / 2 % 2, h = i % 2, g = step * kGroups / Mma::kSteps;
-      const uint32_t values = kBits == 8 ? packed.words[2 * step + j] : packed.words[step] >> 8 * j;
-      const uint32_t zero_points = permute(packed.zero_points, 0, kBits == 8 ? 0x1010 : 0x0101 * g);
-      const Pair offset = __hmul2_rn(field(zero_points, h), __hneg2(factor(h)));
-      const Pair steps = __hfma2(field(values, h), factor(h), offset);
-      const Pair scale = twice(packed.scales[g], h);
-      out[i / 4][i % 4] =
-          as_bits(kHasRests ? __hfma2(steps, scale, __hmul2_rn(steps, twice(packed.rests[g], h)))
-                            : __hmul2_rn(steps, scale));
+      for (int g = 0; g < kLineGroups; ++g) {
+        float2 scales = Layout::as_floats(packed.scales.of[g],
+                                          in.scale_dtype == QGEMM_FP32 ? QGEMM_FP32 : kOther);
+        scales.x *= 1 << kScaleShift, scales.y *= 1 << kScaleShift;
+        const uint32_t first = round_pair<kFp16>(scales.x, scales.y);
+        const float2 taken = Layout::as_floats({first}, Mma::kDtype);
+        const Pair rest = as_pair(round_pair<kFp16>(scales.x - taken.x, scales.y - taken.y));
+        Layout::decode_group(packed, g, out, [&](Pair steps, int h) {
+          return __hfma2(steps, twice(as_pair(first), h), __hmul2_rn(steps, twice(rest, h)));
+        });
+      }
     }
-  }
+  };
+
+  // Each has a loop of its own, as a branch in the decoding would cost a quarter of its time.
+  struct Loop {
+    template <class, int kSlabs, int kWidth, class Feed, class Accumulators>
+    __device__ __forceinline__ static void run(const Params& p, Feed& feed, Accumulators& acc) {
+      if (p.args.w_scale_dtype == Mma::kDtype) {
+        DecodeLines::run<OwnScales, kSlabs, kWidth>(p, feed, acc);
+      } else {
+        DecodeLines::run<OtherScales, kSlabs, kWidth>(p, feed, acc);
+      }
+    }
+  };
 };
 
 }  // namespace qgemm

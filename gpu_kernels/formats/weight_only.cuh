@@ -15,8 +15,6 @@ struct WeightOnly : FormatDefaults {
   static bool serves(const Problem& problem) { return problem.fp16 == kFp16; }
   static void describe(Params&) {}
 
-  using Loop = DecodeBesideTensorCore;
-
   __device__ static Pair as_pair(uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }
   __device__ static uint32_t as_bits(Pair pair) { return reinterpret_cast<const uint32_t&>(pair); }
 
@@ -25,15 +23,53 @@ struct WeightOnly : FormatDefaults {
     return half ? Pair(pair.y, pair.y) : Pair(pair.x, pair.x);
   }
 
-  // 2^exponent in both halves.
-  __device__ static Pair power_of_two(int exponent) {
-    return as_pair(0x00010001u * (kFp16 ? (exponent + 15) << 10 : (exponent + 127) << 7));
-  }
-
-  __device__ static Pair round_to_pair(float low, float high) {
-    return as_pair(round_pair<kFp16>(low, high));
+  // In both halves.
+  __device__ static Pair power_of_two(int exponent, int sign = 1) {
+    const uint32_t bits = kFp16 ? (exponent + 15) << 10 : (exponent + 127) << 7;
+    return as_pair(0x00010001 * (sign < 0 ? bits | 0x8000 : bits));
   }
 };
+
+// A format that reads and decodes lines of K, as the loops over whole slabs take it.
+template <class Format>
+struct BothLines : Format {
+  struct Lines {
+    typename Format::Packed of[2];
+  };
+
+  __device__ __forceinline__ static Lines read_slab(const Operands& in, int slab) {
+    return {Format::read_line(in, slab, 0), Format::read_line(in, slab, 1)};
+  }
+
+  template <int kRows, class Sum>
+  __device__ __forceinline__ static void start_product(const Operands& in, int, const Lines& lines,
+                                                       Sum& sum, bool adding = false) {
+    Fragments fragments[2];
+#pragma unroll
+    for (int line = 0; line < 2; ++line) {
+      Format::decode(in, lines.of[line], fragments[line]);
+      start_decoded_product<typename Format::Mma, kRows>(
+          fragments[line], in.token_rows + line * in.token_line_step, sum, adding || line > 0);
+    }
+  }
+};
+
+// The wgmmas of a few tokens are too short to decode beside.
+struct DecodeLines {
+  template <class Format, int kSlabs, int kWidth, class Feed, class Accumulators>
+  __device__ __forceinline__ static void run(const Params& p, Feed& feed, Accumulators& acc) {
+    if constexpr (kWidth <= 48) {
+      DecodeIntoTensorCore::run<BothLines<Format>, kSlabs, kWidth>(p, feed, acc);
+    } else {
+      DecodeBesideTensorCore::run<Format, kSlabs, kWidth>(p, feed, acc);
+    }
+  }
+};
+
+inline Variants operator+(Variants first, const Variants& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
 
 // The most tokens that a format's registers and shared memory allow in each shape of tile.
 struct TileRows {
@@ -42,24 +78,43 @@ struct TileRows {
   int wide;    // 256 channels
 };
 
-template <template <class> class Format, const TileRows& kRows>
-Variants weight_only_variants(const std::string& format) {
-  Variants variants;
-  const auto add = [&](auto mma, const std::string& name) {
-    using Plain = Format<decltype(mma)>;
-    const std::string narrow = format + " narrow", wide = format + " wide";
-    variants.insert(variants.end(),
-                    {
-                        instantiate<Plain, 128, kRows.narrow, 2>(name + " narrow", narrow),
-                        instantiate<Plain, 128, kRows.tall, 1>(name + " tall", format + " tall"),
-                        instantiate<Plain, 256, kRows.wide, 1>(name + " wide", wide),
-                        instantiate<Gated<Plain>, 256, kRows.wide, 1>(name + " gated wide", wide),
-                        instantiate<BySlot<Plain>, 128, 16, 2>(name + " by slot", narrow),
-                    });
-  };
-  add(Bf16Mma{}, format);
-  add(Fp16Mma{}, format + " fp16");
+// A short tile has 256 channels and one chunk of tokens, with two CTAs on an SM.
+template <class Format>
+Variants short_tiles(const std::string& name, const std::string& like) {
+  return {instantiate<Format, 256, kChunkRows, 2>(name + " short", like + " short"),
+          instantiate<Gated<Format>, 256, kChunkRows, 2>(name + " gated short", like + " short")};
+}
+
+template <class Format, int kRows>
+Variants narrow_tiles(const std::string& name, const std::string& like) {
+  return {instantiate<Format, 128, kRows, 2>(name + " narrow", like + " narrow"),
+          instantiate<BySlot<Format>, 128, kChunkRows, 2>(name + " by slot", like + " narrow")};
+}
+
+template <class Format, const TileRows& kRows>
+Variants large_tiles(const std::string& name, const std::string& like) {
+  Variants variants = {
+      instantiate<Format, 256, kRows.wide, 1>(name + " wide", like + " wide"),
+      instantiate<Gated<Format>, 256, kRows.wide, 1>(name + " gated wide", like + " wide")};
+  // It gains a few percent on some shapes, which is not worth a longer build for the rarer dtype.
+  if constexpr (!Format::kFp16)
+    variants.push_back(instantiate<Format, 128, kRows.tall, 1>(name + " tall", like + " tall"));
   return variants;
+}
+
+// `tiles(mma, name)` lists the kernels of one dtype. Those of fp16 have the costs of bf16's.
+template <class Tiles>
+Variants in_both_dtypes(const std::string& name, Tiles tiles) {
+  return tiles(Bf16Mma{}, name) + tiles(Fp16Mma{}, name + " fp16");
+}
+
+template <template <class> class Format, const TileRows& kRows>
+Variants weight_only_variants(const std::string& like) {
+  return in_both_dtypes(like, [&](auto mma, const std::string& name) {
+    using OfDtype = Format<decltype(mma)>;
+    return narrow_tiles<OfDtype, kRows.narrow>(name, like) + short_tiles<OfDtype>(name, like) +
+           large_tiles<OfDtype, kRows>(name, like);
+  });
 }
 
 }  // namespace qgemm

@@ -36,7 +36,7 @@ struct Mxfp4 : FourBit<Mxfp4> {
     }
   };
 
-  struct Packed : Words<4> {
+  struct Packed : Words<2> {
     uint2 magnitudes[8];  // of each word's group
   };
 

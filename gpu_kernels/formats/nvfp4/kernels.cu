@@ -23,12 +23,12 @@ struct Nvfp4 : WeightOnly<Mma> {
     copy.piece(offset, kBlockBytes, p.args.w, at.index(p));
   }
 
-  struct Packed : Words<4> {
-    uint4 scales;
+  struct Packed : Words<1, 2> {
+    uint2 scales;
   };
 
-  __device__ __forceinline__ static Packed read_slab(const Operands& in, int slab) {
-    return {{in, slab}, of_quad<uint4>(in, slab, kValueBytes)};
+  __device__ __forceinline__ static Packed read_line(const Operands& in, int slab, int line) {
+    return {{in, slab, line}, of_quad<uint2, 2>(in, slab, kValueBytes, line)};
   }
 
   // A small float whose bits are moved to the low end of a wider exponent keeps its value, even if
@@ -58,16 +58,18 @@ struct Nvfp4 : WeightOnly<Mma> {
     return __hmul2_rn(exact, power_of_two(kBias - 1 - kShortfall));
   }
 
-  __device__ __forceinline__ static void decode(const Operands&, const Packed& packed, int line,
+  __device__ __forceinline__ static void decode(const Operands&, const Packed& packed,
                                                 Fragments& out) {
-    const uint32_t words[] = {packed.scales.x, packed.scales.y, packed.scales.z, packed.scales.w};
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const int step = 4 * line + i / 4;
-      const Pair scale = twice(scales(words[step / 2], step % 2), i % 2);
-      out[i / 4][i % 4] = as_bits(__hmul2_rn(values(packed.words[step], i % 4), scale));
+      const int step = i / 4;
+      const Pair scale = scales(step < 2 ? packed.scales.x : packed.scales.y, step % 2);
+      out[step][i % 4] =
+          as_bits(__hmul2_rn(values(packed.words[step], i % 4), twice(scale, i % 2)));
     }
   }
+
+  using Loop = DecodeLines;
 
   static constexpr bool kChannelScales = true;
   __device__ static const float* channel_scale(const Params& p, int expert, int channel) {
@@ -75,7 +77,7 @@ struct Nvfp4 : WeightOnly<Mma> {
   }
 };
 
-constexpr TileRows kRows = {.narrow = 48, .tall = 208, .wide = 144};
+constexpr TileRows kRows = {.narrow = 48, .tall = 208, .wide = 160};
 
 }  // namespace
 

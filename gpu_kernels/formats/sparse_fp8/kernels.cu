@@ -106,11 +106,11 @@ struct PromotedSparseFp8 : SparseFp8 {
 template <>
 const Variants& compiled_variants<QGEMM_SPARSE_FP8>() {
   static const Variants variants = {
-      instantiate<SparseFp8, 128, 80, 2>("sparse_fp8 128x80"),
+      instantiate<SparseFp8, 128, 96, 2>("sparse_fp8 128x96"),
       instantiate<SparseFp8, 128, 256, 1>("sparse_fp8 128x256"),
       instantiate<SparseFp8, 256, 128, 1>("sparse_fp8 256x128"),
       instantiate<Gated<SparseFp8>, 256, 128, 1>("sparse_fp8 gated 256x128", "sparse_fp8 256x128"),
-      instantiate<BySlot<SparseFp8>, 128, 16, 2>("sparse_fp8 by slot", "sparse_fp8 128x80"),
+      instantiate<BySlot<SparseFp8>, 128, 16, 2>("sparse_fp8 by slot", "sparse_fp8 128x96"),
       instantiate<FastSparseFp8, 256, 192, 1>("sparse_fp8 fast 256x192"),
       instantiate<Gated<FastSparseFp8>, 256, 192, 1>("sparse_fp8 fast gated 256x192",
                                                      "sparse_fp8 fast 256x192"),

@@ -7,7 +7,7 @@ namespace {
 template <class Mma>
 struct W4a16G32 : Integers<Mma, 4, 4> {};
 
-constexpr TileRows kRows = {.narrow = 32, .tall = 208, .wide = 144};
+constexpr TileRows kRows = {.narrow = 48, .tall = 208, .wide = 160};
 
 }  // namespace
 

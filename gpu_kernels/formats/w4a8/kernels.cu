@@ -28,9 +28,9 @@ struct W4a8 : FourBit<W4a8> {
   // This undoes the division by 256 that decoding leaves in every weight.
   static constexpr float kDecodingScale = 256;
 
-  __device__ static Words<4> read_slab(const Operands& in, int slab) { return {in, slab}; }
+  __device__ static Words<2> read_slab(const Operands& in, int slab) { return {in, slab}; }
 
-  __device__ __forceinline__ static void decode(const Words<4>& packed, Fragments& out) {
+  __device__ __forceinline__ static void decode(const Words<2>& packed, Fragments& out) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) out[i / 4][i % 4] = low_nibbles(packed.words[i / 2] >> i % 2 * 4);
   }

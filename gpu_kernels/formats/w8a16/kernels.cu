@@ -7,7 +7,7 @@ namespace {
 template <class Mma>
 struct W8a16 : Integers<Mma, 8, 1> {};
 
-constexpr TileRows kRows = {.narrow = 32, .tall = 192, .wide = 128};
+constexpr TileRows kRows = {.narrow = 48, .tall = 192, .wide = 128};
 
 }  // namespace
 

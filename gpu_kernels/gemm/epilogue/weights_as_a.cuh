@@ -57,14 +57,28 @@ struct WeightsAsA : PlainChannels {
   // Each kInputs slabs give one of the output, through `merge` of their scaled values.
   template <bool kFp16, int kInputs, class Tile, class Merge>
   __device__ __forceinline__ static void store(Accumulators& acc, Store<Tile>& to, Merge merge) {
+    // In decode most tiles are one chunk, and a short K leaves the epilogue much of the work.
+    if (Tile::kCtasPerSm > 1 && kConsumerRows > kChunkRows && to.chunks == 1) {
+      store_rows<kChunkRows, kFp16, kInputs>(acc, to, merge);
+    } else {
+      store_rows<kConsumerRows, kFp16, kInputs>(acc, to, merge);
+    }
+  }
+
+ private:
+  template <int kRows, bool kFp16, int kInputs, class Tile, class Merge>
+  __device__ __forceinline__ static void store_rows(Accumulators& acc, Store<Tile>& to,
+                                                    Merge merge) {
+    // Without scales of their own, the channels have been given this factor.
+    constexpr float kFactor = Tile::Format::kChannelScales ? Tile::Format::kDecodingScale : 1;
     const float* token_scales = to.output().token_scales + fragment_column();
     const int offset = store_offset(lane() / 16 * 8 + lane() % 8,
                                     warpgroup_thread() / 32 * 16 + lane() / 8 % 2 * 8);
 #pragma unroll
-    for (int first = 0; first < kConsumerRows; first += kStoreRows) {
+    for (int first = 0; first < kRows; first += kStoreRows) {
       const unsigned own = chunks_of_buffer(to.chunks, first);
       if (own == 0) continue;
-      scale_tokens(acc, first, token_scales);
+      scale_tokens<kRows>(acc, first, token_scales, kFactor);
 
 #pragma unroll
       for (int slab = 0; slab < kSlabs; slab += kInputs) {
@@ -84,7 +98,7 @@ struct WeightsAsA : PlainChannels {
         to.buffers.await_empty();
 #pragma unroll
         for (int chunk = 0; chunk < kStoreRows / kChunkRows; ++chunk) {
-          if (first + chunk * kChunkRows >= kConsumerRows) break;
+          if (first + chunk * kChunkRows >= kRows) break;
           // A merge costs more than a branch around it.
           if (kInputs > 1 && chunk % 2 == 0 && own >> chunk == 0) break;
           uint32_t pairs[4];
@@ -104,14 +118,15 @@ struct WeightsAsA : PlainChannels {
     }
   }
 
- private:
   // This comes before a buffer is written, because reads of shared memory would queue behind that.
+  template <int kRows>
   __device__ __forceinline__ static void scale_tokens(Accumulators& acc, int first,
-                                                      const float* scales) {
+                                                      const float* scales, float factor) {
 #pragma unroll
     for (int token = first; token < first + kStoreRows; token += 8) {
-      if (token >= kConsumerRows) break;
-      const float2 pair = *reinterpret_cast<const float2*>(scales + token);
+      if (token >= kRows) break;
+      float2 pair = *reinterpret_cast<const float2*>(scales + token);
+      pair.x *= factor, pair.y *= factor;
 #pragma unroll
       for (int i = 0; i < 4 * kSlabs; ++i) acc[i / 4][token / 2 + i % 4] *= i % 2 ? pair.y : pair.x;
 #pragma unroll

@@ -42,7 +42,7 @@ struct FormatDefaults {
   // Whether a problem allows this struct, for a format that has several.
   static bool serves(const Problem&) { return true; }
 
-  // The epilogue multiplies a channel by *channel_scale(p, expert, channel), or else by a constant.
+  // The epilogue multiplies a channel by a constant, and by any *channel_scale(p, expert, channel).
   static constexpr bool kChannelScales = false;
   static constexpr float kDecodingScale = 1;
 

@@ -31,9 +31,6 @@ struct Lone<AccumulateInTensorCore> {
   }
 };
 
-template <>
-struct Lone<DecodeBesideTensorCore> : DecodeBesideTensorCore {};
-
 // The blocks go in pairs, and the first is added while the second is multiplied.
 template <>
 struct Lone<AccumulateInRegisters> {

@@ -76,32 +76,35 @@ struct DecodeIntoTensorCore {
   }
 };
 
-// The same for 16-bit wgmmas, whose weights fill twice the registers. One line of K is decoded
-// while the last is multiplied, so a consumer can keep the tensor core busy by itself. The format
-// has
+// The same for 16-bit wgmmas, whose weights fill twice the registers. While one line of K is
+// multiplied, the next is decoded and the one after that is read. The format has
 //
-//   read_slab(in, slab)                   reads a slab's packed weights
-//   decode(in, packed, line, fragments)   makes operand A of one line of K
+//   read_line(in, slab, line)       reads a slab's packed weights for one line of K
+//   decode(in, packed, fragments)   makes operand A of them
 struct DecodeBesideTensorCore {
   template <class Format, int kSlabs, int kWidth, class Feed, class Accumulators>
   __device__ __forceinline__ static void run(const Params&, Feed& feed, Accumulators& acc) {
     Operands in = feed.operands();
-    auto packed = Format::read_slab(in, 0);
-    Fragments fragments[2];  // of each line
-    Format::decode(in, packed, 0, fragments[0]);
+    typename Format::Packed packed[] = {Format::read_line(in, 0, 0), Format::read_line(in, 0, 1)};
+    Fragments fragments[2];
+    Format::decode(in, packed[0], fragments[0]);
 #pragma unroll 1
     do {
       const bool arrived = ask_early<kSlabs>(feed);
+      const SharedMatrix tokens = in.token_rows;
 #pragma unroll
       for (int i = 0; i < 2 * kSlabs; ++i) {
-        const int slab = i / 2, line = i % 2;
+        const int slab = i / 2, line = i % 2, next_slab = (slab + 1) % kSlabs;
         start_decoded_product<typename Format::Mma, kWidth>(
-            fragments[line], in.token_rows + line * in.token_line_step, acc[slab], true);
-        if (line == 1) read_ahead<Format>(feed, in, (slab + 1) % kSlabs, arrived, packed, [] {});
+            fragments[line], tokens + line * in.token_line_step, acc[slab], true);
+        if (next_slab == 0 && line == 0) {
+          in = feed.advance();
+          if (!arrived && !feed.ended()) feed.await();
+        }
+        if (next_slab > 0 || !feed.ended()) packed[line] = Format::read_line(in, next_slab, line);
         if (i > 0) cute::warpgroup_wait<1>();
-        Format::decode(in, packed, 1 - line, fragments[1 - line]);
+        Format::decode(in, packed[1 - line], fragments[1 - line]);
       }
-      if (feed.ended()) feed.pass_turn();
       // With a wgmma in flight here, ptxas would set its registers aside for the whole kernel.
       await_wgmmas<kWidth>(acc);
       feed.release_last();

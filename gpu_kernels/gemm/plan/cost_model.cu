@@ -164,8 +164,9 @@ Workload guess_workload(const Problem& problem) {
 }
 
 double usable_sms(const Variant& variant, int multiprocessors, int splits) {
-  // Two of these CTAs fit on an SM, and are too light to hinder each other.
-  if (variant.fusion == Fusion::kBySlot && splits <= 4) return multiprocessors;
+  // Two of these CTAs fit on an SM, and in FP8 are too light to hinder each other.
+  if (variant.fusion == Fusion::kBySlot && variant.token_lines == 1 && splits <= 4)
+    return multiprocessors;
   return multiprocessors * (splits <= 2 ? 1 : splits <= 4 ? 0.85 : 0.73);
 }
 

@@ -22,7 +22,7 @@ const qgemm_machine_cost kMachineCost = {
 const std::map<std::string, qgemm_variant_cost>& variant_costs() {
   // clang-format off
   static const std::map<std::string, qgemm_variant_cost> costs = {
-      {"sparse_fp8 128x80", {.block = 37.4, .block_row = 1.31, .serial = 104, .serial_row = 0.119, .tile = 152, .tile_row = 12.7}},
+      {"sparse_fp8 128x96", {.block = 37.4, .block_row = 1.31, .serial = 104, .serial_row = 0.119, .tile = 152, .tile_row = 12.7}},
       {"sparse_fp8 128x256", {.block = 4.9, .block_row = 1.25, .serial = 93.1, .serial_row = 0.662, .tile = 259, .tile_row = 8.05}},
       {"sparse_fp8 256x128", {.block = 7.65, .block_row = 3.0, .serial = 113, .serial_row = 1.25, .tile = 1050, .tile_row = 5.03}},
       {"sparse_fp8 fast 256x192", {.block = 7.65, .block_row = 2.82, .serial = 113, .serial_row = 1.25, .tile = 1050, .tile_row = 5.03}},
@@ -54,16 +54,22 @@ const std::map<std::string, qgemm_variant_cost>& variant_costs() {
       {"w4a16 narrow", {.block = 150, .block_row = 3, .serial = 200, .serial_row = 0.1, .tile = 160, .tile_row = 0.1}},
       {"w4a16 tall", {.block = 100, .block_row = 4.6, .serial = 250, .serial_row = 0.3, .tile = 300, .tile_row = 4}},
       {"w4a16 wide", {.block = 200, .block_row = 9, .serial = 450, .serial_row = 0.4, .tile = 600, .tile_row = 4}},
+      {"w4a16 sums narrow", {.block = 120, .block_row = 3, .serial = 180, .serial_row = 0.1, .tile = 140, .tile_row = 0.1}},
+      {"w4a16 sums short", {.block = 230, .block_row = 6, .serial = 360, .serial_row = 0.1, .tile = 200, .tile_row = 0.1}},
       {"w4a16_g64 narrow", {.block = 151, .block_row = 3, .serial = 200, .serial_row = 0.1, .tile = 160, .tile_row = 0.1}},
+      {"w4a16_g64 short", {.block = 291, .block_row = 6, .serial = 400, .serial_row = 0.1, .tile = 240, .tile_row = 0.1}},
       {"w4a16_g64 tall", {.block = 101, .block_row = 4.6, .serial = 250, .serial_row = 0.3, .tile = 300, .tile_row = 4}},
       {"w4a16_g64 wide", {.block = 201, .block_row = 9, .serial = 450, .serial_row = 0.4, .tile = 600, .tile_row = 4}},
       {"w4a16_g32 narrow", {.block = 152, .block_row = 3, .serial = 200, .serial_row = 0.1, .tile = 160, .tile_row = 0.1}},
+      {"w4a16_g32 short", {.block = 292, .block_row = 6, .serial = 400, .serial_row = 0.1, .tile = 240, .tile_row = 0.1}},
       {"w4a16_g32 tall", {.block = 102, .block_row = 4.6, .serial = 250, .serial_row = 0.3, .tile = 300, .tile_row = 4}},
       {"w4a16_g32 wide", {.block = 202, .block_row = 9, .serial = 450, .serial_row = 0.4, .tile = 600, .tile_row = 4}},
       {"w8a16 narrow", {.block = 153, .block_row = 3, .serial = 200, .serial_row = 0.1, .tile = 160, .tile_row = 0.1}},
+      {"w8a16 short", {.block = 293, .block_row = 6, .serial = 400, .serial_row = 0.1, .tile = 240, .tile_row = 0.1}},
       {"w8a16 tall", {.block = 103, .block_row = 4.6, .serial = 250, .serial_row = 0.3, .tile = 300, .tile_row = 4}},
       {"w8a16 wide", {.block = 203, .block_row = 9, .serial = 450, .serial_row = 0.4, .tile = 600, .tile_row = 4}},
       {"nvfp4 narrow", {.block = 154, .block_row = 3, .serial = 200, .serial_row = 0.1, .tile = 160, .tile_row = 0.1}},
+      {"nvfp4 short", {.block = 294, .block_row = 6, .serial = 400, .serial_row = 0.1, .tile = 240, .tile_row = 0.1}},
       {"nvfp4 tall", {.block = 104, .block_row = 4.6, .serial = 250, .serial_row = 0.3, .tile = 300, .tile_row = 4}},
       {"nvfp4 wide", {.block = 204, .block_row = 9, .serial = 450, .serial_row = 0.4, .tile = 600, .tile_row = 4}},
   };
