@@ -4,8 +4,8 @@
 // thread / 4, group]. Its scales are [slab, thread / 4, group, channel].
 //
 // A value needs no conversion. In the low byte of a bf16 it is a subnormal number, in proportion to
-// u; and in that of 1024 in fp16 it is 1024 + u. One FMA then gives (u - z) / 64 exactly, as these
-// FMAs keep subnormals, and the product with the scale is the only rounding.
+// u; and in that of 1024 in fp16 it is 1024 + u. One FMA then gives u - z times a power of two, as
+// these FMAs keep subnormals, and the product with the scale is the only rounding.
 // https://docs.nvidia.com/cuda/parallel-thread-execution/#half-precision-floating-point-instructions-fma
 #pragma once
 
@@ -26,8 +26,9 @@ struct IntegerLayout : WeightOnly<Mma> {
   static constexpr int kBlockBytes = kDataBytes + kScales * 4;   // with room for FP32 ones
   static constexpr int kLineGroups = ceil_div(kGroups, 2);       // that a line of K meets
 
-  // No bf16 is large enough to bring a subnormal all the way to 1.
-  static constexpr int kShift = 6;
+  // No bf16 is large enough to bring a subnormal all the way to 1, so the epilogue does the rest.
+  static constexpr int kLeastShift = kFp16 ? 0 : 6;
+  static constexpr float kDecodingScale = 1 << kLeastShift;
 
   template <class Copy>
   __device__ static void fetch(const Params& p, const WeightBlock& at, int offset, Copy& copy) {
@@ -74,13 +75,14 @@ struct IntegerLayout : WeightOnly<Mma> {
   }
 
   // Sets each pair of the line's group g to scale((u - z) / 2^kShift, h), where h is its channel.
-  template <class Scale>
+  template <int kShift, class Scale>
   __device__ __forceinline__ static void decode_group(const Values& values, int g, Fragments& out,
                                                       Scale scale) {
     const Pair zero_points = as_pair(
         kBits == 8 ? permute(values.zero_points, kAnchor, 0x5150)
                    : mask_and_set(permute(values.zero_points, 0, 0x0101 * g), 0x00f0000f, kAnchor));
-    const Pair offsets = __hmul2_rn(zero_points, Pair(factor(0, -1).x, factor(1, -1).x));
+    const Pair offsets =
+        __hmul2_rn(zero_points, Pair(factor(0, kShift, -1).x, factor(1, kShift, -1).x));
     constexpr int kPairs = 16 / kLineGroups;
 #pragma unroll
     for (int i = g * kPairs; i < (g + 1) * kPairs; ++i) {
@@ -89,16 +91,17 @@ struct IntegerLayout : WeightOnly<Mma> {
           as_pair(kBits == 8 ? permute(values.words[i / 2], kAnchor, h ? 0x5351 : 0x5250)
                              : mask_and_set(values.words[i / 4] >> i / 2 % 2 * 8,
                                             0x000f000f << 4 * h, kAnchor));
-      out[i / 4][i % 4] = as_bits(scale(__hfma2(anchored, factor(h), twice(offsets, h)), h));
+      out[i / 4][i % 4] =
+          as_bits(scale(__hfma2(anchored, factor(h, kShift), twice(offsets, h)), h));
     }
   }
 
  private:
   static constexpr uint32_t kAnchor = kFp16 ? 0x64006400 : 0;
 
-  // What brings a step of channel h to 2^-kShift. The second's nibbles stay in the high place.
-  __device__ static Pair factor(int h, int sign = 1) {
-    return power_of_two((kFp16 ? 0 : 133) - kShift - (kBits == 4 ? 4 * h : 0), sign);
+  // What brings a step of channel h to 2^-shift. The second's nibbles stay in the high place.
+  __device__ static Pair factor(int h, int shift, int sign = 1) {
+    return power_of_two((kFp16 ? 0 : 133) - shift - (kBits == 4 ? 4 * h : 0), sign);
   }
 
   template <class T>
@@ -115,10 +118,6 @@ struct Integers : IntegerLayout<Mma, kBits, kGroups> {
   using Layout::as_pair, Layout::kFp16, Layout::kLineGroups, Layout::twice;
   using typename Layout::Pair;
 
-  // In fp16 the scales undo the shift, which also keeps small ones from being subnormal.
-  static constexpr int kScaleShift = kFp16 ? Layout::kShift : 0;
-  static constexpr float kDecodingScale = 1 << (Layout::kShift - kScaleShift);
-
   // For scales of the activations' dtype.
   struct OwnScales : Layout {
     struct Packed : Layout::Values {
@@ -134,9 +133,8 @@ struct Integers : IntegerLayout<Mma, kBits, kGroups> {
                                                   Fragments& out) {
 #pragma unroll
       for (int g = 0; g < kLineGroups; ++g) {
-        Pair scales = as_pair(packed.scales.of[g]);
-        if (kScaleShift) scales = __hmul2_rn(scales, Layout::power_of_two(kScaleShift));
-        Layout::decode_group(
+        const Pair scales = as_pair(packed.scales.of[g]);
+        Layout::template decode_group<Layout::kLeastShift>(
             packed, g, out, [&](Pair steps, int h) { return __hmul2_rn(steps, twice(scales, h)); });
       }
     }
@@ -144,6 +142,9 @@ struct Integers : IntegerLayout<Mma, kBits, kGroups> {
 
   // Any other scale is the sum of two terms, so that it is not rounded before the weight is.
   struct OtherScales : Layout {
+    // This keeps small scales from being subnormal in fp16.
+    static constexpr int kScaleShift = kFp16 ? 6 : 0;
+
     struct Packed : Layout::Values {
       typename Layout::template OfGroups<uint2> scales;
     };
@@ -163,9 +164,10 @@ struct Integers : IntegerLayout<Mma, kBits, kGroups> {
         const uint32_t first = round_pair<kFp16>(scales.x, scales.y);
         const float2 taken = Layout::as_floats({first}, Mma::kDtype);
         const Pair rest = as_pair(round_pair<kFp16>(scales.x - taken.x, scales.y - taken.y));
-        Layout::decode_group(packed, g, out, [&](Pair steps, int h) {
-          return __hfma2(steps, twice(as_pair(first), h), __hmul2_rn(steps, twice(rest, h)));
-        });
+        Layout::template decode_group<Layout::kLeastShift + kScaleShift>(
+            packed, g, out, [&](Pair steps, int h) {
+              return __hfma2(steps, twice(as_pair(first), h), __hmul2_rn(steps, twice(rest, h)));
+            });
       }
     }
   };

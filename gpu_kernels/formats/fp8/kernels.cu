@@ -1,5 +1,6 @@
 // FP8 with a scale for each channel or tensor.
 #include "formats/row_major_fp8.cuh"
+#include "gemm/kernel/long_sums.cuh"
 
 namespace qgemm {
 namespace {

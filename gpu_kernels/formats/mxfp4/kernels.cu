@@ -4,6 +4,7 @@
 // A block is words of eight values, [slab, pair of K steps, thread, K step, channel], and then
 // words of eight exponents, [slab, thread / 4], in the order of a thread's words.
 #include "formats/four_bit.cuh"
+#include "gemm/kernel/long_sums.cuh"
 
 namespace qgemm {
 namespace {

@@ -3,6 +3,7 @@
 // A block is 64 lines of 128 bytes: line r holds the kept values of channels r and r + 64, so each
 // half of a line is one slab. Its 512 words of positions are [K step, slab, thread].
 #include "gemm/kernel/instantiate.cuh"
+#include "gemm/kernel/long_sums.cuh"
 
 namespace qgemm {
 namespace {

@@ -18,7 +18,8 @@ struct Unscaled : IntegerLayout<Mma, 4, 1> {
 
   __device__ __forceinline__ static void decode(const Operands&, const Packed& packed,
                                                 Fragments& out) {
-    Layout::decode_group(packed, 0, out, [](auto steps, int) { return steps; });
+    Layout::template decode_group<Layout::kLeastShift>(packed, 0, out,
+                                                       [](auto steps, int) { return steps; });
   }
 };
 
@@ -33,7 +34,6 @@ struct ScaledSums : BothLines<Unscaled<Mma>> {
   }
 
   using Loop = AccumulateInRegisters;
-  static constexpr float kDecodingScale = 1 << Layout::kShift;
 
   template <int kSlabs, int>
   struct Scales {

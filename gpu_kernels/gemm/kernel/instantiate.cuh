@@ -4,7 +4,6 @@
 #include "gemm/epilogue/gated.cuh"
 #include "gemm/kernel/kernel.cuh"
 #include "gemm/kernel/lone_loops.cuh"
-#include "gemm/kernel/long_sums.cuh"
 #include "gemm/kernel/tensor_map.h"
 #include "gemm/plan/fitted_costs.h"
 #include "gemm/tokens/resident.cuh"

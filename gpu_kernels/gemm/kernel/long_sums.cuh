@@ -43,10 +43,10 @@ struct CarryOutOfTensorCore {
   }
 
  private:
-  // The second sum's share is the whole word, as the first's bits are added and taken away alike.
   template <int kSign>
   __device__ __forceinline__ static void add(float* sums, uint32_t uppers) {
-    sums[0] += kSign * __uint_as_float(uppers << 16), sums[1] += kSign * __uint_as_float(uppers);
+    sums[0] += kSign * __uint_as_float(uppers << 16);
+    sums[1] += kSign * __uint_as_float(uppers & 0xffff0000);
     pin<2>(sums);
   }
 

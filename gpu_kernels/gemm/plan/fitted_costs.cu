@@ -24,7 +24,7 @@ const std::map<std::string, qgemm_variant_cost>& variant_costs() {
   static const std::map<std::string, qgemm_variant_cost> costs = {
       {"sparse_fp8 128x96", {.block = 37.4, .block_row = 1.31, .serial = 104, .serial_row = 0.119, .tile = 152, .tile_row = 12.7}},
       {"sparse_fp8 128x256", {.block = 4.9, .block_row = 1.25, .serial = 93.1, .serial_row = 0.662, .tile = 259, .tile_row = 8.05}},
-      {"sparse_fp8 256x128", {.block = 7.65, .block_row = 3.0, .serial = 113, .serial_row = 1.25, .tile = 1050, .tile_row = 5.03}},
+      {"sparse_fp8 256x128", {.block = 7.65, .block_row = 3, .serial = 113, .serial_row = 1.25, .tile = 1050, .tile_row = 5.03}},
       {"sparse_fp8 fast 256x192", {.block = 7.65, .block_row = 2.82, .serial = 113, .serial_row = 1.25, .tile = 1050, .tile_row = 5.03}},
       {"fp8 turns 64x128", {.block = 10.6, .block_row = 2.38, .serial = 98.9, .serial_row = 0.141, .tile = 5.59, .tile_row = 0.344}},
       {"fp8 128x64", {.block = 117, .block_row = 0.126, .serial = 59.6, .serial_row = 2.56, .tile = 836, .tile_row = 0.601}},
