@@ -55,7 +55,7 @@ def test_the_problems_reach_every_variant_cost_on_both_sides_of_the_split():
 
 @pytest.mark.slow
 def test_the_fit_finds_another_gpus_plans_on_problems_that_it_has_not_seen(rng):
-    found = listed(40)
+    found = listed(98)
     timings = fit.Timings(library(), found, SMS)
     fitted = timings.constants.fitted
     exact = timings.estimates(fitted * np.exp(rng.uniform(-1.2, 1.2, len(fitted))))

@@ -13,7 +13,12 @@ constexpr TileRows kRows = {.narrow = 48, .tall = 192, .wide = 128};
 
 template <>
 const Variants& compiled_variants<QGEMM_W8A16>() {
-  static const Variants variants = weight_only_variants<W8a16, kRows>("w8a16");
+  // Half an SM has no room for three stages of a short tile.
+  static const Variants variants = in_both_dtypes("w8a16", [](auto mma, const std::string& name) {
+    using Format = W8a16<decltype(mma)>;
+    return narrow_tiles<Format, kRows.narrow>(name, "w8a16") +
+           large_tiles<Format, kRows>(name, "w8a16");
+  });
   return variants;
 }
 

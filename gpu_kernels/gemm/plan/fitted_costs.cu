@@ -65,7 +65,6 @@ const std::map<std::string, qgemm_variant_cost>& variant_costs() {
       {"w4a16_g32 tall", {.block = 102, .block_row = 4.6, .serial = 250, .serial_row = 0.3, .tile = 300, .tile_row = 4}},
       {"w4a16_g32 wide", {.block = 202, .block_row = 9, .serial = 450, .serial_row = 0.4, .tile = 600, .tile_row = 4}},
       {"w8a16 narrow", {.block = 153, .block_row = 3, .serial = 200, .serial_row = 0.1, .tile = 160, .tile_row = 0.1}},
-      {"w8a16 short", {.block = 293, .block_row = 6, .serial = 400, .serial_row = 0.1, .tile = 240, .tile_row = 0.1}},
       {"w8a16 tall", {.block = 103, .block_row = 4.6, .serial = 250, .serial_row = 0.3, .tile = 300, .tile_row = 4}},
       {"w8a16 wide", {.block = 203, .block_row = 9, .serial = 450, .serial_row = 0.4, .tile = 600, .tile_row = 4}},
       {"nvfp4 narrow", {.block = 154, .block_row = 3, .serial = 200, .serial_row = 0.1, .tile = 160, .tile_row = 0.1}},
