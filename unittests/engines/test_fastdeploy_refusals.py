@@ -55,6 +55,8 @@ def test_the_advice_for_fastdeploys_own_fp8_in_another_format_works(tmp_path):
             "0.self_attn.k_proj",
             "model.layers.0.self_attn.qkv_proj got no weight other than q and v",
         ),
+        ("1.input_layernorm", "model.layers.1.input_layernorm got no weight from"),
+        ("lm_head", "lm_head.linear got no weight from"),
         ("mlp.gate.", "model.layers.1.mlp.gate got no weight from"),
         ("0.mlp.", "model.layers.0.mlp.up_gate_proj got no weight from"),
     ],

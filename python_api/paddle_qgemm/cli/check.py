@@ -57,7 +57,7 @@ def _check_serving(folder: Path, quantization: str | None, tensor: int, expert: 
             kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
             _show("Model", f"FAILED: {kind}{' '.join(str(error).split())}")
             raise typer.Exit(1) from None
-    _show("Model", f"ok on {max(tensor, expert)} rank(s); no linear weight was read")
+    _show("Model", f"ok on {max(tensor, expert)} rank(s); the weights' values were not checked")
     for line in lines:
         _show("", line)
     if not is_named:

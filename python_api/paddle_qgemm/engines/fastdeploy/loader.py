@@ -25,6 +25,13 @@ from .moe import MoEMethod
 from .recipe import NAME
 
 _CACHE_SCALES = ("cache_k_scale", "cache_v_scale", "cache_k_zp", "cache_v_zp")
+# FastDeploy would miss these only in its first step. Some other parameters it never reads.
+_ALWAYS_READ = (
+    "input_layernorm",
+    "post_attention_layernorm",
+    "embed_tokens.embeddings",
+    "lm_head.linear",
+)
 
 
 @load_weight_utils.measure_time()
@@ -39,6 +46,10 @@ def load_weights(model: Any, fd_config: Any) -> None:
     layers = [layer for layer in model.sublayers() if hasattr(layer, "quant_method")]
     for layer in layers:
         _check(layer)
+    for name, parameter in model.named_parameters():
+        owner = name.removesuffix(".weight")
+        if owner.endswith(_ALWAYS_READ) and not parameter._is_initialized():
+            raise missing(owner, "weight")
     speculative = fd_config.speculative_config
     if speculative.method != "mtp" or speculative.model_type == "mtp":  # no draft is to come
         check_patterns(config.settings.recipe.patterns, config.names)
