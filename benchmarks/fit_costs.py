@@ -10,7 +10,7 @@ from pathlib import Path
 
 from build_support.c_interface import Library, Refusal
 
-from .harness.costs.fit import Timings, hold_out
+from .harness.costs.fit import MACHINE, Timings, hold_out
 from .harness.tables import table
 
 HELD_OUT = 7  # one weight in so many, of each kind
@@ -30,6 +30,8 @@ def report(library: Library, stored: dict) -> str:
         )
     ]
     header = ["", "Problems", "Plans", "Regret before (worst)", "Regret after (worst)"]
+    if not fitted.has_every_variant:
+        after[: len(MACHINE)] = before[: len(MACHINE)]
     return f"{table(header, lines)}\n\n{fitted.constants.as_cpp(after)}"
 
 

@@ -128,9 +128,18 @@ class Timings:
         ratios = self.measured[picked] / self._best
         return Regret(float(np.exp(np.log(ratios).mean())), float(ratios.max()))
 
+    @property
+    def has_every_variant(self) -> bool:
+        return len({group for *_, group in self._plans}) == len(self.constants.groups)
+
     def fit(self) -> np.ndarray:
-        """Searches the logarithms of the constants, which keeps them positive and of one scale."""
+        """Searches the logarithms of the constants, which keeps them positive and of one scale.
+
+        Variants that were not timed go with the machine's constants as they are. Of those, only
+        the memory's rate may then move, since the GPU may be another.
+        """
         start = self.constants.fitted
+        free = range(len(MACHINE)) if self.has_every_variant else [MACHINE.index("memory_rate")]
         weights = ((self._best.repeat(self._counts) / self.measured) ** CLOSENESS)[:, None]
         totals = np.add.reduceat(weights, self._starts)
 
@@ -150,7 +159,7 @@ class Timings:
             here, slopes = errors(steps), np.zeros((len(self.measured), len(steps)))
             plans = np.arange(len(here))
             own = len(MACHINE) + len(VARIANT) * np.array([group for *_, group in self._plans])
-            for columns in (*range(len(MACHINE)), -1, *(own + i for i in range(len(VARIANT)))):
+            for columns in (*free, -1, *(own + i for i in range(len(VARIANT)))):
                 moved = steps.copy()
                 moved[columns] += STEP
                 slopes[plans, columns] = (errors(moved) - here) / STEP
