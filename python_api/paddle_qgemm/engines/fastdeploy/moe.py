@@ -95,6 +95,7 @@ class MoEMethod(MoEMethodBase):
         with about(self._name):
             layer.packed = TracedMoE(
                 *self._experts.pack(),
+                first_expert=0,  # the ids that reach it are local
                 # DeepEP delivers only tokens with an expert here, which is a choice among fewer.
                 total_experts=layer.num_local_experts * min(layer.ep_size, layer.top_k),
                 batch_invariant=envs.FD_DETERMINISTIC_MODE,
