@@ -1,5 +1,7 @@
 """A draft model's subfolder goes with its parent."""
 
+import json
+
 import paddle
 import pytest
 from checkpoints import (
@@ -11,6 +13,7 @@ from checkpoints import (
     reassemble,
     refusal,
     rounded,
+    run,
     warnings_of,
     write_source,
 )
@@ -44,6 +47,16 @@ def test_it_gets_its_parents_format_config_and_ranks(tmp_path, source, draft):
     assert "not copied" not in warnings_of(source, tmp_path / "out", *FP8, *ranks)
     expected = {name: rounded(weight, "fp8") for name, weight in draft.items()}
     assert_same_weights(reassemble(tmp_path / "out" / "mtp", 4), expected)
+
+
+def test_it_is_in_every_report(tmp_path, source, draft):
+    dest = tmp_path / "out"
+    for command in ("convert", source, dest, *FP8, "--dry-run"), ("inspect", dest):
+        if command[0] == "inspect":
+            assert convert(source, dest, *FP8)["drafts"].keys() == {"mtp"}
+        report = json.loads(run(*command, "--json").stdout)["drafts"]["mtp"]
+        assert {weight["name"] for weight in report["weights"]} == draft.keys()
+        assert "mtp_block" in run(*command).stdout.partition("The draft model in mtp/:")[2]
 
 
 def test_a_pattern_may_match_in_the_draft_alone(tmp_path, source, draft):

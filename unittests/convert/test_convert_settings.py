@@ -53,7 +53,9 @@ def test_an_unknown_setting_is_named_under_every_method(tmp_path, rng, method):
     ("stated", "complaint"),
     [
         ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes' is none of"),
-        ({"bits": 4, "group_size": 64}, "quant_method"),
+        ({"bits": 4, "group_size": 64}, "no quant_method says"),
+        ({"quant_method": "auto-round", "rotation_configs": [{"r": 4}]}, "rotates"),
+        ({"quantization": {"quant_algo": "NVFP4", "pre_quant_scale": True}}, "scales each input"),
         ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "the scales divide"),
         ({"quant_method": "fp8", "spinquant_config": {"r4": True}}, "spinquant_config"),
         ({"quant_method": "awq", "version": "GEMV"}, "version 'GEMV'"),
@@ -88,6 +90,36 @@ def test_floats_under_a_harmless_label_are_floats(tmp_path, rng, stated):
     assert "needs a --format, such as" in refusal("convert", source, tmp_path / "out")
     convert(source, tmp_path / "out", "--format", "fp8")
     assert_same_weights(read(tmp_path / "out")[0], {f"{FC}.weight": rounded(weight, "fp8")})
+
+
+def test_modelopts_own_file_is_checked_when_it_is_flat(tmp_path, rng):
+    source = source_of(tmp_path, {f"{FC}.weight": normal(rng, 8, 8)}, None)
+    (source / "hf_quant_config.json").write_text('{"quant_algo": "NVFP4", "lora_rank": 8}')
+    assert "low-rank" in refusal("convert", source, tmp_path / "out", "--format", "fp8")
+
+
+@pytest.mark.parametrize("size", [32, 64])
+def test_int8_in_small_groups_says_that_it_needs_requantize(tmp_path, rng, size):
+    values = rng.integers(-127, 128, (8, 256), np.int8)
+    scales = rng.uniform(0.5, 2, (8, 256 // size)).astype(BF16)
+    stated = compressed_config(size)
+    stated["config_groups"]["group_0"]["weights"]["num_bits"] = 8
+    source = source_of(tmp_path, {f"{FC}.weight": values, f"{FC}.weight_scale": scales}, stated)
+    line = refusal("convert", source, tmp_path / "out")
+    assert f"int8 in groups of {size}, which no format holds" in line and "--requantize" in line
+    convert(source, tmp_path / "out", "--requantize")
+    expected = rounded(values * scales.astype(np.float32).repeat(size, 1), "w8a16")
+    assert_same_weights(read(tmp_path / "out")[0], {f"{FC}.weight": expected})
+
+
+@pytest.mark.parametrize("scales", [(2, 1), (256, 1)], ids=["block_fp8", "fp8"])
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+def test_a_nan_among_fp8_that_is_only_repacked(tmp_path, scales, code):
+    values = np.ones((256, 128), FP8)
+    values.view(np.uint8)[200, 3] = code
+    tensors = {f"{FC}.weight": values, f"{FC}.weight_scale": np.ones(scales, np.float32)}
+    line = refusal("convert", source_of(tmp_path, tensors, None), tmp_path / "out")
+    assert "NaN or Inf at output channel 200, input channel 3" in line
 
 
 def test_a_layer_that_cannot_be_read_blocks_no_other(tmp_path, rng):

@@ -4,6 +4,7 @@ data/written/write.py made them. Paddle writes FastDeploy's weights as the tests
 """
 
 import json
+import shutil
 
 import ml_dtypes
 import numpy as np
@@ -43,6 +44,8 @@ OWN_FORMATS = {
     "autoround": ("w4a16_g32", "w4a16_g64"),
     "autoround_gptq": ("w4a16", "w4a16_g32"),
     "autoround_awq": ("w4a16", "w4a16_g32"),
+    "autoround_nvfp4": ("nvfp4", "nvfp4"),
+    "autoround_mxfp4": ("mxfp4", "mxfp4"),
     "ct_int4": ("w8a16", "w4a16_g32"),
     "ct_zero_points": ("w8a16", "w4a16_g64"),
     "ct_fp8_activations": ("w8a16", "w4a8"),
@@ -57,7 +60,7 @@ def many_slabs(monkeypatch):
 
 
 def assert_read_back(name, matrices):
-    """compressed-tensors gives its FP4 and MXFP8 in bfloat16, and all else is in float32."""
+    """compressed-tensors and AutoRound give FP4 and MXFP8 in bfloat16; all else is float32."""
     expected = json.loads((WRITTEN / name / "read_back.json").read_text())
     assert matrices.keys() == expected.keys()
     for layer, (dtype, wanted) in expected.items():
@@ -81,7 +84,7 @@ def test_each_layer_is_repacked_as_its_writer_reads_it(tmp_path, name):
     assert {(w["method"], w["error"]) for w in report["weights"]} == {("repack", 0)}
     formats = {name.split(".")[-2]: entry.format for name, entry in entries.items()}
     assert (formats["o_proj"], formats["down_proj"]) == OWN_FORMATS[name]
-    assert all(copy.endswith((".weight", ".input_scale")) for copy in copies)
+    assert all(copy.endswith((".weight", ".input_scale", ".input_global_scale")) for copy in copies)
 
     for option in ("--tensor-parallel", "--expert-parallel"):
         convert(WRITTEN / name, tmp_path / option, option, 2)
@@ -129,6 +132,51 @@ def test_columns_are_the_same_when_read_as_a_large_layers_are(
     assert_read_back(name, under_source_names(*read(tmp_path)[:2]))
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("autoround", {"backend": "auto_round:exllamav2"}),
+        ("autoround_gptq", {"backend": "auto_round:gptq:exllamav2"}),
+        ("gptq_zero_points", {"backend": "auto_round:gptq:exllamav2"}),
+        ("autoround_awq", {"backend": "auto_round:awq"}),
+    ],
+)
+def test_autorounds_early_configs_name_the_packing_as_their_backend(tmp_path, name, changes):
+    early = {"quant_method": "intel/auto-round", "packing_format": None, "dynamic": None}
+    relabel(name, tmp_path / "source", lambda stated: stated | early | changes)
+    convert(tmp_path / "source", tmp_path / "out")
+    assert_read_back(name, under_source_names(*read(tmp_path / "out")[:2]))
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("awq", lambda stated: stated | {"backend": "marlin"}),
+        ("autoround_gptq", lambda stated: stated | {"packing_format": "auto_round:gptq"}),
+        ("modelopt_nvfp4", lambda stated: stated | {"quant_method": "modelopt_fp4"}),
+        ("modelopt_nvfp4", lambda stated: stated | {"quant_library": "modelopt"}),
+        ("modelopt_nvfp4", lambda _: {"producer": {}, "quantization": {"quant_algo": "NVFP4"}}),
+    ],
+)
+def test_other_spellings_of_a_config(tmp_path, name, change):
+    relabel(name, tmp_path / "source", change)
+    convert(tmp_path / "source", tmp_path / "out")
+    assert_read_back(name, under_source_names(*read(tmp_path / "out")[:2]))
+
+
+def relabel(name, folder, change):
+    path = shutil.copytree(WRITTEN / name, folder) / "config.json"
+    config = json.loads(path.read_text())
+    config["quantization_config"] = change(config["quantization_config"])
+    path.write_text(json.dumps(config))
+
+
+def test_autorounds_mxfp8_is_read_as_it_reads_it():
+    weights = open_source(str(WRITTEN / "autoround_mxfp8")).weights
+    floats = {name: own.floats(range(2)) for name, own in weights.items() if own.quantization}
+    assert_read_back("autoround_mxfp8", floats)
+
+
 def test_mxfp8_is_read_as_floats(tmp_path):
     source = WRITTEN / "ct_mxfp8"
     weights = {n: w for n, w in open_source(str(source)).weights.items() if w.scheme}
@@ -159,6 +207,8 @@ def on_grid(rng, n, k, bits):
 
 
 def by_paddle(rng, n, k, type):
+    if type == "tensor_wise_fp8":
+        return rng.uniform(-448, 448, (k, n)).astype(FP8), np.float32([0.01]), np.zeros((n, k))
     if type == "block_wise_fp8":
         values = rng.uniform(-448, 448, (k, n)).astype(FP8)
         scales = rng.uniform(0.001, 0.01, (k // 128, n // 128)).astype(np.float32)
@@ -216,3 +266,11 @@ def test_fastdeploys_rotated_experts_are_refused_and_block_nothing_else(tmp_path
     convert(*arguments, "--exclude", "experts")
     dense = {name: weight for name, weight in expected.items() if EXPERTS not in name}
     assert_same_weights(read(tmp_path / "out")[0], dense)
+
+
+def test_so_is_its_fp8_per_tensor_with_or_without_a_config(tmp_path, rng):
+    ernie(rng, source := tmp_path / "source", "tensor_wise_fp8", "tensor_wise_fp8")
+    arguments = "convert", source, tmp_path / "out", "--format", "fp8", "--requantize"
+    assert "tensor_wise_fp8, which rotates" in refusal(*arguments)
+    (source / "config.json").unlink()
+    assert "tensor_wise_fp8, which rotates" in refusal(*arguments, "--layout", "kn")

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import deployment
 import numpy as np
@@ -12,7 +13,9 @@ import tiny_models
 from layer_checks import Expected, check_each
 from tiny_models import convert
 
+import paddle_qgemm as pq
 from paddle_qgemm.formats import QuantizedWeight
+from support.layer_cases import relative_error
 from support.numbers import FP8, FP32
 
 pytestmark = [
@@ -78,6 +81,19 @@ def test_the_layers_hold_the_checkpoints_own_numbers(tmp_path, write, format, co
     check_each(loaded, Expected(source, format, True, rank=rank, ranks=ranks))
 
 
+@pytest.mark.parametrize("rank, ranks", [(0, 1), (1, 2)])
+def test_each_expert_may_have_a_bias_of_its_own(tmp_path, rank, ranks):
+    """Early writers of GPTQ give zeros to the layers that have none."""
+    source = tiny_models.qwen3_moe()
+    sizes = {name.replace("weight", "bias"): len(source.tensors[name]) for name in source.linears()}
+    source.tensors |= tiny_models.draw({n: (size,) for n, size in sizes.items() if "experts" in n})
+    zeros = {name: np.zeros(size, np.float16) for name, size in sizes.items()}
+    folder = source.save(tmp_path / "source", zeros | source.stored())
+    for served in folder, convert(folder, tmp_path / "packed", "w8a16"):
+        loaded = deployment.load_rank(served, "qgemm_w8a16", rank, ranks)
+        check_each(loaded, Expected(source, "w8a16", True, rank=rank, ranks=ranks))
+
+
 def packed_weights(model):
     return {
         name: (layer.format, layer.weight.dequantize())
@@ -97,6 +113,7 @@ def assert_as_if_converted(folder, formats):
     "writer, formats",
     [
         ("autoround_awq", {"w4a16", "w4a16_g32"}),
+        ("autoround_nvfp4", {"nvfp4"}),
         ("ct_fp8_activations", {"w4a8", "w8a16"}),
         ("ct_int4", {"w4a16", "w4a16_g32", "w8a16"}),
         ("ct_nvfp4", {"nvfp4"}),
@@ -124,3 +141,27 @@ def test_so_are_fastdeploys_own_stored_weights(tmp_path, method, format):
         tensors[f"{name}_scale"] = scales.numpy()
     folder = source.save(tmp_path / "a", tensors, quantization_config={"quantization": method})
     assert_as_if_converted(folder, {format})
+
+
+def test_block_fp8_that_fastdeploy_wrote_is_read_as_it_reads_it(tmp_path, monkeypatch):
+    from fastdeploy.model_executor.layers.quantization import fp8_utils
+    from fastdeploy.model_executor.layers.utils import per_block_cast_to_fp8
+
+    monkeypatch.setattr(fp8_utils, "deep_gemm", SimpleNamespace(ceil_div=lambda a, b: -(-a // b)))
+    source = tiny_models.ernie_moe()
+    (tensors, config), floats, expected = source.in_block_fp8(), source.stored(), {}
+    for name in [name for name in floats if "_proj" in name]:
+        values, scales = per_block_cast_to_fp8(paddle.to_tensor(floats[name].astype(FP32)))
+        tensors[name.replace(".weight", ".quant_weight")] = values.view("int8").numpy()
+        tensors[f"{name}_scale"] = scales.numpy()
+        k, n = values.shape
+        spread = scales.numpy().repeat(128, 0).repeat(128, 1)[:k, :n]
+        expected[name] = (values.astype("float32").numpy() * spread).T
+        assert relative_error(expected[name], floats[name].T.astype(FP32)) < 0.03
+    folder = source.save(tmp_path / "a", tensors, quantization_config=config)
+    assert_as_if_converted(folder, {"block_fp8"})
+    for name, weight in pq.load(tmp_path / "packed").items():
+        if isinstance(weight, pq.PackedWeight):
+            wanted = np.concatenate([expected.pop(each) for each in weight.sources])
+            np.testing.assert_array_equal(weight.dequantize(), wanted.reshape(weight.shape), name)
+    assert not expected

@@ -40,9 +40,10 @@ def test_the_advice_for_fastdeploys_own_fp8_in_another_format_works(tmp_path):
     source = tiny_models.ernie_moe()
     tensors, config = source.in_block_fp8()
     folder = source.save(tmp_path / "source", tensors, quantization_config=config)
-    with pytest.raises(ValueError, match="paddle-qgemm convert --requantize"):
+    with pytest.raises(ValueError, match="paddle-qgemm convert --") as refusal:
         deployment.load(folder, "qgemm_w4a8")
-    loaded = deployment.load(convert(folder, tmp_path / "a", "w4a8", "--requantize"), "qgemm_w4a8")
+    options = str(refusal.value).partition("paddle-qgemm convert")[2].split()
+    loaded = deployment.load(convert(folder, tmp_path / "a", None, *options), "qgemm_w4a8")
     assert loaded.ernie.layers[1].mlp.experts.packed.down.format == "w4a8"
 
 
@@ -106,7 +107,7 @@ def test_experts_that_we_cannot_compute_are_refused_by_name(tmp_path):
         deployment.load(folder, "qgemm_fp8")
     source = model_classes.gpt_oss()
     folder = source.save(tmp_path / "gpt_oss", without(source.stored(), "down_proj_bias"))
-    with pytest.raises(ValueError, match="down_proj got no stacked bias"):
+    with pytest.raises(ValueError, match="down_proj got no bias"):
         deployment.load(folder, "qgemm_fp8")
 
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import typer
@@ -29,6 +29,8 @@ def print_plan(report: Report, as_json: bool) -> None:
         lines[name, _dimensions(item["shape"]), action, item["reason"]] += 1
     rows = [(name, str(count), *cells) for (name, *cells), count in lines.items()]
     _print(report, as_json, ("Count", "Shape", "Action", "Reason"), rows)
+    for draft in _drafts(report, as_json):
+        print_plan(draft, as_json)
 
 
 def print_checkpoint(report: Report, as_json: bool, every_layer: bool = False) -> None:
@@ -56,6 +58,15 @@ def print_checkpoint(report: Report, as_json: bool, every_layer: bool = False) -
         errors = "Error", "Output error" if every_layer else "Largest output error"
     headers = "Format", "Shape", "Method", *errors
     _print(report, as_json, headers, [row[: 1 + len(headers)] for row in rows])
+    for draft in _drafts(report, as_json):
+        print_checkpoint(draft, as_json, every_layer)
+
+
+def _drafts(report: Report, as_json: bool) -> Iterator[Report]:
+    """Print a heading for each draft model, and yield its report. JSON has held them already."""
+    for name, draft in () if as_json else report["drafts"].items():
+        typer.echo(f"\nThe draft model in {name}/:")
+        yield draft
 
 
 def _print(

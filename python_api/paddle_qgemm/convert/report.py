@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from ..sources.listing import DRAFTS
 from ..storage.balance import Holding, describe_balance
 from ..storage.files import FileTensor
-from ..storage.manifest import VERSION, Manifest, read_manifest
+from ..storage.manifest import VERSION, Manifest, is_converted, read_manifest
 from ..storage.names import role_of
 from ..storage.parts import read_parts
 from .plan import Plan, natural_order
@@ -38,7 +39,7 @@ def describe_plan(plan: Plan) -> Report:
     report = _report(plan.manifest, weights, plan.copies, holdings)
     for copy in report["copied"]:
         copy["reason"] = plan.reasons.get(copy["name"], "not a linear layer's weight")
-    return report
+    return report | {"drafts": {name: describe_plan(own) for name, own in plan.drafts.items()}}
 
 
 def _explain(target: Target) -> str:
@@ -87,7 +88,9 @@ def describe_checkpoint(folder: Path, verify: bool = True) -> Report:
             weight["bytes_after"] += nbytes
             holdings.append(Holding(name, entry.shard, nbytes, ranks))
     report = _report(manifest, list(weights.values()), copies, holdings)
-    return report | {"checksums": bool(manifest.checksums)}
+    subfolders = (folder / name for name in DRAFTS)
+    drafts = {sub.name: describe_checkpoint(sub, verify) for sub in subfolders if is_converted(sub)}
+    return report | {"checksums": bool(manifest.checksums), "drafts": drafts}
 
 
 def _report(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import formats
-from ..formats import QuantizedWeight, two_four
+from ..formats import QuantizedWeight, e4m3, two_four
 from ..formats.tiling import TILE, row_chunks, tiles
 from ..sources.weight import Weight, as_floats
 from ..storage.files import FileTensor
@@ -45,9 +45,7 @@ class Slab:
     prune: str | None
     runs: list[Run]
     columns: dict[int, tuple[range, int]]  # by cut: its columns, and its width with padding
-    is_exact: bool = (
-        False  # the whole weight only changes its layout, so it has no error to measure
-    )
+    is_exact: bool = False  # the weight only changes its layout, so it has no error to measure
 
 
 def slabs_of(target: Target) -> Iterator[Slab]:
@@ -58,7 +56,9 @@ def slabs_of(target: Target) -> Iterator[Slab]:
         sharing.setdefault(key, {})[index] = cut.shard.columns, cut.shape[-1]
     matrices = target.solved.experts if target.solved else target.stack.experts
     format = formats.get(target.format)
-    is_exact = target.action == "repack" and format.weight_only
+    # The other formats must see the numbers, to check that they are 2:4 or to round their scales.
+    takes_any = format.weight_only or (format.bits == 8 and not format.sparse)
+    is_exact = target.action == "repack" and takes_any
     # Without floats a slab can be taller, and GPTQ's and AWQ's columns are read in longer runs.
     size = SLAB_WEIGHTS * (16 // format.bits if is_exact else 1)
     step = max(1, size // target.stack.shape[-1] // TILE) * TILE
@@ -125,7 +125,7 @@ def _quantize(run: Run, slab: Slab) -> tuple[QuantizedWeight, np.ndarray | None]
         return QuantizedWeight.quantize(format, zeros), zeros
     source = matrix.read(range(rows.start // TILE, tiles(rows.stop)))
     wanted = range(rows.start % TILE, rows.start % TILE + len(rows))
-    if slab.is_exact and isinstance(source, QuantizedWeight) and _has_tame_scales(source):
+    if slab.is_exact and isinstance(source, QuantizedWeight) and _is_surely_finite(source):
         return source.cut(wanted).to(format), None
     original = as_floats(source)[wanted.start : wanted.stop]
     _refuse(~np.isfinite(original), run, "holds NaN or Inf at {}")
@@ -143,8 +143,10 @@ def _quantize(run: Run, slab: Slab) -> tuple[QuantizedWeight, np.ndarray | None]
     return same, original
 
 
-def _has_tame_scales(weight: QuantizedWeight) -> bool:
-    """Integers and FP4 have no NaN, so with such scales every weight is finite."""
+def _is_surely_finite(weight: QuantizedWeight) -> bool:
+    """Integers and FP4 have no NaN, and that of FP8 has every bit set but perhaps its sign."""
+    if weight.values.dtype == e4m3.DTYPE and (weight.values.view(np.uint8) & 0x7F).max() == 0x7F:
+        return False
     factors = weight.scales, weight.global_scales
     return all(np.abs(scales).max() < 1e15 for scales in factors if scales is not None)
 

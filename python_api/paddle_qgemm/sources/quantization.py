@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 from . import settings
 from .config import Config
 
-_GPTQ_ZERO_OFFSETS = {
-    **dict.fromkeys(("gptq", "auto_round:auto_gptq"), 1),
-    **dict.fromkeys(("gptq_v2", "auto_round", "auto_round:gptqmodel"), 0),
-}
+_FIRST_FORM = re.compile(r"(auto_round:)?(auto_)?gptq(:.*)?")
+_SECOND_FORM = re.compile(r"gptq_v2|auto_round(:(gptqmodel|exllamav2|triton.*))?")
 # Early releases of AutoGPTQ and AutoAWQ left config.json alone.
 _OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
@@ -67,8 +65,8 @@ class Quantization:
 
     def __init__(self, config: Config, check: bool = True) -> None:
         own = config.of_text_model().section("quantization_config", "compression_config")
-        modelopt = Config.read(config.path.with_name("hf_quant_config.json"))
-        modelopt = modelopt.section("quantization")
+        own = _flattened(own)
+        modelopt = _flattened(Config.read(config.path.with_name("hf_quant_config.json")))
         for file, method in _OWN_FILES.items():
             if not own.fields and (beside := Config.read(config.path.with_name(file))).fields:
                 own = Config(beside.path, {"quant_method": method} | beside.fields)
@@ -78,8 +76,7 @@ class Quantization:
             if check and section.fields:
                 settings.check(section, method)
 
-        layout = _first(self.fields, "checkpoint_format", "format", "packing_format")
-        self.zero_offset = _GPTQ_ZERO_OFFSETS.get(str(layout or self.method).lower())
+        self.zero_offset = _zero_offset(self.fields, self.method)
         self.borrows = "gptqmodel:" in str(own.section("meta").fields.get("quantizer"))
 
         groups = _entries(own, "config_groups")
@@ -112,12 +109,31 @@ class Quantization:
         return next((each.origin for each in self._exclusions if each.lists(layer)), None)
 
 
+def _flattened(section: Config) -> Config:
+    """ModelOpt's settings may lie a level down, in its own file and where that was pasted."""
+    fields = dict(section.fields)
+    if isinstance(fields.get("quantization"), dict):
+        inner = fields.pop("quantization")
+        fields |= inner
+    return Config(section.path, fields)
+
+
 def _method(fields: dict[str, Any]) -> str:
-    if (method := fields.get("quant_method")) is None and "quant_algo" in fields:
+    if (method := fields.get("quant_method")) is not None:
+        # Engines' names for ModelOpt's formats, such as modelopt_fp4, are found in files too.
+        name = str(method).lower()
+        return "modelopt" if name.startswith("modelopt_") else name
+    if "quant_algo" in fields:
         return "modelopt"
-    if method is None and "quantization" in fields:
-        return settings.FASTDEPLOY
-    return str(method).lower()
+    return settings.FASTDEPLOY if "quantization" in fields else settings.UNNAMED
+
+
+def _zero_offset(fields: dict[str, Any], method: str | None) -> int | None:
+    """Before it had `packing_format`, AutoRound called that its `backend`."""
+    older = ["backend"] if method == "intel/auto-round" else []
+    layout = _first(fields, "checkpoint_format", "format", "packing_format", *older) or method
+    layout = str(layout).lower()
+    return 1 if _FIRST_FORM.fullmatch(layout) else 0 if _SECOND_FORM.fullmatch(layout) else None
 
 
 def _first(fields: dict[str, Any], *keys: str) -> Any:

@@ -43,8 +43,8 @@ _COMMON = {
     **dict.fromkeys(LISTS),
     **_any("quant_method method meta provider producer backend bits group_size dequantize"),
     **_any("modules_to_convert packed_modules_mapping kv_cache_scheme kv_cache_quant_algo"),
-    **dict.fromkeys(("rotation", "rotation_config", "spinquant_config"), _NO_ROTATION),
-    "hadamard_config": _NO_ROTATION,
+    **dict.fromkeys(("rotation", "rotation_config", "rotation_configs"), _NO_ROTATION),
+    **dict.fromkeys(("spinquant_config", "hadamard_config"), _NO_ROTATION),
     "adapter": _NO_ADAPTER,
 }
 
@@ -53,7 +53,7 @@ _FLOATS = {
     **_any("activation_scheme activation_scale_ub act_per_tensor is_checkpoint_fp8_serialized"),
     **_any("fmt scale_fmt expert_dtype store_dtype weight_block_size weight_per_tensor"),
     **_any("weight_scale_method linear_activation_scheme moe_activation_scheme"),
-    "format": Only(("float8_e4m3fn", "float8_e5m2")),
+    "format": Only(("e4m3", "e5m2", "float8_e4m3fn", "float8_e5m2")),
     "weight_scale_semantics": Only((), "means that the scales divide"),
 }
 
@@ -66,8 +66,8 @@ _SEARCH = _any(
     exllama_config fuse_max_seq_len gradient_accumulate_steps iters lm_head low_gpu_mem_usage lr
     max_input_length minmax_lr model_file_base_name model_free model_name_or_path model_seqlen
     module_name_preceding_first_block modules_in_block_to_quantize modules_to_fuse mse n_samples
-    nsamples pad_token_id quant_block_list scale_dtype seqlen to_quant_block_names tokenizer
-    train_bs true_sequential use_cuda_fp16 use_exllama use_quant_input
+    nsamples pad_token_id quant_block_list scale_dtype seqlen supported_types tokenizer
+    to_quant_block_names train_bs true_sequential use_cuda_fp16 use_exllama use_quant_input
     """
 )
 _OF_A_LAYER = {
@@ -78,7 +78,7 @@ _OF_A_LAYER = {
     **_any("static_kv_dtype static_kv_granularity"),
     **_any("static_attention_dtype static_attention_granularity"),
     **dict.fromkeys(("super_bits", "super_group_size"), Only(())),
-    "data_type": Only(("int", "float", "fp", "float16", "bfloat16")),
+    "data_type": Only(("int", "nv_fp", "mx_fp", "float", "fp", "float16", "bfloat16")),
 }
 _WORDS = {**_OF_A_LAYER, "dynamic": Each(_OF_A_LAYER), "extra_config": Each(_OF_A_LAYER)}
 _GPTQ = {
@@ -90,9 +90,15 @@ _AWQ = {
     **_WORDS,
     **_any("zero_point w_bit q_group_size"),
     **dict.fromkeys(("version", "checkpoint_format", "format"), Only(("gemm",))),
-    "backend": Only(("autoawq", "auto")),
+    # transformers saves the kernel that it ran. These repack GEMM's layout only in memory.
+    "backend": Only(
+        (
+            *("autoawq", "auto", "auto_trainable", "gemm", "gemm_triton", "machete", "marlin"),
+            *("exllama_v1", "exllama_v2", "torch_awq", "torch_fused_awq"),
+        )
+    ),
 }
-_PACKINGS = ("", ":gptqmodel", ":auto_gptq", ":auto_awq")
+_PACKINGS = ("", ":gptqmodel", ":auto_gptq", ":gptq", ":auto_awq", ":awq", ":llm_compressor")
 _AUTOROUND = {**_WORDS, "packing_format": Only(tuple(f"auto_round{end}" for end in _PACKINGS))}
 
 _CONFIG_GROUP = {
@@ -141,7 +147,7 @@ _NO_EXTRAS = {
 _MODELOPT = {
     **_COMMON,
     **_NO_EXTRAS,
-    **_any("kv_cache_quantized_layers kv_cache_schema_version"),
+    **_any("kv_cache_quantized_layers kv_cache_schema_version quant_library"),
     "quant_algo": Only(_ALGORITHMS),
     "config_groups": Each({**_CONFIG_GROUP, **_NO_EXTRAS}),
     # SGLang's W4AFP8 calls its experts W4A8_AWQ.
@@ -160,6 +166,7 @@ _FASTDEPLOY = _any(
 )
 
 FASTDEPLOY = "fastdeploy"  # its sections name no method
+UNNAMED = "unnamed"
 METHODS: Mapping[str, Section] = {
     **dict.fromkeys(("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "w4afp8", "w8a8_int8"), _FLOATS),
     "gptq": _GPTQ,
@@ -173,7 +180,9 @@ METHODS: Mapping[str, Section] = {
 
 def check(section: Config, method: str) -> None:
     """Name every setting that is not known to be safe."""
-    if method not in METHODS:
+    if method == UNNAMED:
+        complaints = [f"no quant_method says what {reprlib.repr(section.fields)} means"]
+    elif method not in METHODS:
         complaints = [f"quant_method {reprlib.repr(method)} is none of {', '.join(METHODS)}"]
     else:
         complaints = list(_complaints(section.fields, METHODS[method], ""))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ... import formats
 from ...formats.tiling import TILE
 from ...operators.joining import stack_experts
@@ -45,7 +47,10 @@ class _Projection:
             for matrices in stored.matrices
         )
         entry = replace(weight.entry, shard=self.shard, formula=stored.stack.formula)
-        bias = stored.bias and to_paddle(stored.bias.read())
+        bias = None
+        if stored.biases:
+            numbers = np.concatenate([tensor.read() for tensor in stored.biases], axis=None)
+            bias = to_paddle(numbers.reshape(stored.stack.shape[:2]))
         return PackedWeight(format, weight.shape, weight.tensors, entry, bias)
 
 
@@ -77,8 +82,8 @@ class Experts:
             stack.formula.check("them")
             if layer.activation != "swiglu" and stack.formula.activation != "swiglu_oai":
                 raise ValueError(f"config.json does not describe FastDeploy's {layer.activation}")
-            if (layer.with_bias or role in stack.formula.biases) and not projection.stored.bias:
-                raise missing(stack.name, "stacked bias")
+            if (layer.with_bias or role in stack.formula.biases) and not projection.stored.biases:
+                raise missing(stack.name, "bias")
             projection.parts(projection.stored.matrices[0])  # the others are cut alike
 
     def pack(self) -> list[PackedWeight]:

@@ -19,7 +19,7 @@ from ...sources.source import open_source
 from ...sources.weight import Weight
 from ...storage import names
 from ...storage.files import FileTensor
-from ...storage.formula import ROLES
+from ...storage.formula import ROLES, bias_names
 from ...storage.manifest import is_converted, read_manifest
 from .errors import missing
 from .matrix import Matrix
@@ -34,12 +34,13 @@ class StoredExperts:
     """The gate_up or the down of a layer's experts.
 
     Attributes:
+        biases: the whole stack's, in one tensor or in one for each of its sources.
         experts: where this rank's experts lie in the whole stack.
         matrices: each one's, from its first row down.
     """
 
     stack: Stack
-    bias: FileTensor | None
+    biases: list[FileTensor]
     experts: range
     matrices: list[list[Matrix]]
 
@@ -114,9 +115,9 @@ class ModelFolder:
             _, first = names.list_of_experts(names.parent_of(name))
             own = range(ids.start - first, ids.stop - first)
             if len(stack.shape) == 3 and 0 <= own.start < own.stop <= stack.shape[0]:
-                bias = source.tensors.get(f"{names.layer_of(name)}.bias")
                 matrices = [self._expert(stack, expert) for expert in own]
-                found[names.role_of(name)] = StoredExperts(stack, bias, own, matrices)
+                biases = _biases_of(stack, source.tensors)
+                found[names.role_of(name)] = StoredExperts(stack, biases, own, matrices)
         for role in ROLES:
             if role not in found:
                 raise missing(f"{block}.mlp.experts", f"{role} of experts {ids[0]} to {ids[-1]}")
@@ -175,6 +176,16 @@ class ModelFolder:
                     f'{ways[self.layout]}. A model from PyTorch has the key "torch_dtype" there, '
                     'and one from Paddle "dtype"'
                 )
+
+
+def _biases_of(stack: Stack, tensors: dict[str, FileTensor]) -> list[FileTensor]:
+    """Early writers of GPTQ give every layer a bias, even if it is all zeros."""
+    entry = stack.members[0].entry
+    sources = entry.sources if entry else [member.name for member in stack.members]
+    keys = bias_names(stack.name, sources, tensors)
+    if lacking := [key for key in keys if key not in tensors]:
+        raise missing(stack.name, lacking[0])
+    return [tensors[key] for key in keys]
 
 
 def _block_of(name: str) -> str | None:

@@ -49,10 +49,14 @@ class Packer:
         if asked is None or self.choice.is_implied:
             return weight.own_format
         if asked in NATIVE_METHODS or not formats.get(asked).holds(formats.get(stored)):
+            prune = " --prune magnitude" if asked in formats.SPARSE_NAMES else ""
+            again = (
+                ", or round it a second time with "
+                f"paddle-qgemm convert --requantize --format {asked}{prune}"
+            )
             raise ValueError(
                 f"it is stored in {weight.own_format}, but --quantization asks for {asked}. Serve "
-                f"it as it is with --quantization {NAME}, or round it a second time with "
-                "paddle-qgemm convert --requantize"
+                f"it as it is with --quantization {NAME}{'' if asked in NATIVE_METHODS else again}"
             )
         return asked
 

@@ -1,10 +1,12 @@
-"""FastDeploy's stored weights, `quant_weight` and `weight_scale`: wint4, wint8 and FP8."""
+"""FastDeploy's stored weights, `quant_weight` and `weight_scale`: wint4, wint8 and block FP8."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from ...formats import e4m3
+from ...formats.checks import FLOAT_NAMES
+from ...storage.files import FileTensor
 from ...storage.names import child_of, split_expert
 from ..quantization import Quantization
 from ..settings import FASTDEPLOY, WAY_OUT
@@ -15,22 +17,25 @@ from .scales import Unreadable, describe, scale_of
 
 _RUN = 64  # how many of a channel's weights lie together
 _INTEGERS = {"wint4", "wint8", "weight_only", "wint2", "w4w2"}  # the last two have such layers too
-_FP8 = {"block_wise_fp8", "tensor_wise_fp8"}
-_ROTATED = {"w4a8", "w4afp8"}
+_BLOCK_FP8 = "block_wise_fp8"
+_FOR_EXPERTS = {"w4a8", "w4afp8"}
+# Files for Gaudi have the type tensor_wise_fp8 and no rotation, but nothing in them says so.
+_TENSOR_FP8 = "tensor_wise_fp8"
 
 
 def recognise(layer: str, tensors: Tensors, quantization: Quantization) -> Weight:
     name, values = child_of(layer, "weight"), tensors[child_of(layer, "quant_weight")]
-    if (types := _types(name, quantization)) & _ROTATED:
-        raise _rotated(name, types)
+    types = _types(name, quantization)
     if child_of(layer, "code_scale") in tensors:
         raise Unreadable(f"{name} has FastDeploy's 2 bits, which need a code book; {WAY_OUT}")
     scale = scale_of(name, tensors)
     is_bytes = values.dtype.itemsize == 1 and len(values.shape) == 2
     # Its FP8 may be stored as integers, which older releases of Paddle could save.
-    if is_bytes and (values.dtype == e4m3.DTYPE or (types and types <= _FP8)):
+    if is_bytes and (values.dtype == e4m3.DTYPE or types == {_BLOCK_FP8}):
         fp8 = replace(values, dtype=e4m3.DTYPE)
         weight = floats.dense(name, fp8, tensors, quantization.of(layer))
+        if not types and weight.format != "block_fp8":
+            raise _rotated(name, _TENSOR_FP8)
         return replace(weight, layout="kn", originals=(values, *weight.originals[1:]))
     if types - _INTEGERS or (not types and child_of(layer, "activation_scale") in tensors):
         kind = " or ".join(sorted(types)) or "with integer activations"
@@ -54,10 +59,11 @@ def recognise(layer: str, tensors: Tensors, quantization: Quantization) -> Weigh
     return replace(weight.transposed(), layout="kn")
 
 
-def check_unquantized(name: str, quantization: Quantization) -> None:
-    """FastDeploy rotates floating-point experts itself for W4AFP8, but not for W4A8."""
-    if "w4a8" in (types := _types(name, quantization)):
-        raise _rotated(name, types)
+def check_unrotated(name: str, values: FileTensor, quantization: Quantization) -> None:
+    """Weights in floating point are still to be rotated, except for W4A8."""
+    rotated = {"w4a8"} if values.dtype.name in FLOAT_NAMES else {*_FOR_EXPERTS, _TENSOR_FP8}
+    if types := _types(name, quantization) & rotated:
+        raise _rotated(name, min(types))
 
 
 def _types(name: str, quantization: Quantization) -> set[str]:
@@ -67,13 +73,14 @@ def _types(name: str, quantization: Quantization) -> set[str]:
     fields, is_expert = quantization.fields, split_expert(name) is not None
     keys = ("moe_quant_type", "image_moe_quant_type") if is_expert else ("dense_quant_type",)
     types = {str(fields[key]) for key in keys if fields.get(key)}
-    return types or {str(fields["quantization"])} - {"mix_quant", *(() if is_expert else _ROTATED)}
+    others = {"mix_quant"} if is_expert else {"mix_quant", *_FOR_EXPERTS}
+    return types or {str(fields["quantization"])} - others
 
 
-def _rotated(name: str, types: set[str]) -> Unreadable:
+def _rotated(name: str, type: str) -> Unreadable:
     return Unreadable(
-        f"{name} is in FastDeploy's {min(types & _ROTATED).upper()}, whose experts rotate down's "
-        f"input by a Hadamard matrix while the model runs; {WAY_OUT}"
+        f"{name} is in FastDeploy's {type}, which rotates layers' inputs by a Hadamard matrix "
+        f"while the model runs; {WAY_OUT}"
     )
 
 

@@ -73,9 +73,10 @@ def _gptq_zeros(
     if (stored == -(1 if offset is None else offset)).all():
         return None
     if offset is None:
+        advice = WAY_OUT if quantization.method else "put the model's config.json beside it"
         raise Unreadable(
             f"{zeros.name} holds zero points, and no config says which of GPTQ's two forms they "
-            "have; convert the folder that has the model's config.json"
+            f"have; {advice}"
         )
     if symmetric:
         raise Unreadable(

@@ -64,6 +64,7 @@ def _recognise(
 ) -> Weight:
     layer, _, last = values.name.rpartition(".")
     stated = quantization.of(layer)
+    fastdeploy.check_unrotated(name, values, quantization)
     if last.endswith(fp4.BLOCKS):
         return fp4.in_blocks(values.name, tensors)
     if len(values.shape) not in (2, 3) or not values.nbytes:
@@ -86,7 +87,6 @@ def _recognise(
     if values.dtype == np.int8:
         read = compressed.sglang if quantization.has_sglang_int4 else compressed.plain
         return read(name, tensors, stated)
-    fastdeploy.check_unquantized(name, quantization)
     return floats.dense(name, values, tensors, stated)
 
 

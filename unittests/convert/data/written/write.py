@@ -87,6 +87,9 @@ def autoround(plain, out, format, hidden=64, attention=None, **settings):
 
     save_tiny_model(plain, hidden, torch.half)
     own = {f"model.layers.0.self_attn.{p}_proj": dict(attention) for p in "qkvo" if attention}
+    if "scheme" in settings:  # some need samples, for the scales of activations
+        settings |= {"dataset": [torch.randint(VOCABULARY, (1, 32))], "seqlen": 32, "nsamples": 1}
+        settings |= {"enable_torch_compile": False, "disable_model_free": True}
     rounder = AutoRound(str(plain), iters=0, disable_opt_rtn=True, layer_config=own, **settings)
     rounder.quantize_and_save(str(out), format=format)
     if not (out / "config.json").exists():  # it saves into a subfolder named after the model
@@ -96,6 +99,8 @@ def autoround(plain, out, format, hidden=64, attention=None, **settings):
     if "awq" in packing:
         yield from read_awq(out, dequantize_gemm)
         return
+    if "llm_compressor" in packing:
+        yield from read_autoround_floats(out, settings["scheme"])
     for layer, t in layers(out, "qweight"):
         used = settings | (attention or {}) if "self_attn" in layer else settings
         k, n = 32 * len(t["qweight"]) // used["bits"], t["scales"].shape[1]
@@ -104,6 +109,18 @@ def autoround(plain, out, format, hidden=64, attention=None, **settings):
         for key in ("qweight", "qzeros", "scales"):  # its g_idx is in order
             setattr(linear, key, t[key])
         yield layer, linear(torch.eye(k)).T
+
+
+def read_autoround_floats(out, scheme):
+    from auto_round.experimental import qmodules
+    from auto_round.schemes import PRESET_SCHEMES
+
+    for layer, t in layers(out, "weight_scale"):
+        config, (n, groups) = PRESET_SCHEMES[scheme], t["weight_scale"].shape
+        linear = getattr(qmodules, f"{scheme}QuantLinear")(groups * config.group_size, n, config)
+        for key, tensor in t.items():
+            setattr(linear, key, tensor)
+        yield layer, linear.dequant_weight_online().bfloat16()  # as its forward pass casts it
 
 
 def llmcompressor(plain, out, hidden=64, **groups):
@@ -158,6 +175,9 @@ WRITERS = {
     "autoround": rounded("auto_round", 4, 64, False, attention={"group_size": 32}),
     "autoround_gptq": rounded("auto_round:auto_gptq", 4, 32, True, hidden=32),
     "autoround_awq": rounded("auto_round:auto_awq", 4, 32, False, hidden=32),
+    "autoround_nvfp4": partial(autoround, format="auto_round", scheme="NVFP4", hidden=32),
+    "autoround_mxfp4": partial(autoround, format="auto_round", scheme="MXFP4", hidden=32),
+    "autoround_mxfp8": partial(autoround, format="auto_round", scheme="MXFP8", hidden=32),
     "ct_int4": partial(
         llmcompressor, experts=("W4A16", {"group_size": 32}), attention=("W8A8", {}), hidden=32
     ),
