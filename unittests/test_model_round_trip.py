@@ -34,6 +34,7 @@ def maybe_bias(rng, *shape):
 
 def some_options(rng, **choices):
     choices |= {"promote": [False, True], "batch_invariant": [False, True]}
+    choices |= {"max_sms": [None, 17, np.int64(3)]}
     return {key: pick(rng, values) for key, values in choices.items() if rng.random() < 0.6}
 
 
@@ -75,7 +76,6 @@ def draw_block(rng, format):
             limit=[None, 0.5, 7],
             first_expert=[0, 1],
             total_experts=[4, 64],
-            max_sms=[None, 17, np.int64(3)],
         ),
     )
     blanks = [
@@ -159,7 +159,7 @@ def test_a_quantized_layer_is_filled_in_place_and_keeps_the_tuning_that_it_was_g
     own, x = Doubling.empty((8, 16), "fp8", batch_invariant=True), paddle.randn([2, 16])
     pq.save_model(nn.Sequential(saved), tmp_path)
     pq.load_model(nn.Sequential(own), tmp_path)
-    assert own.options == {"promote": False, "batch_invariant": True}
+    assert own.options == {"promote": False, "batch_invariant": True, "max_sms": None}
     np.testing.assert_allclose(own(x).numpy(), 2 * saved(x).numpy(), rtol=0.01)
 
 

@@ -163,6 +163,15 @@ def test_rows_reach_the_disk_while_the_model_is_idle(tmp_path, monkeypatch):
         assert len(read_samples(tmp_path)["0"]) == 8
 
 
+def test_a_change_of_directory_does_not_move_the_recording(tmp_path, monkeypatch):
+    (tmp_path / "other/samples").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    with pq.record(model := linear(), "samples"):
+        model(paddle.randn([8, WIDTH]))
+        monkeypatch.chdir("other")
+    assert len(read_samples(tmp_path / "samples")["0"]) == 8 and not os.listdir("samples")
+
+
 def test_a_copy_of_the_model_outlives_the_recording(tmp_path):
     model, x = linear(), paddle.randn([8, WIDTH])
     with pq.record(model, tmp_path):

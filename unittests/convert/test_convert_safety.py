@@ -137,6 +137,28 @@ def test_saving_over_a_conversion_keeps_its_side_files_and_knows_them(tmp_path, 
     assert not any(dest.rglob("tokenizer.json"))
 
 
+def test_saving_another_model_sets_the_old_side_files_aside(tmp_path, rng, source):
+    (source / "tokenizer.json").write_text("the first model's")
+    convert(source, dest := tmp_path / "out", *FP8)
+    convert(write_source(tmp_path / "other", *moe_model(rng)), tmp_path / "second", *FP8)
+    (dest / "notes.md").write_text("the user's")
+    before = contents(dest)
+    pq.save(pq.load(tmp_path / "second"), dest, force=True)
+    after = {p: content for p, content in contents(dest).items() if p.suffix != ".safetensors"}
+    del after[Path(MANIFEST)]
+    aside = {Path(REPLACED, "1", n): before[Path(n)] for n in ("tokenizer.json", "config.json")}
+    assert after == aside | {Path("notes.md"): b"the user's"}
+
+
+def test_saving_a_changed_model_keeps_its_side_files(tmp_path, source):
+    (source / "tokenizer.json").write_text("the model's")
+    convert(source, dest := tmp_path / "out", *FP8)
+    loaded = pq.load(dest)
+    fresh = {name: pq.pack_weight(weight.dequantize(), "w4a8") for name, weight in loaded.items()}
+    pq.save(fresh | {n: t.astype("float32") for n, t in loaded.tensors.items()}, dest, force=True)
+    assert (dest / "tokenizer.json").exists() and not (dest / REPLACED).exists()
+
+
 def test_another_programs_checkpoint_is_no_destination(tmp_path, rng, source):
     before = contents(other := write_source(tmp_path / "other", *moe_model(rng)))
     assert "another program's checkpoint" in refusal("convert", source, other, *FP8, "--force")

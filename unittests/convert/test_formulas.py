@@ -123,6 +123,13 @@ def test_a_block_has_the_formula_of_its_config(rng, tmp_path, config, formula, i
     [
         ({}, GATE_UP, Formula()),
         ({"hidden_act": "SiLU", "swiglu_limit": 0}, GATE_UP, Formula("swiglu")),
+        ({"ffn_config": {"ffn_act_fn": {"name": "gelu"}}}, GATE_UP, Formula("geglu_tanh")),
+        (
+            {"thinker_config": {"text_config": {"hidden_act": "gelu"}}, "talker_config": {}},
+            "thinker.model.layers.0.experts.w2",
+            Formula("geglu_tanh"),
+        ),
+        ({"moe_router_logit_softcapping": 9, "clip_qkv": 8, "swiglu_beta": 1}, GATE_UP, Formula()),
         ({"model_type": "grok-1"}, GATE_UP, Formula("geglu_tanh")),
         ({"swiglu_limits": [0, 7], "swiglu_limits_shared": [9, 9]}, "layers.0.moe.w2", Formula()),
         ({"swiglu_limits": [0, 7]}, "layers.1.moe.w2", Formula(limit=7)),
@@ -157,6 +164,37 @@ def test_the_ranks_add_each_bias_once(rng, tmp_path):
     assert relative_error(total, case.expected("swiglu", 1)) < TOLERANCE
 
 
+@pytest.mark.parametrize("cut", ["--tensor-parallel", "--expert-parallel"])
+def test_the_weights_of_two_ranks_make_no_block(rng, tmp_path, cut):
+    tensors = {
+        f"{EXPERTS}.{e}.{role}_proj.weight": rng.standard_normal((256, 256), np.float32)
+        for role in ("gate", "up", "down")
+        for e in range(E)
+    }
+    source = write_source(tmp_path / "source", tensors, {"hidden_size": 256})
+    convert(source, tmp_path / "out", "--format", "fp8", cut, 2)
+    first, second = (pq.load(tmp_path / "out", rank=rank) for rank in range(2))
+    with pytest.raises(ValueError, match="shards of two ranks"):
+        pq.QuantMoE(first[GATE_UP], second[DOWN])
+
+
+def test_a_shard_takes_no_ids_until_it_is_told_where_they_start(rng, tmp_path):
+    case = Case(rng, tmp_path, {}, "--expert-parallel", 2)
+    block, loaded = (
+        case.block(pq.load(case.folder, rank=1)),
+        pq.QuantMoE.empty((1, H, INNER), "fp8"),
+    )
+    pq.save_model(block, tmp_path / "saved")
+    pq.load_model(loaded, tmp_path / "saved")
+    for each in block, loaded:
+        with pytest.raises(ValueError, match=r"first_expert=down\.shard\.experts\.start"):
+            case.run(each)
+    x = case.inputs[0]
+    case.inputs = x, np.ones((len(x), 1), np.int32), np.ones((len(x), 1), np.float32)
+    rows = block.masked(paddle.to_tensor(x[None]), paddle.to_tensor([len(x)], "int32"))
+    assert relative_error(rows[0].astype("float32").numpy(), case.expected()) < TOLERANCE
+
+
 def test_a_bias_that_only_some_parts_have_is_refused(rng, tmp_path):
     case = Case(rng, tmp_path, {}, biases=["up"])
     with pytest.raises(ValueError, match="has a bias on gate_up"):
@@ -180,6 +218,9 @@ def test_an_argument_overrides_only_what_it_names(rng, tmp_path):
     [
         ({"hidden_act": "relu2"}, "hidden_act is 'relu2'", {"activation": "swiglu"}),
         ({"swiglu_alpha": 1.5}, "swiglu_alpha is 1.5", {"activation": "swiglu"}),
+        ({"mlp_gate_softcap": 4.0}, "mlp_gate_softcap of 4.0", {"activation": "swiglu"}),
+        ({"swiglu_beta": 0.5}, "swiglu_beta of 0.5", {"activation": "swiglu"}),
+        ({"model_type": "muse_spark"}, "normalizes each expert's output", {"routing": "plain"}),
         ({"swiglu_limits": [2]}, "clamps the gate after SiLU", {"limit": None}),
         ({"zero_expert_num": 2}, "2 identity experts", {"routing": "plain"}),
         ({"model_type": "llama4_text"}, "multiply an expert's input", {"routing": "plain"}),
@@ -277,6 +318,17 @@ def test_a_part_never_replaces_its_folder(rng, tmp_path, part):
     assert contents(folder) == before
     pq.save(weights, tmp_path / "part")
     pq.save(weights, tmp_path / "part", force=True)
+
+
+def test_a_model_that_holds_a_part_never_replaces_its_folder(rng, tmp_path):
+    case = Case(rng, tmp_path, {}, "--expert-parallel", 2)
+    with pytest.raises(ValueError, match="would erase the others"):
+        pq.save_model(case.block(pq.load(case.folder, rank=1)), case.folder, force=True)
+    weight, folder = pq.pack_weight(rng.standard_normal((8, 8)), "fp8"), tmp_path / "saved"
+    pq.save_model(nn.Sequential(pq.QuantLinear(weight), nn.LayerNorm(8)), folder)
+    pq.load_model(part := nn.Sequential(nn.Linear(8, 8, bias_attr=False)), folder, exclude="1")
+    with pytest.raises(ValueError, match=r"would erase 1\.bias"):
+        pq.save_model(part, folder, force=True)
 
 
 def test_parts_that_make_up_the_whole_and_a_deletion_are_saved(rng, tmp_path):

@@ -60,6 +60,10 @@ def through_a_file(model, tmp_path):
     return paddle.load(str(tmp_path / "state.pdparams"))
 
 
+def arrays_of(state):
+    return {key: tensor.numpy() for key, tensor in state.items()}
+
+
 @pytest.mark.parametrize("format", formats.NAMES)
 def test_a_state_dict_fills_empty_layers(rng, tmp_path, format):
     saved, empty = full_model(rng, format, limit=1), copy.deepcopy(empty_model(format, limit=1))
@@ -140,21 +144,43 @@ def test_a_layer_with_memory_of_its_own_loads_in_place(rng):
     assert_same_bits(results(model), results(saved))
 
 
-@pytest.mark.filterwarnings("ignore:Skip loading")
-def test_no_format_loads_into_another(rng, tmp_path):
-    layers = {name: pq.QuantLinear(packed(rng, name, 128, 128)) for name in formats.NAMES}
-    states = {name: through_a_file(layer, tmp_path) for name, layer in layers.items()}
-    refused = set()
+@pytest.mark.parametrize("as_arrays", [False, True])
+@pytest.mark.parametrize("shape", [(128, 128), (200, 384)])
+def test_no_format_loads_into_another(rng, tmp_path, shape, as_arrays):
+    models = {f: nn.Sequential(pq.QuantLinear(packed(rng, f, *shape))) for f in formats.NAMES}
+    states = {name: through_a_file(model, tmp_path) for name, model in models.items()}
     for source, target in permutations(formats.NAMES, 2):
-        before = layers[target].weight.dequantize()
-        try:
-            missing, _ = layers[target].set_state_dict(states[source])
-            assert set(missing) == set(states[target])  # no tensor had the shape
-        except ValueError as error:
-            assert f"that of a {source}.128x128 layer, and this one is {target}." in str(error)
-            refused.add((source, target))
-        np.testing.assert_array_equal(layers[target].weight.dequantize(), before)
-    assert ("fp8", "block_fp8") in refused
+        before, state = models[target][0].weight.dequantize(), states[source]
+        with pytest.raises(ValueError, match=f"this.* {target}.*build the layer as the saved one"):
+            models[target].set_state_dict(arrays_of(state) if as_arrays else state)
+        np.testing.assert_array_equal(models[target][0].weight.dequantize(), before)
+
+
+@pytest.mark.parametrize("form", [dict, arrays_of])
+@pytest.mark.parametrize(("n", "has_bias"), [(512, False), (24, True)])
+def test_a_state_that_does_not_fit_the_last_layer_changes_none(rng, form, n, has_bias):
+    def build(n, bias):
+        weights = packed(rng, "fp8", 24, H), packed(rng, "fp8", n, H)
+        return nn.LayerList(map(pq.QuantLinear, weights, (None, bias)))
+
+    model, state = build(24, None), build(n, paddle.ones([n]) if has_bias else None).state_dict()
+    before = model[0].weight.dequantize()
+    with pytest.raises(ValueError, match=r"1\.\w+ of the state dict"):
+        model.set_state_dict(form(state))
+    np.testing.assert_array_equal(model[0].weight.dequantize(), before)
+
+
+def test_the_state_of_a_float_layer_is_refused(rng):
+    model = nn.Sequential(full_model(rng, "fp8")[0])
+    with pytest.raises(ValueError, match=r"0\.weight of the state dict is not packed"):
+        model.set_state_dict(nn.Sequential(nn.Linear(H, 24)).state_dict())
+
+
+@pytest.mark.parametrize("format", formats.NAMES)
+def test_a_state_dict_of_arrays_loads(rng, format):
+    saved, empty = full_model(rng, format), empty_model(format)
+    assert empty.set_state_dict(arrays_of(saved.state_dict())) == ([], [])
+    assert_same_bits(results(empty), results(saved))
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,19 @@ def test_a_batch_invariant_row_ignores_the_others(rng, format):
 
 
 @every_format
+def test_max_sms_may_change_between_calls(rng, format):
+    weight, _ = integer_weight(rng, format, 520, 300)
+    x = upload(integer_input(rng, 37, 300, dtype=BF16))
+    layer = pq.QuantLinear(weight, batch_invariant=True, max_sms=3)
+    expected = download(layer(x))
+    for max_sms in 1, 2**40, None:
+        layer.max_sms = max_sms
+        assert_same_bits(download(layer(x)), expected)
+    with pytest.raises(ValueError, match="max_sms must be at least 1"):
+        layer.max_sms = 0
+
+
+@every_format
 def test_the_weight_is_shared_and_comes_back(rng, format):
     weight, w = integer_weight(rng, format, 40, 200)
     returned = pq.QuantLinear(weight).weight

@@ -60,9 +60,17 @@ _REMEDIES = {
 }
 
 
-def saved_first_expert(*weights: PackedWeight) -> int:
+def saved_first_expert(*weights: PackedWeight) -> int | None:
     """Return the first id of the block that `save_model` wrote these stacks of, or 0."""
-    return max((weight.entry.options or {}).get("first_expert", 0) for weight in weights)
+    ids = [(weight.entry.options or {}).get("first_expert", 0) for weight in weights]
+    return None if None in ids else max(ids)
+
+
+def default_first_expert(*weights: PackedWeight) -> int | None:
+    """A rank's experts have none: some engines pass the router's ids, and others count from 0."""
+    if any(len(weight.shard.experts) < weight.shard.full_shape[0] for weight in weights):
+        return None
+    return saved_first_expert(*weights)
 
 
 def bias_of(

@@ -9,10 +9,10 @@ from ..operators import linear
 from ..operators.static import untranslated
 from ..operators.weight import PackedWeight
 from . import migration
-from .packed import PackedLayer, checked_bias, empty_weight, placeholder, weight_shape
+from .packed import PackedLayer, SmLimit, checked_bias, empty_weight, placeholder, weight_shape
 
 
-class QuantLinear(PackedLayer):
+class QuantLinear(PackedLayer, SmLimit):
     """`x @ weight.T + bias`, for bfloat16, float16 or float32 `x` of shape [..., K].
 
     The result has the dtype of `x`; a float32 one has been rounded to bfloat16.
@@ -21,6 +21,7 @@ class QuantLinear(PackedLayer):
         weight: [N, K], in any format.
         bias: [N], in float32, bfloat16 or float16.
         promote, batch_invariant: as for `matmul`.
+        max_sms: the first value of the attribute of that name.
     """
 
     def __init__(
@@ -30,10 +31,11 @@ class QuantLinear(PackedLayer):
         *,
         promote: bool = True,
         batch_invariant: bool = False,
+        max_sms: int | None = None,
     ) -> None:
         n, _ = weight_shape("weight", weight, "N", "K")
         super().__init__(weight, checked_bias("bias", bias, n))
-        self._configure(promote=promote, batch_invariant=batch_invariant)
+        self._configure(promote=promote, batch_invariant=batch_invariant, max_sms=max_sms)
 
     @classmethod
     def empty(
@@ -51,20 +53,22 @@ class QuantLinear(PackedLayer):
     @property
     def options(self) -> dict[str, Any]:
         """The keywords that build this layer again."""
-        return {"promote": self._promote, "batch_invariant": self._batch_invariant}
+        sums = {"promote": self._promote, "batch_invariant": self._batch_invariant}
+        return sums | {"max_sms": self.max_sms and int(self.max_sms)}
 
     def become(self, other: "QuantLinear") -> None:
         """Take another layer's weight, bias and options. Hooks and references stay valid."""
         self.hold(other.weight, other.bias)
         self._configure(**other.options)
 
-    def _configure(self, *, promote: bool, batch_invariant: bool) -> None:
+    def _configure(self, *, promote: bool, batch_invariant: bool, max_sms: int | None) -> None:
         self._promote, self._batch_invariant = bool(promote), bool(batch_invariant)
         n, k = self.shape
-        self._options = (
+        self._fixed_options = (
             f"format={self.format} n={n} k={k} fast_sum={int(not promote)} "
             f"batch_invariant={int(self._batch_invariant)}"
         )
+        self.max_sms = max_sms
 
     @untranslated
     def forward(

@@ -13,12 +13,13 @@ from ..operators.arguments import DYNAMIC, integer, shape_of
 from ..operators.static import untranslated
 from ..operators.weight import PackedWeight
 from ..storage.formula import ROLES, Formula
+from ..storage.shards import Shard
 from . import migration
-from .formula import RECORDED, Recorded, bias_of, saved_first_expert, settle
-from .packed import PackedLayer, checked_bias, empty_weight, placeholder, weight_shape
+from .formula import RECORDED, Recorded, bias_of, default_first_expert, settle
+from .packed import PackedLayer, SmLimit, checked_bias, empty_weight, placeholder, weight_shape
 
 
-class QuantMoE(nn.Layer):
+class QuantMoE(nn.Layer, SmLimit):
     """Sums `topk_weights[t, j] * expert(x[t])` over the experts `topk_ids[t, j]` that it holds.
 
     An expert is `down(activation(gate(x), up(x)))`. Any other id, such as -1, adds nothing.
@@ -34,6 +35,7 @@ class QuantMoE(nn.Layer):
         limit: clamps the gate from above, and up on both sides, before the activation.
         routing: "plain" asks for the sum above, for a model whose routing does more than that.
         first_expert: the id of the first of these E experts: 0, unless `save_model` saved another.
+            For an expert-parallel shard it is None, with which only `masked` runs.
         total_experts: how many the router chooses among. It guides the choice of kernels.
         promote, batch_invariant: as for `matmul`.
         max_sms: the first value of the attribute of that name.
@@ -42,9 +44,6 @@ class QuantMoE(nn.Layer):
         formula: what it computes.
         overrides: those of `activation`, `limit` and `routing` that it was given.
     """
-
-    _max_sms: int | None
-    _options: str  # the operator's attribute
 
     def __init__(
         self,
@@ -56,7 +55,7 @@ class QuantMoE(nn.Layer):
         activation: str | Recorded = RECORDED,
         limit: float | Recorded | None = RECORDED,
         routing: Literal["plain"] | Recorded = RECORDED,
-        first_expert: int | Recorded = RECORDED,
+        first_expert: int | Recorded | None = RECORDED,
         total_experts: int | None = None,
         promote: bool = True,
         batch_invariant: bool = False,
@@ -70,12 +69,14 @@ class QuantMoE(nn.Layer):
                 f"gate_up must have shape {[experts, 2 * inner, hidden]}, to go with down's "
                 f"{list(down.shape)}; got {list(gate_up_shape)}"
             )
+        if _cut_apart(gate_up.shard, down.shard):
+            raise ValueError("gate_up and down are shards of two ranks; take both from one")
         if first_expert is RECORDED:
-            first_expert = saved_first_expert(gate_up, down) if down.shard.is_whole() else 0
-        first = integer("first_expert", first_expert)
-        if not 0 <= first <= MAX_EXPERTS:
+            first_expert = default_first_expert(gate_up, down)
+        first = None if first_expert is None else integer("first_expert", first_expert)
+        if first is not None and not 0 <= first <= MAX_EXPERTS:
             raise ValueError(f"first_expert must be from 0 to {MAX_EXPERTS}; got {first_expert}")
-        end = first + experts
+        end = (first or 0) + experts
         total = end if total_experts is None else integer("total_experts", total_experts)
         if total < end:
             raise ValueError(f"total_experts must be at least {end}; got {total_experts}")
@@ -144,7 +145,7 @@ class QuantMoE(nn.Layer):
         return computed | self._settings | {"max_sms": self.max_sms and int(self.max_sms)}
 
     @property
-    def first_expert(self) -> int:
+    def first_expert(self) -> int | None:
         return self._settings["first_expert"]
 
     @property
@@ -161,7 +162,7 @@ class QuantMoE(nn.Layer):
     def _configure(
         self,
         *,
-        first_expert: int,
+        first_expert: int | None,
         total_experts: int,
         promote: bool,
         batch_invariant: bool,
@@ -179,24 +180,13 @@ class QuantMoE(nn.Layer):
             "hidden": self.down.shape[1],
             "inner": self.down.shape[2],
             **moe.activation_options(self.formula.activation, self.formula.limit),
-            "first_expert": first_expert,
+            "first_expert": first_expert or 0,
             "total_experts": total_experts,
             "fast_sum": int(not promote),
             "batch_invariant": int(bool(batch_invariant)),
         }
         self._fixed_options = " ".join(f"{key}={value}" for key, value in words.items())
         self.max_sms = max_sms
-
-    @property
-    def max_sms(self) -> int | None:
-        """The most SMs that the GEMMs occupy, or None for all. It may be set between calls."""
-        return self._max_sms
-
-    @max_sms.setter
-    def max_sms(self, max_sms: int | None) -> None:
-        options = f"{self._fixed_options} max_sms={gemm.sm_limit(max_sms)}"
-        # Layer.__setattr__ takes microseconds, and an engine may come here before every call.
-        self.__dict__.update(_max_sms=max_sms, _options=options)
 
     @untranslated
     def forward(
@@ -216,6 +206,12 @@ class QuantMoE(nn.Layer):
             x_scale: float32, one per token or one per 1x128 block, with any strides.
             out_dtype: bfloat16, float16 or float32; by default that of `x`, or bfloat16 for FP8.
         """
+        if self._settings["first_expert"] is None:
+            raise ValueError(
+                "this block holds one rank's experts; build it with first_expert="
+                "down.shard.experts.start if topk_ids are the router's, or with first_expert=0 if "
+                "they count from this rank's first"
+            )
         if not paddle.in_dynamic_mode():
             self._check_width(x)
         options = self._options
@@ -260,3 +256,11 @@ class QuantMoE(nn.Layer):
     def _expert_tensors(self) -> tuple[Any, ...]:
         layers = self._sub_layers  # as in PackedLayer.operands
         return layers["gate_up"].operands() + layers["down"].operands()
+
+
+def _cut_apart(gate_up: Shard, down: Shard) -> bool:
+    """A weight that was packed anew passes for whole, and so says nothing of its rank."""
+    if gate_up.is_whole() or down.is_whole():
+        return False
+    gate, *up = gate_up.rows  # one range holds both if the width is not cut
+    return gate_up.experts != down.experts or (bool(up) and gate != down.columns)

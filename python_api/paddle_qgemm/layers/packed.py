@@ -1,6 +1,6 @@
 """A packed weight as the state of a layer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,8 +13,9 @@ from paddle.base import core
 from .. import formats
 from ..formats import checks
 from ..operators.arguments import check_dtype, check_shape, contiguous, integer
+from ..operators.gemm import sm_limit
 from ..operators.tensors import as_bytes, dtype_name, to_numpy, to_paddle
-from ..operators.weight import PackedWeight
+from ..operators.weight import Loading, PackedWeight
 from ..storage.parts import Entry
 from ..storage.shards import Shard
 from . import migration, state
@@ -30,6 +31,25 @@ class UncastLayer(nn.Layer):
         super()._apply(func, device, None, *rest)
 
 
+class SmLimit:
+    """Gives a layer the one option that may change between its calls."""
+
+    _max_sms: int | None
+    _fixed_options: str
+    _options: str  # the operator's attribute
+
+    @property
+    def max_sms(self) -> int | None:
+        """The most SMs that the GEMMs occupy, or None for all. It may be set between calls."""
+        return self._max_sms
+
+    @max_sms.setter
+    def max_sms(self, max_sms: int | None) -> None:
+        options = f"{self._fixed_options} max_sms={sm_limit(max_sms)}"
+        # Layer.__setattr__ takes microseconds, and an engine may come here before every call.
+        self.__dict__.update(_max_sms=max_sms, _options=options)
+
+
 class PackedLayer(UncastLayer):
     """Holds a weight's tensors and its bias as buffers, without copying them.
 
@@ -40,6 +60,7 @@ class PackedLayer(UncastLayer):
     entry: Entry
     _awaited: dict[str, tuple[list[int], str]]  # the shape and dtype of what is still to be loaded
     _device: Any = None  # where that goes
+    _loading: Loading | None = None  # so that `save_model` too knows a part from the whole
 
     def __init__(self, weight: PackedWeight, bias: paddle.Tensor | None) -> None:
         super().__init__()
@@ -58,6 +79,7 @@ class PackedLayer(UncastLayer):
             entry = replace(entry, shard=Shard.whole(entry.shape), sources=())
         tensors = {**weight.tensors, "bias": bias}
         self.entry, self._awaited, self._mark = entry, {}, state.mark_of(entry, bias is not None)
+        self._loading = weight.loading
         for key in state.KEYS:
             self._drop(key)
             setattr(self, key, None)
@@ -91,7 +113,9 @@ class PackedLayer(UncastLayer):
         tensors["data"] = tensors["data"].view(getattr(paddle, layout["data"].dtypes[0]))
         setattr(tensors["data"], _HOLDERS, _holders_of(self.data))
         bias = self.bias if len(self.shape) == 3 else None
-        return PackedWeight(self.format, self.shape, tensors, self.entry, bias)
+        weight = PackedWeight(self.format, self.shape, tensors, self.entry, bias)
+        weight.loading = self._loading
+        return weight
 
     def operands(self) -> tuple[Any, ...]:
         """Return data, meta, scale and bias. Those that the layer lacks are None."""
@@ -122,6 +146,8 @@ class PackedLayer(UncastLayer):
         """Every model's `state_dict` and `set_state_dict` come here; the second uses no hooks."""
         arguments = include_sublayers, structured_name_prefix, include_non_persistable_buffer
         tensors = super()._state_dict_impl(destination, *arguments, use_hook, keep_vars)
+        if not use_hook:
+            self._check_fit(state.being_loaded(), structured_name_prefix)
         for key in state.KEYS:
             name = structured_name_prefix + key
             if key in self._awaited:
@@ -135,6 +161,24 @@ class PackedLayer(UncastLayer):
             if not use_hook:
                 tensors[name].set_value = partial(self._load, name, key)
         return tensors
+
+    def _check_fit(self, incoming: Mapping[str, Any], prefix: str) -> None:
+        """Refuse before anything is written. Paddle would skip what does not fit, and go on."""
+        shapes = {key: buffer.shape for key, buffer in self._buffers.items() if buffer is not None}
+        shapes |= {key: shape for key, (shape, _) in self._awaited.items()}
+        if f"{prefix}weight" in incoming and f"{prefix}data" not in incoming:
+            raise ValueError(
+                f"{prefix}weight of the state dict is not packed, and this layer is; load it "
+                "before quantize_model, or convert it and use load_model"
+            )
+        for key in state.KEYS:
+            if (value := incoming.get(name := prefix + key)) is not None:
+                state.check_fit(name, value, self._mark, shapes.get(key), self._dtypes_of(key))
+
+    def _dtypes_of(self, key: str) -> Sequence[str]:
+        layout = formats.get(self.format).layout(self.shape)
+        dtypes = {key: spec.dtypes for key, spec in layout.items()}
+        return (dtypes | {"data": ("uint8",), "bias": BIAS_DTYPES}).get(key, ())
 
     def _load(self, name: str, key: str, value: Any) -> None:
         """Write in place, unless that would round the value or change another layer."""
@@ -150,9 +194,7 @@ class PackedLayer(UncastLayer):
                 buffer.set_value(value)
                 return
         tensor = to_paddle(to_numpy(value), self._device if buffer is None else buffer.place)
-        layout = formats.get(self.format).layout(self.shape)
-        dtypes = {"data": ("uint8",), "bias": BIAS_DTYPES}.get(key) or layout[key].dtypes
-        check_dtype(name, tensor, *dtypes)
+        check_dtype(name, tensor, *self._dtypes_of(key))
         self._keep(key, tensor)
 
     def _keep(self, key: str, tensor: Any) -> None:

@@ -41,7 +41,7 @@ class ColumnParallelQuantLinear(QuantLinear):
         *,
         gather_output: bool = False,
         group: Group | None = None,
-        **options: bool,
+        **options: Any,
     ) -> None:
         n, k = weight_shape("weight", weight, "N", "K")
         full_n, full_k = checked_shard(shard, weight).full_shape
@@ -78,7 +78,7 @@ class RowParallelQuantLinear(QuantLinear):
         bias: paddle.Tensor | None = None,
         *,
         group: Group | None = None,
-        **options: bool,
+        **options: Any,
     ) -> None:
         weight_shape("weight", weight, "N", "K")
         if checked_shard(shard, weight).rows != (range(shard.full_shape[0]),):
@@ -122,7 +122,7 @@ class ParallelQuantMoE(QuantMoE):
         if checked_shard(shard, down).rows != (range(hidden),):
             raise ValueError(f"shard must be that of down, with all {hidden} rows; got {shard}")
         weight_shape("gate_up", gate_up, "E", "2 I", "H")
-        first, (total, _, full_inner) = saved_first_expert(gate_up, down), shard.full_shape
+        first, (total, _, full_inner) = saved_first_expert(gate_up, down) or 0, shard.full_shape
         padding = [PADDING] * (inner - len(shard.columns))
         up_channels = [full_inner + channel for channel in shard.columns]
         channels = np.array([*shard.columns, *padding, *up_channels, *padding])

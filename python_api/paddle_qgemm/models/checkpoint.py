@@ -12,10 +12,11 @@ import paddle
 from ..layers.shards import PADDING, channels_of, checked_shard
 from ..operators.tensors import to_numpy, to_paddle
 from ..operators.weight import Loading, PackedWeight
+from ..sources import listing
 from ..storage.destination import open_destination
 from ..storage.files import FileTensor
 from ..storage.formula import ROLES, Formula, bias_names
-from ..storage.manifest import LAYOUTS, MANIFEST, Manifest, read_manifest
+from ..storage.manifest import LAYOUTS, MANIFEST, Manifest, is_converted, read_manifest
 from ..storage.names import is_linear, layer_of, role_of, some
 from ..storage.parts import MAX_ITEMS, Entry, part_name, read_parts, write_part
 from ..storage.selection import as_patterns, check_patterns, matches
@@ -23,6 +24,8 @@ from ..storage.shards import Shard
 from .plain import to_device, to_host
 
 _PART_BYTES = 1 << 30  # what `save` copies from the device before it writes a file
+# The first numbers of a folder's smallest weights tell whether it holds the same model.
+_COMPARED, _SAMPLE = 64, 1 << 20
 
 Item: TypeAlias = PackedWeight | paddle.Tensor | np.ndarray
 
@@ -205,6 +208,8 @@ def write(
             items[f"{layer_of(name)}.bias"] = item.bias
 
     manifest = _manifest(weights, items, layout)
+    is_other = force and (folder / MANIFEST).exists() and _holds_another_model(folder, items)
+    old_files = [path.name for path in listing.companions(folder)] if is_other else None
     with open_destination(folder, None, force, "force=True") as destination:
         waiting = list(reversed(items.items()))
         while waiting:
@@ -227,7 +232,31 @@ def write(
         for file, content in files.items():
             with destination.create(file) as scratch:
                 scratch.write_bytes(content)
-        destination.commit(manifest)
+        for draft in listing.DRAFTS if is_other else ():
+            if is_converted(folder / draft):
+                destination.set_aside(folder / draft)
+        destination.commit(manifest, old_files, preserve=is_other)
+
+
+def _holds_another_model(folder: Path, items: Mapping[str, Item]) -> bool:
+    """Two models have no weight in common, but for trivial ones such as untrained norms."""
+    try:
+        pairs: list[tuple[FileTensor, Any]] = []
+        for part in read_parts(folder, read_manifest(folder)):
+            for name, item in items.items():
+                if not isinstance(item, PackedWeight):
+                    if name in part.tensors and name.endswith("weight"):
+                        pairs.append((part.tensors[name], item))
+                elif name in part.arrays:
+                    pairs.append((part.arrays[name]["data"], item.tensors["data"]))
+        for stored, item in sorted(pairs, key=lambda pair: pair[0].nbytes)[:_COMPARED]:
+            arrays = stored.read(), to_host(stored.name, item)
+            old, new = (array.flat[:_SAMPLE].astype(np.float32) for array in arrays)
+            if np.array_equal(old, new) and len(np.unique(old)) > 2:
+                return False
+    except (OSError, ValueError):  # nothing says whose a damaged folder's files are
+        pass
+    return True
 
 
 def _loading_of(item: Item) -> Loading | None:

@@ -16,9 +16,8 @@ from .checkpoint import Checkpoint
 def tuning_of(layer: nn.Layer) -> dict[str, Any]:
     """Return what a layer was told of how to run its kernels. No checkpoint overrules that."""
     options = layer.options if isinstance(layer, QuantLinear | QuantMoE) else {}
-    defaults = DEFAULTS | {"max_sms": None}
     return {
-        key: options[key] for key, usual in defaults.items() if options.get(key, usual) != usual
+        key: options[key] for key, usual in DEFAULTS.items() if options.get(key, usual) != usual
     }
 
 

@@ -42,7 +42,7 @@ def rows_of(layer: nn.Layer, *args: Any, **kwargs: Any) -> Rows:
 def _rows_of_mixture(
     layer: QuantMoE, x: Any, topk_ids: Any, topk_weights: Any, x_scale: Any = None, **_: Any
 ) -> Rows:
-    first = layer.first_expert
+    first = layer.first_expert or 0
     experts = range(first, first + _whole_shape(layer)[0])
     return routed_rows(_tokens(layer, x, x_scale), topk_ids, topk_weights, experts)
 

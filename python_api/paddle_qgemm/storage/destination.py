@@ -58,12 +58,15 @@ class Destination:
         finally:
             scratch.unlink(missing_ok=True)
 
-    def commit(self, manifest: Manifest, usual: Collection[str] | None = None) -> None:
+    def commit(
+        self, manifest: Manifest, usual: Collection[str] | None = None, preserve: bool = False
+    ) -> None:
         """Put the staged files in the place of the folder's weights.
 
         Args:
             usual: given if the old side files, such as the tokenizer's, are to go too. It names
                 those that are taken for them if the old manifest lists none, as in release 0.2.0.
+            preserve: set aside all that go, and not only those that may be the user's work.
         """
         if self._can_resume and not all(map(self.has, manifest.files)):
             raise OSError(f"a file in {self.staged} has changed; repeat this command to mend it")
@@ -75,7 +78,8 @@ class Destination:
         else:
             leaving, listed = {*new, *(usual if old is None else old)}, new
         going = [p for p in self.folder.iterdir() if p.name in leaving and not p.is_dir()]
-        self._preserve([p for p in going if p.exists() and not _is_copy(p, new, old or {})])
+        copies = {} if preserve else old or {}
+        self._preserve([p for p in going if p.exists() and not _is_copy(p, new, copies)])
         with self.create(MANIFEST) as path:
             path.write_bytes(replace(manifest, checksums=sums, side_files=listed).encode())
         self.aside.mkdir()

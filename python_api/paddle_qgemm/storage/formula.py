@@ -12,7 +12,14 @@ ACTIVATIONS = ("swiglu", "swiglu_oai", "geglu_tanh")
 ROLES = ("gate_up", "down")
 OAI_ALPHA, _OAI_LIMIT = 1.702, 7.0
 
-_ACTIVATION_KEYS = ("hidden_activation", "mlp_hidden_act", "hidden_act", "activation_function")
+_ACTIVATION_KEYS = (
+    *("ffn_act_fn", "hidden_activation", "mlp_hidden_act", "hidden_act"),
+    *("activation_function", "dense_act_fn"),
+)
+# A setting with a word of the first two sets, and none of the third, bends the experts' activation.
+_BOUNDS = {"softcap", "softcapping", "clamp", "clip"}
+_OF_EXPERTS = {"mlp", "ffn", "moe", "expert", "experts", "activation", "swiglu"}
+_OF_OTHERS = {"router", "logit", "logits", "share", "shared"}
 # The exact GELU is within 0.0005 of its tanh form, which is less than bfloat16 rounds away.
 _SPELLINGS = {
     **dict.fromkeys(("silu", "swish", "swiglu"), "swiglu"),
@@ -68,7 +75,19 @@ def formula_of(config: Mapping[str, Any], name: str, biases: Iterable[str] = ())
         )
     if "llama4" in _family(fields) or fields.get("apply_router_weight_on_input"):
         unsupported["routing"] = "its routing weights multiply an expert's input, not its output"
+    if "musespark" in _family(fields):
+        unsupported["routing"] = "it normalizes each expert's output before the weighted sum"
+    if unknown := [f"{k} of {v!r}" for k, v in fields.items() if _is_unknown_term(k, v)]:
+        activation = None
+        unsupported["activation"] = f"its activation has a {' and a '.join(unknown)}"
     return Formula(activation, limit, tuple(biases), unsupported)
+
+
+def _is_unknown_term(key: str, value: Any) -> bool:
+    if key == "swiglu_beta":  # what swiglu_oai adds to up
+        return value not in (None, 1)
+    words = set(key.split("_"))
+    return bool(value and words & _BOUNDS and words & _OF_EXPERTS and not words & _OF_OTHERS)
 
 
 def is_gpt_oss(config: Mapping[str, Any]) -> bool:
@@ -98,11 +117,14 @@ def bias_names(name: str, sources: Iterable[str], tensors: Collection[str]) -> l
 
 
 def _section(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    part = name.partition(".")[0]
+    if part in ("thinker", "talker") and isinstance(config.get(f"{part}_config"), Mapping):
+        config = config[f"{part}_config"]
     for kind, words in {"vision": "vision|visual", "audio": "audio|speech"}.items():
         if re.search(words, re.split(r"\d", name)[0]):
             own = config.get(f"{kind}_config")
             return own if isinstance(own, Mapping) else {}
-    for key in ("text_config", "llm_config", "language_config"):
+    for key in ("text_config", "llm_config", "language_config", "ffn_config"):
         if isinstance(config.get(key), Mapping):
             return {**config, **config[key]}
     return config
@@ -123,8 +145,9 @@ def _activation(fields: Mapping[str, Any], unsupported: dict[str, str]) -> str |
     key = next((key for key in _ACTIVATION_KEYS if fields.get(key)), None)
     if key is None:
         return "geglu_tanh" if "grok" in _family(fields) else None
-    if (activation := _SPELLINGS.get(str(fields[key]).lower())) is None:
-        unsupported["activation"] = f"its {key} is {fields[key]!r}"
+    stated = fields[key].get("name", "silu") if isinstance(fields[key], Mapping) else fields[key]
+    if (activation := _SPELLINGS.get(str(stated).lower())) is None:
+        unsupported["activation"] = f"its {key} is {stated!r}"
     return activation
 
 

@@ -68,6 +68,7 @@ class Writer:
     """Claims a folder, and gathers all layers' rows there in files that only their owner reads."""
 
     def __init__(self, folder: Path) -> None:
+        folder = folder.absolute()  # the program may change its directory while it records
         self._folder, self._is_new = folder, not folder.exists()
         folder.mkdir(0o700, parents=True, exist_ok=True)
         self._refuse_if_used()
