@@ -51,7 +51,7 @@ def optimal_brain_surgeon(weight, x, format):
         if format in WEIGHT_ONLY:
             if j % span == 0:
                 group = weight[:, j : j + span].astype(np.float32)
-                scale, zero = wna16.Integers(4, span).choose_grid(group.T)
+                scale, zero = wna16.IntegerCodec(4, span).choose_grid(group.T)
             fixed = (np.clip(np.rint(weight[:, j] / scale) + zero, -8, 7) - zero) * scale
         elif format == "w4a8":
             if j % span == 0:

@@ -72,16 +72,16 @@ def test_one_layer_is_held_and_each_is_read_once_a_pass(
     saved, text, monkeypatch, pass_tokens, reads
 ):
     monkeypatch.setattr(streaming, "_PASS_TOKENS", pass_tokens)
-    model, make, made = streamed(saved("qwen3_moe")), matching.Recipe.make, []
+    model, make, made = streamed(saved("qwen3_moe")), matching.Assembly.make, []
 
-    def watched(recipe, *arguments):
-        layer = recipe.target.split(".")[2] if ".layers." in recipe.target else None
+    def watched(assembly, *arguments):
+        layer = assembly.target.split(".")[2] if ".layers." in assembly.target else None
         assert {own for own, _, memory in made if memory()} <= {None, layer}
-        tensors = make(recipe, *arguments)
+        tensors = make(assembly, *arguments)
         made.extend((layer, name, weakref.ref(t.untyped_storage())) for name, t in tensors.items())
         return tensors
 
-    monkeypatch.setattr(matching.Recipe, "make", watched)
+    monkeypatch.setattr(matching.Assembly, "make", watched)
     windows = windows_of(text, 256)
     assert_same(logits_of(model, windows), load(saved("qwen3_moe"))(windows).logits)
     names = [name for layer, name, _ in made if layer]
@@ -107,7 +107,7 @@ def test_shards_are_put_together(saved, tmp_path, family, format):
     source, ranks = saved(family), ("--tensor-parallel", 3, "--expert-parallel", 2)
     whole = streamed(source, convert(source, tmp_path / "whole", format))
     cut = streamed(source, convert(source, tmp_path / "cut", format, *ranks))
-    for name in whole.matching.recipes:
+    for name in whole.matching.assemblies:
         assert torch.equal(cut.read(name), whole.read(name)), name
 
 
@@ -118,7 +118,7 @@ def test_other_programs_checkpoints_run_as_their_repacked_folders_do(tmp_path, n
     succeed("convert", WRITTEN / name, tmp_path / "folder", "--jobs=1")
     source, folder = streamed(WRITTEN / name), streamed(WRITTEN / name, tmp_path / "folder")
     assert not source.matching.unused
-    for key in source.matching.recipes:
+    for key in source.matching.assemblies:
         assert torch.equal(source.read(key), folder.read(key)), key
     windows = torch.arange(16).view(2, 8)
     expected = logits_of(source, windows)

@@ -36,7 +36,7 @@ class IntegerGrid:
     """GPTQ: each group gets its scale, and its zero point if any, when the solver reaches it."""
 
     def __init__(self, format: Format, channels: Array) -> None:
-        self._format, self._integers = format, wna16.Integers(format.bits, span_of(format))
+        self._format, self._integers = format, wna16.IntegerCodec(format.bits, span_of(format))
         self._xp = xp = library_of(channels)
         members, k, n = channels.shape
         self._values = xp.empty(channels.shape, np.int8)

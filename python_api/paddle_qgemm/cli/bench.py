@@ -21,7 +21,7 @@ from ..storage.balance import uneven_warning
 from ..storage.manifest import read_manifest
 from ..storage.names import some
 from .convert import Format
-from .measure.folder import Layer, dtype_of, read_rank, top_k_of
+from .measure.folder import TimedLayer, dtype_of, read_rank, top_k_of
 from .reports import AsJson, largest_rank_line
 from .terminal import printable, say
 
@@ -136,7 +136,7 @@ def _bench_folder(
 
 
 def _time_layers(
-    layers: list[Layer], tokens: list[int], top_k: int, dtype: str, show: Callable[[str], None]
+    layers: list[TimedLayer], tokens: list[int], top_k: int, dtype: str, show: Callable[[str], None]
 ) -> dict[str, Any]:
     from .measure.layers import measure
 
@@ -196,7 +196,7 @@ def _parse_shape(text: str, rows_per_expert: int) -> Shape:
     return shape
 
 
-def _heading(layer: Layer) -> str:
+def _heading(layer: TimedLayer) -> str:
     facts = layer.describe()
     kind = "block of ExHxI" if layer.is_block else "linear layer of NxK"
     shape = _dimensions(facts["shape"])

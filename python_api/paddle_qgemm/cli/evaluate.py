@@ -26,12 +26,7 @@ def evaluate(
         Path, typer.Option(help="Plain text, or JSON Lines with `text` or `messages`.")
     ],
     tokens: Annotated[
-        int | None,
-        typer.Option(
-            min=2,
-            max=running.MAX_TOKENS,
-            help=f"How many to take from the text's start. Default: {TOKENS}.",
-        ),
+        int | None, running.tokens_option("take from the text's start", TOKENS)
     ] = None,
     window: running.Window = None,
     device: running.Device = "cpu",
@@ -48,20 +43,20 @@ def evaluate(
       paddle-qgemm evaluate MODEL model-fp8 model-int4 --text other.txt
     """
     from ..evaluation import scoring
-    from ..evaluation.inputs import Inputs, Options
+    from ..evaluation.workload import RunOptions, Workload
 
     orders = layout and layout.value, qkv_order and qkv_order.value
-    options = Options(tokens, window, device, trust_remote_code, *orders)
+    options = RunOptions(tokens, window, device, trust_remote_code, *orders)
     with running.memory_errors():
-        inputs = Inputs(source, text, options, TOKENS, mixed=False)
-        models = [inputs.source, *map(inputs.open, dests)]
+        work = Workload(source, text, options, TOKENS, mixed=False)
+        models = [work.source, *map(work.open, dests)]
         for other in models[1:]:
-            scoring.check_same_model(inputs.source, other)
-        for note in inputs.notes:
+            scoring.check_same_model(work.source, other)
+        for note in work.notes:
             say("warning", note)
-        steps = inputs.source.depth + 1  # the head counts as a layer
-        with showing_progress(len(models) * inputs.tokens * steps) as advance:
-            rows = list(scoring.score(models, inputs.batches, advance))
+        steps = work.source.depth + 1  # the head counts as a layer
+        with showing_progress(len(models) * work.tokens * steps) as advance:
+            rows = list(scoring.score(models, work.batches, advance))
     typer.echo(json.dumps(rows, indent=2) if as_json else _table(rows))
 
 

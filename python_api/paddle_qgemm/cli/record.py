@@ -27,12 +27,7 @@ def record(
         list[str] | None, typer.Option(metavar="PATTERN", help="Leave these layers out.")
     ] = None,
     tokens: Annotated[
-        int | None,
-        typer.Option(
-            min=2,
-            max=running.MAX_TOKENS,
-            help=f"How many to draw from all over the text. Default: {TOKENS}.",
-        ),
+        int | None, running.tokens_option("draw from all over the text", TOKENS)
     ] = None,
     window: running.Window = None,
     device: running.Device = "cpu",
@@ -48,22 +43,22 @@ def record(
       paddle-qgemm convert MODEL out --format w4a8 --include experts --calibration samples
     """
     from ..evaluation import recording
-    from ..evaluation.inputs import Inputs, Options
+    from ..evaluation.workload import RunOptions, Workload
 
     if folder.exists() and any(folder.iterdir()):  # before a download that may take hours
         raise FileExistsError(f"{folder} is not empty; record into a new folder")
     orders = layout and layout.value, qkv_order and qkv_order.value
-    options = Options(tokens, window, device, trust_remote_code, *orders)
+    options = RunOptions(tokens, window, device, trust_remote_code, *orders)
     with running.memory_errors():
-        inputs = Inputs(model, text, options, TOKENS, mixed=True)
-        taps = recording.choose(inputs.source, include or (), exclude or ())
-        recording.check_size(taps, inputs.tokens, folder)
-        for note in inputs.notes:
+        work = Workload(model, text, options, TOKENS, mixed=True)
+        taps = recording.choose(work.source, include or (), exclude or ())
+        recording.check_size(taps, work.tokens, folder)
+        for note in work.notes:
             say("warning", note)
-        total = inputs.tokens * inputs.source.depth
+        total = work.tokens * work.source.depth
         with Writer(folder) as writer, showing_progress(total) as advance:
-            called = recording.record(inputs.source, taps, inputs.batches, writer, advance)
+            called = recording.record(work.source, taps, work.batches, writer, advance)
     if idle := {tap.name for tap in taps} - called:
         say("warning", f"never called, and so not recorded: {some(idle)}")
     place = printable(str(folder))
-    typer.echo(f"Recorded {inputs.tokens:,} tokens in {len(called)} layers, into {place}.")
+    typer.echo(f"Recorded {work.tokens:,} tokens in {len(called)} layers, into {place}.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -21,6 +21,10 @@ TrustRemoteCode = Annotated[
 ]
 GivenLayout = Annotated[Layout | None, typer.Option("--layout", help="As for convert.")]
 GivenOrder = Annotated[Order | None, typer.Option("--qkv-order", help="As for convert.")]
+
+
+def tokens_option(how: str, usual: int) -> Any:
+    return typer.Option(min=2, max=MAX_TOKENS, help=f"How many to {how}. Default: {usual}.")
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from ..storage.manifest import UNKNOWN, Manifest
 from ..storage.names import KEPT_ROLES, parent_of, role_of, some
 from ..storage.parts import MAX_ITEMS, part_name
 from ..storage.selection import OWN, Selection
-from .calibrated.layers import Calibration, Layer, match, method_for
+from .calibrated.layers import CalibratedLayer, Calibration, match, method_for
 from .choice import choose, nothing_chosen, settle
 from .model import claims
 from .model.blocks import NEVER_CUT
@@ -62,7 +62,7 @@ class Plan:
     batches: list[Batch]
     reasons: dict[str, str]  # why each tensor of a linear weight is copied
     notes: list[str]
-    calibrated: list[Layer]
+    calibrated: list[CalibratedLayer]
     drafts: dict[str, "Plan"] = field(default_factory=dict)  # by subfolder
 
     @property

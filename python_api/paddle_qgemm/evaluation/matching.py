@@ -25,7 +25,7 @@ _QUANTIZATION_SIDE = re.compile(r".*(scale|zero_point|g_idx|inv_freq)[^.]*")
 
 
 @dataclass(eq=False)
-class Recipe:
+class Assembly:
     """Stored tensors that become one or a few of the model's, such as a list of experts."""
 
     target: str
@@ -56,7 +56,7 @@ class Matching:
     """A checkpoint that is known to fill a model.
 
     Attributes:
-        recipes: for each tensor of the model's state, its recipe and its name among the results.
+        assemblies: for each tensor of the model's state, its assembly and its name in the result.
         unused: the stored tensors that the model has no place for, and does not expect.
     """
 
@@ -67,8 +67,10 @@ class Matching:
         self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
         self.unused: list[str] = []
-        self.recipes = {
-            name: (recipe, name) for recipe in self._gather() for name in self._checked(recipe)
+        self.assemblies = {
+            name: (assembly, name)
+            for assembly in self._gather()
+            for name in self._checked(assembly)
         }
         self._tie()
         self._refuse_missing()
@@ -83,11 +85,11 @@ class Matching:
                 return found
         return None
 
-    def _gather(self) -> list[Recipe]:
+    def _gather(self) -> list[Assembly]:
         by_pattern = {pattern: c for c in self._converters for pattern in c.source_patterns}
         expected = self._model._keys_to_ignore_on_load_unexpected or ()
         tensors = dict(pair for item in self._stored.tensors.items() for pair in self._spell(*item))
-        recipes: dict[str, Recipe] = {}
+        assemblies: dict[str, Assembly] = {}
         for name in sorted(tensors, key=loading.dot_natural_key):
             if (place := self._place(name)) is None:
                 is_expected = any(re.search(pattern, name) for pattern in expected)
@@ -97,11 +99,11 @@ class Matching:
             if problem := tensors[name].problem:
                 raise ValueError(f"cannot read {name} of {self._stored.name}: {problem}")
             target, pattern = place
-            recipe = recipes.setdefault(target, Recipe(target, by_pattern.get(pattern)))
-            if recipe.inputs and not (pattern and recipe.converter):
-                raise self._misfit(f"it has both {some(recipe.inputs)} and {name}")
-            recipe.inputs[name] = pattern, self._oriented(name, tensors[name], target, pattern)
-        return list(recipes.values())
+            assembly = assemblies.setdefault(target, Assembly(target, by_pattern.get(pattern)))
+            if assembly.inputs and not (pattern and assembly.converter):
+                raise self._misfit(f"it has both {some(assembly.inputs)} and {name}")
+            assembly.inputs[name] = pattern, self._oriented(name, tensors[name], target, pattern)
+        return list(assemblies.values())
 
     def _spell(self, name: str, stored: Stored) -> Iterator[tuple[str, Stored]]:
         """Undo what Paddle's models and the converter do to names, where the model needs it."""
@@ -176,13 +178,13 @@ class Matching:
             return "nk" if stacks["gate_up"][1] == 2 * stacks["down"][2] else "kn"
         return None
 
-    def _checked(self, recipe: Recipe) -> list[str]:
-        if len({stored.rounding for _, stored in recipe.inputs.values()}) > 1:
-            raise ValueError(f"the model joins {some(recipe.inputs)}, whose formats differ")
+    def _checked(self, assembly: Assembly) -> list[str]:
+        if len({stored.rounding for _, stored in assembly.inputs.values()}) > 1:
+            raise ValueError(f"the model joins {some(assembly.inputs)}, whose formats differ")
         try:
-            made = recipe.make(self._model, on_meta=True)
+            made = assembly.make(self._model, on_meta=True)
         except RuntimeError:
-            raise self._misfit(f"the shapes of {some(recipe.inputs)} disagree") from None
+            raise self._misfit(f"the shapes of {some(assembly.inputs)} disagree") from None
         for name, tensor in made.items():
             if name in self._state and tensor.shape != self._state[name].shape:
                 shapes = list(tensor.shape), list(self._state[name].shape)
@@ -191,18 +193,18 @@ class Matching:
 
     def _tie(self) -> None:
         """A checkpoint has one of the tensors that are tied, such as the embedding and the head."""
-        given = {id(self._state[name]): found for name, found in self.recipes.items()}
+        given = {id(self._state[name]): found for name, found in self.assemblies.items()}
         for name, tensor in self._state.items():
-            if name not in self.recipes and id(tensor) in given:
-                recipe, result = given[id(tensor)]
-                self.recipes[name] = recipe, result
+            if name not in self.assemblies and id(tensor) in given:
+                assembly, result = given[id(tensor)]
+                self.assemblies[name] = assembly, result
 
     def _refuse_missing(self) -> None:
         optional = self._model._keys_to_ignore_on_load_missing or ()
         missing = [
             name
             for name, tensor in self._state.items()
-            if name not in self.recipes
+            if name not in self.assemblies
             if tensor.is_meta or not any(re.search(pattern, name) for pattern in optional)
         ]
         if missing:

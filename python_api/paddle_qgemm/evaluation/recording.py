@@ -84,8 +84,8 @@ def choose(model: StreamedModel, include: Iterable[str], exclude: Iterable[str])
 
 def _candidates(model: StreamedModel) -> Iterator[tuple[str, str, nn.Module]]:
     """Yield each linear weight's name as the converter has it, its source's, and its module."""
-    for target, (recipe, result) in model.matching.recipes.items():
-        source, (_, stored) = next(iter(recipe.inputs.items()))
+    for target, (assembly, result) in model.matching.assemblies.items():
+        source, (_, stored) = next(iter(assembly.inputs.items()))
         if stored.layout is None or target != result:
             continue
         name = source

@@ -15,7 +15,7 @@ import torch
 from greenlet import GreenletExit, getcurrent, greenlet
 from torch import nn
 
-from .matching import Matching, Recipe
+from .matching import Assembly, Matching
 from .rounding import RoundedProducts, Rounding
 from .stored import StoredModel
 from .text import Window
@@ -55,12 +55,12 @@ class StreamedModel:
             for index, layer in enumerate(layers)
         }
         inside = {name for names in self._names.values() for name in names}
-        self._outside = [name for name in self.matching.recipes if name not in inside]
+        self._outside = [name for name in self.matching.assemblies if name not in inside]
         self._packed: _Packed = {}
 
     def read(self, name: str) -> torch.Tensor:
-        recipe, result = self.matching.recipes[name]
-        return recipe.make(self.model)[result]
+        assembly, result = self.matching.assemblies[name]
+        return assembly.make(self.model)[result]
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -128,17 +128,17 @@ class StreamedModel:
 
     @contextmanager
     def _holding(self, names: Iterable[str]) -> Iterator[None]:
-        wanted: dict[Recipe, dict[str, str]] = {}
+        wanted: dict[Assembly, dict[str, str]] = {}
         for name in names:
-            if found := self.matching.recipes.get(name):
+            if found := self.matching.assemblies.get(name):
                 wanted.setdefault(found[0], {})[name] = found[1]
         with ExitStack() as restore:
-            for recipe, results in wanted.items():
-                made = recipe.make(self.model)
+            for assembly, results in wanted.items():
+                made = assembly.make(self.model)
                 made = {key: made[key].to(self._device).contiguous() for key in {*results.values()}}
                 for name, result in results.items():
                     restore.callback(self._put, name, self._put(name, made[result]))
-                    if rounding := recipe.rounding:
+                    if rounding := assembly.rounding:
                         self._packed[name] = made[result], rounding
                         restore.callback(self._packed.pop, name)
             yield

@@ -28,7 +28,7 @@ _FINE = 64
 
 
 @dataclass(frozen=True)
-class Integers:
+class IntegerCodec:
     """The functions of one format."""
 
     bits: int
@@ -173,7 +173,7 @@ class Integers:
 
 
 def _format(name: str, bits: int, group: int) -> Format:
-    codec = Integers(bits, group)
+    codec = IntegerCodec(bits, group)
     return Format(
         name=name,
         value_type=f"int{bits}",

@@ -26,7 +26,7 @@ class Packed(NamedTuple):
 
 
 @dataclass
-class Layer:
+class TimedLayer:
     """A linear layer or a block of experts, which stands for all that differ only in number."""
 
     name: str
@@ -46,7 +46,7 @@ class Layer:
 
 @dataclass
 class Rank:
-    layers: list[Layer] = field(default_factory=list)
+    layers: list[TimedLayer] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)  # with the reason
 
 
@@ -58,7 +58,7 @@ def read_rank(folder: Path, manifest: Manifest, rank: int) -> Rank:
         for name, entry in part.entries.items():
             home = parent_of(name) if len(entry.shape) == 3 else layer_of(name)
             found[home][role_of(name)] = Packed(entry, part.arrays[name])
-    result, alike = Rank(), dict[tuple, Layer]()
+    result, alike = Rank(), dict[tuple, TimedLayer]()
     for name, by_role in sorted(found.items(), key=lambda item: natural_order(item[0])):
         weights = tuple(by_role.values())
         if len(weights[0].entry.shape) == 3:
@@ -72,7 +72,7 @@ def read_rank(folder: Path, manifest: Manifest, rank: int) -> Rank:
             weights = tuple(by_role[role] for role in ROLES)
         pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
         key = pattern, *((w.entry.format, w.entry.shape, w.entry.formula) for w in weights)
-        alike.setdefault(key, Layer(pattern, weights, 0)).count += 1
+        alike.setdefault(key, TimedLayer(pattern, weights, 0)).count += 1
     result.layers = list(alike.values())
     return result
 

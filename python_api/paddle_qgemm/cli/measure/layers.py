@@ -18,7 +18,7 @@ from ...operators.tensors import to_numpy, to_paddle
 from ...operators.weight import PackedWeight
 from ...storage.formula import ROLES, Formula
 from . import method, timing
-from .folder import Layer, Packed
+from .folder import Packed, TimedLayer
 
 _DISTINCT_TOKENS, _CHECKED_TOKENS = 256, 64
 # Of the relative error. The reference does not round down's input to FP8, which costs about 0.025.
@@ -26,7 +26,7 @@ _BOUND, _FP8_DOWN_BOUND = 0.01, 0.06
 
 
 def measure(
-    layer: Layer, token_counts: Sequence[int], top_k: int, dtype: str
+    layer: TimedLayer, token_counts: Sequence[int], top_k: int, dtype: str
 ) -> Iterator[dict[str, Any]]:
     """Gives a checked result for each number of tokens."""
     rng, on_gpu = np.random.default_rng(0), timing.on_gpu()
@@ -84,7 +84,7 @@ def _limit_us(packed: Packed, experts: int, rows: int, token_bytes: int) -> floa
 class _Linear:
     bound = _BOUND
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: TimedLayer) -> None:
         [self._packed] = layer.weights
         self._matrix = _floats(self._packed)
 
@@ -104,7 +104,7 @@ class _Linear:
 class _Block:
     """Tokens choose among all the model's experts uniformly, and this rank runs its own."""
 
-    def __init__(self, layer: Layer, top_k: int, rng: np.random.Generator) -> None:
+    def __init__(self, layer: TimedLayer, top_k: int, rng: np.random.Generator) -> None:
         self._weights, self._rng = layer.weights, rng
         entry = layer.weights[1].entry
         self._own, self._total = entry.shard.experts, entry.shard.full_shape[0]

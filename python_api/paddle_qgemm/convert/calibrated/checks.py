@@ -16,7 +16,7 @@ from ...calibration.routing import is_routed
 from ...formats.tiling import tiles
 from ...sources.weight import Weight
 from ...storage.checksums import checksum
-from .layers import Layer, foreign
+from .layers import CalibratedLayer, foreign
 
 _HELD_OUT = 16  # the last of this many parts of the rows only measures the error
 _LEAST_LIKENESS = 0.5  # as a cosine; 2:4 pruning leaves about 0.9, and another model about 0
@@ -24,13 +24,13 @@ _READ_BANDS = 2  # of a weight at a time, so that its temporaries stay small
 
 
 class Checked(NamedTuple):
-    layer: Layer
+    layer: CalibratedLayer
     fitted: int  # how many of the first rows it is solved on
     bias: np.ndarray | None  # [E, 2 I]
     files: list[str]  # for each expert's solution
 
 
-def check(layer: Layer, steps: int, pool: Executor) -> Checked:
+def check(layer: CalibratedLayer, steps: int, pool: Executor) -> Checked:
     _check_probe(layer)
     rows, samples = _read_samples(layer)
     channels = max(layer.targets[key].stack.shape[-1] for key in layer.methods)
@@ -67,7 +67,7 @@ def finite_bands(matrix: Weight) -> Iterator[np.ndarray]:
         yield rows
 
 
-def _check_probe(layer: Layer) -> None:
+def _check_probe(layer: CalibratedLayer) -> None:
     own, probe = next(finite_bands(layer.probed)), layer.samples.origin.probe
     own, probe = (rows[: min(len(own), len(probe))].astype(np.float64) for rows in (own, probe))
     is_alike = own.shape == probe.shape and (
@@ -78,7 +78,7 @@ def _check_probe(layer: Layer) -> None:
         raise foreign(layer.name, "their layer had other weights")
 
 
-def _read_samples(layer: Layer) -> tuple[np.ndarray, str]:
+def _read_samples(layer: CalibratedLayer) -> tuple[np.ndarray, str]:
     """Return the rows that are not padding, and the checksum of all."""
     samples, peaks, content = layer.samples, [], ""
     counts, is_sound = np.ones(len(samples), bool), True
@@ -102,7 +102,7 @@ def _read_samples(layer: Layer) -> tuple[np.ndarray, str]:
     return np.flatnonzero(peak), content
 
 
-def _read_bias(layer: Layer) -> np.ndarray | None:
+def _read_bias(layer: CalibratedLayer) -> np.ndarray | None:
     if not (present := [tensor for tensor in layer.biases if tensor]):
         return None
     shape, first = layer.first.stack.shape[:2], present[0]

@@ -40,7 +40,7 @@ class Calibration:
 
 
 @dataclass(frozen=True)
-class Layer:
+class CalibratedLayer:
     """A linear layer, or the gate_up and down of a mixture, with the rows that it is solved on."""
 
     name: str
@@ -69,7 +69,7 @@ def method_for(source: str | None, format: str, prune: str | None) -> str | None
 
 def match(
     targets: list[Target], folder: Path, groups: Mapping[str, Group], tensors: Tensors
-) -> list[Layer]:
+) -> list[CalibratedLayer]:
     """Find each layer's samples, and check all that their headers show.
 
     `groups` are all the source's linear weights, and `tensors` the rest of it.
@@ -99,7 +99,7 @@ def match(
             )
         own = dict(sorted(own.items(), reverse=True))  # gate_up, which reads the samples, first
         solvers = {k: m if "linear" in own else for_experts(m) for k, m in chosen.items() if m}
-        layer = Layer(name, own, solvers, samples, _probed(name, own, samples, weights))
+        layer = CalibratedLayer(name, own, solvers, samples, _probed(name, own, samples, weights))
         _check_sizes(layer)
         layers.append(layer if "linear" in own else _with_formula(layer, tensors))
     if not layers:
@@ -147,7 +147,7 @@ def _probed(
     return weight
 
 
-def _check_sizes(layer: Layer) -> None:
+def _check_sizes(layer: CalibratedLayer) -> None:
     origin, shape = layer.samples.origin, layer.first.stack.shape
     # N may differ: a model can fuse or pad what the source has apart.
     if (origin.shape[:-2], origin.shape[-1]) != (shape[:-2], shape[-1]):
@@ -160,7 +160,7 @@ def _check_sizes(layer: Layer) -> None:
             raise ValueError(f"{layer.name} is no mixture that QuantMoE can run")
 
 
-def _with_formula(layer: Layer, tensors: Tensors) -> Layer:
+def _with_formula(layer: CalibratedLayer, tensors: Tensors) -> CalibratedLayer:
     """The recording supplies what the source does not state, and may contradict nothing."""
     gate_up, origin = layer.first, layer.samples.origin
     stated = gate_up.formula or Formula()

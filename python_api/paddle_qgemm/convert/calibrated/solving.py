@@ -21,7 +21,7 @@ from ...sources.weight import Weight
 from ...storage.samples import Samples
 from .checks import Checked, finite_bands
 from .devices import Gpu, own_device
-from .layers import Calibration, Layer
+from .layers import CalibratedLayer, Calibration
 
 _GROUP_SHARE = 1 / 3  # of a GPU's memory; one expert's temporaries and CuPy's pool come on top
 _MAX_GROUP = 64  # more gain nothing, and an interrupt loses the group
@@ -83,7 +83,7 @@ def tasks_of(
         yield Task(layer.name, group, *shared, options, workers)
 
 
-def _group_size(layer: Layer, gpus: Sequence[Gpu]) -> int:
+def _group_size(layer: CalibratedLayer, gpus: Sequence[Gpu]) -> int:
     if not gpus:
         return 1
     shapes = [target.stack.shape[-2:] for target in layer.targets.values()]

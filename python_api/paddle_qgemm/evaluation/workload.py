@@ -13,7 +13,7 @@ from .streaming import StreamedModel, batches_of
 
 
 @dataclass(frozen=True)
-class Options:
+class RunOptions:
     tokens: int | None  # None takes the command's usual number, or all that the text has
     window: int | None
     device: str
@@ -22,7 +22,7 @@ class Options:
     qkv_order: str | None
 
 
-class Inputs:
+class Workload:
     """A model and a text. With `mixed`, the windows are drawn from all over the text.
 
     Attributes:
@@ -31,7 +31,7 @@ class Inputs:
     """
 
     def __init__(
-        self, source: str, path: Path, options: Options, usual_tokens: int, mixed: bool
+        self, source: str, path: Path, options: RunOptions, usual_tokens: int, mixed: bool
     ) -> None:
         transformers.logging.set_verbosity_error()
         self._options, self._device = options, architecture.find_device(options.device)
