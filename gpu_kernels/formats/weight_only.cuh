@@ -78,6 +78,9 @@ struct TileRows {
   int wide;    // 256 channels
 };
 
+// CUDA 12's ptxas needs more registers, and so gets smaller tiles.
+constexpr bool kCuda12 = __CUDACC_VER_MAJOR__ < 13;
+
 // A short tile has 256 channels and one chunk of tokens, with two CTAs on an SM.
 template <class Format>
 Variants short_tiles(const std::string& name, const std::string& like) {
@@ -87,15 +90,16 @@ Variants short_tiles(const std::string& name, const std::string& like) {
 
 template <class Format, int kRows>
 Variants narrow_tiles(const std::string& name, const std::string& like) {
-  return {instantiate<Format, 128, kRows, 2>(name + " narrow", like + " narrow"),
+  return {instantiate<Format, 128, kCuda12 ? 32 : kRows, 2>(name + " narrow", like + " narrow"),
           instantiate<BySlot<Format>, 128, kChunkRows, 2>(name + " by slot", like + " narrow")};
 }
 
 template <class Format, const TileRows& kRows>
 Variants large_tiles(const std::string& name, const std::string& like) {
+  constexpr int kWide = kCuda12 ? 128 : kRows.wide;
   Variants variants = {
-      instantiate<Format, 256, kRows.wide, 1>(name + " wide", like + " wide"),
-      instantiate<Gated<Format>, 256, kRows.wide, 1>(name + " gated wide", like + " wide")};
+      instantiate<Format, 256, kWide, 1>(name + " wide", like + " wide"),
+      instantiate<Gated<Format>, 256, kWide, 1>(name + " gated wide", like + " wide")};
   // It gains a few percent on some shapes, which is not worth a longer build for the rarer dtype.
   if constexpr (!Format::kFp16)
     variants.push_back(instantiate<Format, 128, kRows.tall, 1>(name + " tall", like + " tall"));
@@ -112,8 +116,9 @@ template <template <class> class Format, const TileRows& kRows>
 Variants weight_only_variants(const std::string& like) {
   return in_both_dtypes(like, [&](auto mma, const std::string& name) {
     using OfDtype = Format<decltype(mma)>;
-    return narrow_tiles<OfDtype, kRows.narrow>(name, like) + short_tiles<OfDtype>(name, like) +
-           large_tiles<OfDtype, kRows>(name, like);
+    Variants variants = narrow_tiles<OfDtype, kRows.narrow>(name, like);
+    if constexpr (!kCuda12) variants = variants + short_tiles<OfDtype>(name, like);
+    return variants + large_tiles<OfDtype, kRows>(name, like);
   });
 }
 

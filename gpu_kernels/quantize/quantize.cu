@@ -45,7 +45,7 @@ void check_sizes(const qgemm_quantize_args& args) {
 void quantize(const qgemm_quantize_args& args, void* stream) {
   check_sizes(args);
   require(args.granularity >= QGEMM_STATIC_TENSOR && args.granularity <= QGEMM_PER_BLOCK,
-          "granularity is not a qgemm_granularity");
+          "granularity must be a qgemm_granularity");
   require_hopper();
   if (args.granularity == QGEMM_PER_TOKEN || args.granularity == QGEMM_PER_BLOCK)
     return encode_rows(by_rows(args), stream);

@@ -17,6 +17,7 @@ MODULES = {
 GROUP_SIZES = [9, 0, 24]  # Granite's first three experts keep the test quick
 # Bell-shaped weights lose 2.7% to FP8, 10% to int4 and 36% to 2:4; a misplaced one loses 141%.
 ERROR_LIMITS = {"fp8": 0.03, "block_fp8": 0.03, "w4a8": 0.15, "mxfp4": 0.15, "sparse_fp8": 0.4}
+ERROR_LIMITS |= dict.fromkeys(["w4a16", "w4a16_g64", "w4a16_g32", "nvfp4"], 0.15) | {"w8a16": 0.01}
 
 
 @pytest.fixture(scope="module", params=MODULES, ids=["SmolLM2", "Granite"])
@@ -38,10 +39,12 @@ def first_layer(request, tmp_path_factory):
 def multiply(rng, weight, dense):
     """Returns the product, its reference, and the length of the channel behind each element."""
     rows, k = sum(GROUP_SIZES), dense.shape[-1]
-    granularity, span = ("block", 128) if weight.format == "block_fp8" else ("token", k)
-    x, scale = pq.quantize(upload(rng.standard_normal((rows, k)).astype(BF16)), granularity)
-    spread = download(scale).reshape(rows, -1).repeat(span, axis=1)
-    exact = download(x).astype(np.float64)[:, :k] * spread[:, :k]
+    x, scale = upload(rng.standard_normal((rows, k)).astype(BF16)), None
+    exact = download(x).astype(np.float64)
+    if granularity := formats.get(weight.format).x_granularity:
+        x, scale = pq.quantize(x, granularity)
+        spread = download(scale).reshape(rows, -1).repeat(128 if granularity == "block" else k, 1)
+        exact = download(x).astype(np.float64)[:, :k] * spread[:, :k]
 
     sizes = GROUP_SIZES if dense.ndim == 3 else [rows]
     offsets = np.cumsum([0, *sizes], dtype=np.int32)

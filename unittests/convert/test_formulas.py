@@ -268,7 +268,10 @@ def replaced(loaded, *names):
     [
         dict,
         copy.deepcopy,
-        lambda loaded: pickle.loads(pickle.dumps(dict(loaded))),
+        # Paddle cannot unpickle a tensor of the plug-in device.
+        pytest.param(
+            lambda loaded: pickle.loads(pickle.dumps(dict(loaded))), marks=pytest.mark.cpu
+        ),
         lambda loaded: replaced(loaded, GATE_UP),
         lambda loaded: replaced(loaded, GATE_UP, DOWN),
         lambda loaded: replaced(dict(loaded), GATE_UP),
@@ -306,7 +309,11 @@ def test_new_weights_do_not_take_the_formula_of_a_config_that_lay_there(rng, tmp
         lambda folder: dict(pq.load(folder, exclude=DOWN)),
         lambda folder: pq.load(folder, include="*.bias").tensors,
         lambda folder: replaced(pq.load(folder, include=GATE_UP), GATE_UP),
-        lambda folder: pickle.loads(pickle.dumps(pq.load(folder, include=GATE_UP))),
+        # Paddle cannot unpickle a tensor of the plug-in device.
+        pytest.param(
+            lambda folder: pickle.loads(pickle.dumps(pq.load(folder, include=GATE_UP))),
+            marks=pytest.mark.cpu,
+        ),
     ],
 )
 def test_a_part_never_replaces_its_folder(rng, tmp_path, part):

@@ -189,7 +189,10 @@ def test_a_state_dict_of_arrays_loads(rng, format):
         lambda model: model.state_dict(),
         lambda model: model.state_dict(keep_vars=False),
         lambda model: copy.deepcopy(model).state_dict(),
-        lambda model: pickle.loads(pickle.dumps(model)).state_dict(),
+        # Paddle cannot unpickle a tensor of the plug-in device.
+        pytest.param(
+            lambda model: pickle.loads(pickle.dumps(model)).state_dict(), marks=pytest.mark.cpu
+        ),
         lambda model: model.to("cpu").state_dict(),
     ],
 )

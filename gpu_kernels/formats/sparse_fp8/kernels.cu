@@ -99,6 +99,8 @@ struct PromotedSparseFp8 : SparseFp8 {
     for (int step = 0; step < kSteps; ++step)
       multiply<kRows>(in, slab, step, positions, product, step > 0);
     cute::warpgroup_commit_batch();
+    // These wgmmas go on reading their positions, which the loop is about to replace.
+    await_wgmmas<kRows>(product);
   }
 };
 

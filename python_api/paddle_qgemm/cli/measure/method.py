@@ -9,7 +9,11 @@ BYTES_PER_US = 3.13e6
 _DENSE_FLOP_PER_US, _SPARSE_FLOP_PER_US = 1620e6, 2600e6
 
 # The relative norm of the error that a bf16 result may have.
-ERROR_BOUND = {format.name: 0.004 if format.has_fast_sum else 0.002 for format in formats.ALL}
+# Weight-only integers are themselves rounded to the activations' dtype.
+ERROR_BOUND = {
+    format.name: 0.004 if format.has_fast_sum else 0.003 if format.zero_points else 0.002
+    for format in formats.ALL
+}
 
 
 def weight_bytes(format: str, experts_with_rows: int, n: int, k: int) -> float:
