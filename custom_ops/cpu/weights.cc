@@ -18,7 +18,8 @@ namespace {
 
 constexpr float kE2m1[8] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
 
-struct Block {
+// One channel's K block.
+struct ChannelBlock {
   const qgemm_matmul_args& args;
   int64_t expert, channel, index;
 
@@ -36,7 +37,7 @@ struct Block {
   }
 };
 
-float decode_sparse_fp8(const Block& block, float* values) {
+float decode_sparse_fp8(const ChannelBlock& block, float* values) {
   const int row = block.channel % kBlockN;
   const uint8_t* kept = block.bytes(block.position() * 8192 + row % 64 * 128 + row / 64 * 64);
   const uint32_t* meta = static_cast<const uint32_t*>(block.args.w_meta) + block.position() * 512 +
@@ -52,7 +53,7 @@ float decode_sparse_fp8(const Block& block, float* values) {
   return 1;
 }
 
-float decode_fp8(const Block& block, float* values) {
+float decode_fp8(const ChannelBlock& block, float* values) {
   const int64_t first = block.index * kBlockK, count = std::min(kBlockK, block.args.k - first);
   const uint8_t* codes = block.row() + first;
   // Many other rows are read before this one's next block, so the processor sees no stream.
@@ -61,12 +62,12 @@ float decode_fp8(const Block& block, float* values) {
   return 1;
 }
 
-float decode_block_fp8(const Block& block, float* values) {
+float decode_block_fp8(const ChannelBlock& block, float* values) {
   decode_fp8(block, values);
   return scale_at(block.args.w_scale, block.expert, block.channel / kBlockN, block.index);
 }
 
-float decode_w4a8(const Block& block, float* values) {
+float decode_w4a8(const ChannelBlock& block, float* values) {
   constexpr float kZigzag[16] = {0, -1, 1, -2, 2, -3, 3, -4, 4, -5, 5, -6, 6, -7, 7, -8};
   const int row = block.channel % kBlockN, shift = row / 8 % 2 * 4;
   const uint8_t* codes =
@@ -78,7 +79,7 @@ float decode_w4a8(const Block& block, float* values) {
   return block.group_scale(block.position() * kBlockN + row);
 }
 
-float decode_w4a8_sglang(const Block& block, float* values) {
+float decode_w4a8_sglang(const ChannelBlock& block, float* values) {
   const uint8_t* codes = block.row() + block.index * kBlockK / 2;
   for (int i = 0; i < kBlockK / 2; ++i) {
     values[2 * i] = static_cast<int8_t>(codes[i] << 4) >> 4;
@@ -90,7 +91,7 @@ float decode_w4a8_sglang(const Block& block, float* values) {
                            block.index % together);
 }
 
-float decode_mxfp4(const Block& block, float* values) {
+float decode_mxfp4(const ChannelBlock& block, float* values) {
   const int row = block.channel % kBlockN, slab = row / 64, h = row / 8 % 2;
   const int quad = row / 16 % 4 * 8 + row % 8;  // four threads share a channel
   const auto* words = reinterpret_cast<const uint32_t*>(block.bytes(block.position() * 8448));
@@ -116,7 +117,7 @@ struct Fragments {
   const uint8_t* bytes;
   int slab, quad, h;
 
-  explicit Fragments(const Block& block)
+  explicit Fragments(const ChannelBlock& block)
       : bytes(block.bytes(block.position() * traits_of(block.args.format).sizes(1, 1).bytes())),
         slab(block.channel / 64 % 2),
         quad(block.channel / 16 % 4 * 8 + block.channel % 8),
@@ -135,7 +136,7 @@ struct Fragments {
 };
 
 template <int kBits, int kGroups>
-float decode_integers(const Block& block, float* values) {
+float decode_integers(const ChannelBlock& block, float* values) {
   constexpr int kMask = (1 << kBits) - 1, kLength = kBlockK / kGroups;
   const Fragments own(block);
   const uint8_t* zero_points = own.bytes + kBlockN * kBlockK * kBits / 8;
@@ -152,7 +153,7 @@ float decode_integers(const Block& block, float* values) {
   return 1;
 }
 
-float decode_nvfp4(const Block& block, float* values) {
+float decode_nvfp4(const ChannelBlock& block, float* values) {
   constexpr int kSigns[] = {13, 12, 15, 14};
   const Fragments own(block);
   const uint8_t* scales = own.bytes + kBlockN * kBlockK / 2 + 16 * own.quad_of_block();
@@ -180,7 +181,7 @@ float padded_channel_scale(const qgemm_matmul_args& args, int64_t expert, int64_
 }
 
 struct Decoder {
-  float (*block)(const Block&, float* values);
+  float (*block)(const ChannelBlock&, float* values);
   // Only for a format that scales whole channels.
   float (*channel_scale)(const qgemm_matmul_args&, int64_t expert, int64_t channel) = nullptr;
 };

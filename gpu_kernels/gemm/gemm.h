@@ -21,7 +21,7 @@ constexpr int kMostSlots = 64;   // two ids for each lane of a warp
 constexpr int kMaxSlotK = 8192;  // the longest row that a CTA can quantize for itself
 
 struct Gemm : qgemm_matmul_args {
-  bool in_block;
+  bool in_moe;
   bool followed;  // by another kernel of the same call
   Fusion fusion;
   Activation activation;

@@ -8,12 +8,12 @@ namespace qgemm::pack {
 constexpr int kThreads = kBlock * kBlock / 32;  // a thread takes 32 values
 
 // This CTA's block. The packed arrays hold their blocks in the order of the grid.
-struct WeightBlock {
+struct SourceBlock {
   int64_t band, expert;  // a band is 128 channels of one expert
   int top, left;
   Matrix<uint8_t> values;
 
-  __device__ explicit WeightBlock(const qgemm_pack_args& args)
+  __device__ explicit SourceBlock(const qgemm_pack_args& args)
       : band(blockIdx.x / blocks(args.k)),
         expert(band / blocks(args.n)),
         top(band % blocks(args.n) * kBlock),

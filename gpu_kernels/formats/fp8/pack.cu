@@ -7,7 +7,7 @@ namespace {
 
 __global__ void __launch_bounds__(kThreads) pad_rows(const qgemm_pack_args args) {
   wait_for_previous_kernel();
-  const WeightBlock block(args);
+  const SourceBlock block(args);
   const int pitch = padded_pitch(args.k), column = threadIdx.x % 8 * 16;
   if (block.left + column >= pitch) return;
   bool refused = false;

@@ -69,7 +69,7 @@ __device__ uint32_t spread_signs(uint32_t quad) {
 // A thread takes a group, which gives one word to each of four threads of the GEMM.
 __global__ void __launch_bounds__(kThreads) order_e2m1_fragments(const qgemm_pack_args args) {
   wait_for_previous_kernel();
-  const WeightBlock block(args);
+  const SourceBlock block(args);
   const int h = threadIdx.x % 2, step = threadIdx.x / 2 % kSteps;
   const int quad = threadIdx.x / 8 % 32, slab = threadIdx.x / 256;
   const int row = 64 * slab + quad / 8 * 16 + 8 * h + quad % 8;

@@ -6,7 +6,7 @@ namespace qgemm::pack {
 namespace {
 
 // The scale of a weight's group, or zero for padding.
-__device__ inline float group_scale(const qgemm_pack_args& args, const WeightBlock& block, int row,
+__device__ inline float group_scale(const qgemm_pack_args& args, const SourceBlock& block, int row,
                                     int column) {
   const int64_t group = block.group<kNvGroup>(row, column);
   return group < 0 ? 0.0f : args.scales[group];
@@ -15,7 +15,7 @@ __device__ inline float group_scale(const qgemm_pack_args& args, const WeightBlo
 // A thread writes the 16 bytes that one thread of the GEMM loads at once, and two scales.
 __global__ void __launch_bounds__(kThreads) order_nvfp4_fragments(const qgemm_pack_args args) {
   wait_for_previous_kernel();
-  const WeightBlock block(args);
+  const SourceBlock block(args);
   const Matrix<uint8_t> pairs(args.values, block.expert, args.n, (args.k + 1) / 2);
   constexpr int64_t kBytes = traits_of(QGEMM_NVFP4).sizes(kBlock, kBlock).bytes();
   uint8_t* bytes = static_cast<uint8_t*>(args.w) + blockIdx.x * kBytes;

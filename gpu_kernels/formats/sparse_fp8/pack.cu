@@ -8,7 +8,7 @@ namespace {
 // A thread's eight quads give 16 bytes of data and one word of metadata.
 __global__ void __launch_bounds__(kThreads) compress_two_of_four(const qgemm_pack_args args) {
   wait_for_previous_kernel();
-  const WeightBlock block(args);
+  const SourceBlock block(args);
   const int row = threadIdx.x / 4, column = threadIdx.x % 4;
   uint32_t data[4] = {}, meta = 0;
   bool refused = false;

@@ -64,10 +64,13 @@ template <>
 const Variants& compiled_variants<QGEMM_W4A16>() {
   static const Variants variants = in_both_dtypes("w4a16", [](auto mma, const std::string& name) {
     using Mma = decltype(mma);
-    return narrow_tiles<W4a16<Mma>, kRows.narrow>(name, "w4a16") +
-           large_tiles<W4a16<Mma>, kRows>(name, "w4a16") +
-           narrow_tiles<ScaledSums<Mma>, 32>(name + " sums", "w4a16 sums") +
-           short_tiles<ScaledSums<Mma>>(name + " sums", "w4a16 sums");
+    Variants variants = narrow_tiles<W4a16<Mma>, kRows.narrow>(name, "w4a16") +
+                        large_tiles<W4a16<Mma>, kRows>(name, "w4a16");
+    if constexpr (!kCuda12) {
+      variants = variants + narrow_tiles<ScaledSums<Mma>, 32>(name + " sums", "w4a16 sums") +
+                 short_tiles<ScaledSums<Mma>>(name + " sums", "w4a16 sums");
+    }
+    return variants;
   });
   return variants;
 }

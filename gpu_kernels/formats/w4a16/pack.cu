@@ -9,7 +9,7 @@ namespace {
 template <int kBits, int kGroup>
 struct IntegerReader {
   const qgemm_pack_args& args;
-  const WeightBlock block;
+  const SourceBlock block;
   bool refused = false;
 
   __device__ uint32_t zero(int row, int column) {
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) order_integer_fragments(const qgemm_
   constexpr int kGroups = kBlock / kGroup, kValueBytes = kBlock * kBlock * kBits / 8;
   constexpr int64_t kBytes = kValueBytes + kValueBytes / kGroup;
   constexpr int kSteps = 16 / kBits;  // in 16 bytes
-  IntegerReader<kBits, kGroup> read{args, WeightBlock(args)};
+  IntegerReader<kBits, kGroup> read{args, SourceBlock(args)};
   uint8_t* bytes = static_cast<uint8_t*>(args.w) + blockIdx.x * kBytes;
 
   for (int vector = threadIdx.x; vector < kValueBytes / 16; vector += kThreads) {

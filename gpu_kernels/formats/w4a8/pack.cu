@@ -17,7 +17,7 @@ __device__ uint32_t zigzag(uint32_t byte) {
 template <class Scale>
 __global__ void __launch_bounds__(kThreads) order_int4_fragments(const qgemm_pack_args args) {
   wait_for_previous_kernel();
-  const WeightBlock block(args);
+  const SourceBlock block(args);
   const int thread = threadIdx.x, q = thread % 4, g = thread / 4 % 8, warp = thread / 32 % 4;
   const int pair = thread / 128 % 2, half = thread / 256, row = 64 * half + 16 * warp + g;
   uint32_t words[4] = {};

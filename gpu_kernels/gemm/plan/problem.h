@@ -34,7 +34,7 @@ struct Problem {
   bool fp16;  // the wgmmas' operands, in a weight-only format
   bool fast_sum, batch_invariant;
   bool gathers, stores_fp8;
-  bool in_block, settled, followed;
+  bool in_moe, settled, followed;
 
   Problem(const Gemm& gemm, const Gpu& gpu)
       : format(gemm.format),
@@ -51,7 +51,7 @@ struct Problem {
         batch_invariant(gemm.batch_invariant),
         gathers(gemm.source_rows),
         stores_fp8(gemm.out_scales),
-        in_block(gemm.in_block),
+        in_moe(gemm.in_moe),
         settled(gemm.settled),
         followed(gemm.followed) {}
 

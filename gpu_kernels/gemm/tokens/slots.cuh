@@ -1,7 +1,7 @@
 // Slots, their ids, and the bounds that every user of a routing table keeps.
 #pragma once
 
-#include "qgemm_moe.h"
+#include "qgemm.h"
 #include "status.h"
 
 namespace qgemm {

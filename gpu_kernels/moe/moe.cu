@@ -8,7 +8,7 @@
 // quantizing of its result, or, in block FP8 and before a weight-only format, nothing.
 #include "gemm/plan/checks.h"
 #include "gemm/plan/current_gpu.h"
-#include "moe/block.h"
+#include "moe/moe.h"
 #include "moe/steps.h"
 
 namespace qgemm {
@@ -25,60 +25,62 @@ Operand operand_of(const Gemm& gemm, const void* x, qgemm_dtype dtype) {
   return operand;
 }
 
-void launch_route(const Moe& b, const Scratch& scratch, const BlockPlan& plan, void* stream) {
-  Routing routing = {
-      {b.rows(), b.first_expert, b.experts, b.ids, b.id_bytes, scratch.offsets, scratch.rows},
-      true};
-  if (plan.gather_in_loads()) routing.source_rows = scratch.source_rows, routing.by_top_k = b.top_k;
-  if (b.rows() <= kMostSlotsToLookAhead) routing.lookahead = look_ahead_at(plan.gate_up);
+void launch_route(const Moe& moe, const Scratch& scratch, const MoePlan& plan, void* stream) {
+  Routing routing = {{moe.rows(), moe.first_expert, moe.experts, moe.ids, moe.id_bytes,
+                      scratch.offsets, scratch.rows},
+                     true};
+  if (plan.gather_in_loads())
+    routing.source_rows = scratch.source_rows, routing.by_top_k = moe.top_k;
+  if (moe.rows() <= kMostSlotsToLookAhead) routing.lookahead = look_ahead_at(plan.gate_up);
   route(routing, stream);
 }
 
-void encode_tokens(const Moe& b, const Scratch& scratch, const BlockPlan& plan, void* stream) {
-  Operand operand = operand_of(plan.gate_up, b.x, b.x_dtype);
-  operand.x_scale = b.x_scale, operand.x_pitch = b.x_pitch;
+void encode_tokens(const Moe& moe, const Scratch& scratch, const MoePlan& plan, void* stream) {
+  Operand operand = operand_of(plan.gate_up, moe.x, moe.x_dtype);
+  operand.x_scale = moe.x_scale, operand.x_pitch = moe.x_pitch;
   // Codes that had such scales then keep their mantissas.
-  operand.power_of_two = b.x_scale.data != nullptr;
-  if (b.masked()) return make_operand(operand, stream);
-  operand.capacity = b.tokens, operand.counts = nullptr, operand.ready = Ready::kNow;
+  operand.power_of_two = moe.x_scale.data != nullptr;
+  if (moe.masked()) return make_operand(operand, stream);
+  operand.capacity = moe.tokens, operand.counts = nullptr, operand.ready = Ready::kNow;
   plan.gather_in_loads() ? make_operand(operand, stream)
-                         : sort_tokens(operand, scratch.rows, b.top_k, stream);
+                         : sort_tokens(operand, scratch.rows, moe.top_k, stream);
 }
 
-void encode_activation(const BlockPlan& plan, void* stream) {
+void encode_activation(const MoePlan& plan, void* stream) {
   Operand operand = operand_of(plan.down, plan.gate_up.out, QGEMM_BF16);
   operand.ready = Ready::kCountsNow;
   operand.gated = !plan.gated_epilogue(), operand.activation = plan.down.activation;
   make_operand(operand, stream);
 }
 
-void launch_combine(const Moe& b, const Scratch& scratch, const BlockPlan& plan, void* stream) {
+void launch_combine(const Moe& moe, const Scratch& scratch, const MoePlan& plan, void* stream) {
   const int32_t* rows = plan.by_slot() ? nullptr : scratch.rows;
-  Combination combination = {{b.tokens, b.top_k, b.hidden, scratch.y, rows, b.weights,
-                              b.weights_dtype, b.out, b.out_dtype},
-                             b.routed_ids()};
-  combination.discards = b.hidden % 64 == 0 && 2.0 * b.rows() * b.hidden >= kLeastDiscardedBytes;
+  Combination combination = {{moe.tokens, moe.top_k, moe.hidden, scratch.y, rows, moe.weights,
+                              moe.weights_dtype, moe.out, moe.out_dtype},
+                             moe.routed_ids()};
+  combination.discards =
+      moe.hidden % 64 == 0 && 2.0 * moe.rows() * moe.hidden >= kLeastDiscardedBytes;
   combination.settled = true;
   combine(combination, stream);
 }
 
-void run(const Moe& b, const qgemm_moe_plan& wish, void* stream) {
-  check_sizes(b);
-  if (b.rows() == 0) return;
-  const Scratch scratch(b, b.workspace);
-  check_tensors(b, scratch);
-  BlockPlan plan = plan_block(b, scratch, wish, current_gpu(b.max_sms));
-  if (rows_of_expert(plan.down) * b.experts <= kMostRowsToLookAhead)
+void run(const Moe& moe, const qgemm_moe_plan& wish, void* stream) {
+  check_sizes(moe);
+  if (moe.rows() == 0) return;
+  const Scratch scratch(moe, moe.workspace);
+  check_tensors(moe, scratch);
+  MoePlan plan = plan_moe(moe, scratch, wish, current_gpu(moe.max_sms));
+  if (rows_of_expert(plan.down) * moe.experts <= kMostRowsToLookAhead)
     plan.gate_up.lookahead = look_ahead_at(plan.down);
 
   if (!plan.by_slot()) {
-    if (!b.masked()) launch_route(b, scratch, plan, stream);
-    if (plan.gate_up.a != b.x) encode_tokens(b, scratch, plan, stream);
+    if (!moe.masked()) launch_route(moe, scratch, plan, stream);
+    if (plan.gate_up.a != moe.x) encode_tokens(moe, scratch, plan, stream);
   }
   plan.gate_up_plan.variant->launch(plan.gate_up, plan.gate_up_plan, stream);
   if (!plan.feeds_down()) encode_activation(plan, stream);
   plan.down_plan.variant->launch(plan.down, plan.down_plan, stream);
-  if (!b.masked()) launch_combine(b, scratch, plan, stream);
+  if (!moe.masked()) launch_combine(moe, scratch, plan, stream);
 }
 
 }  // namespace
@@ -88,9 +90,9 @@ using namespace qgemm;
 
 const char* qgemm_moe_workspace_bytes(const qgemm_moe_args* args, int64_t* bytes) {
   return report([&] {
-    const Moe block = {*args};
-    check_sizes(block);
-    *bytes = Scratch(block, nullptr).bytes;
+    const Moe moe = {*args};
+    check_sizes(moe);
+    *bytes = Scratch(moe, nullptr).bytes;
   });
 }
 
@@ -109,16 +111,16 @@ const char* qgemm_moe_planned(const qgemm_moe_args* args, const qgemm_moe_plan* 
 const char* qgemm_moe_complete_plan(const qgemm_moe_args* args, int32_t multiprocessors,
                                     qgemm_moe_plan* wish) {
   return report([&] {
-    const Moe block = {*args};
-    check_sizes(block);
+    const Moe moe = {*args};
+    check_sizes(moe);
     check_wish(wish->gate_up), check_wish(wish->down);
-    require(block.rows() > 0, "an empty block has no plan");
+    require(moe.rows() > 0, "an empty block has no plan");
     require(multiprocessors > 0, "multiprocessors must be positive");
-    const BlockPlan plan =
-        plan_block(block, Scratch(block, nullptr), *wish, {multiprocessors, block.max_sms});
+    const MoePlan plan =
+        plan_moe(moe, Scratch(moe, nullptr), *wish, {multiprocessors, moe.max_sms});
     const auto choice = [](bool taken) { return taken ? QGEMM_ALWAYS : QGEMM_NEVER; };
     const auto named = [&](const Plan& each) {
-      return qgemm_plan{each.variant->name.c_str(), each.row_spacing, each.splits, block.max_sms};
+      return qgemm_plan{each.variant->name.c_str(), each.row_spacing, each.splits, moe.max_sms};
     };
     *wish = {choice(plan.by_slot()), choice(plan.gather_in_loads()), choice(plan.gated_epilogue()),
              named(plan.gate_up_plan), named(plan.down_plan)};

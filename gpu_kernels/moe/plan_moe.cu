@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "gemm/plan/choose.h"
-#include "moe/block.h"
+#include "moe/moe.h"
 
 namespace qgemm {
 namespace {
@@ -21,20 +21,19 @@ constexpr double kCrowdingRate = 600;
 constexpr double kMostRepeatedWeights = 64e6;
 
 // What both GEMMs share, whatever is fused.
-Gemm projection(const Moe& block, const Scratch& scratch, const qgemm_projection& weight, int n,
+Gemm projection(const Moe& moe, const Scratch& scratch, const qgemm_projection& weight, int n,
                 int k) {
   Gemm gemm = {};
   set_weight(gemm, weight);
-  gemm.grouping = block.masked() ? QGEMM_MASKED : QGEMM_OFFSETS;
-  gemm.groups = block.masked() ? block.counts : scratch.offsets;
-  gemm.experts = block.experts, gemm.rows = block.rows(), gemm.n = n, gemm.k = k;
-  gemm.expected_rows =
-      block.masked() ? block.expected_rows : ceil_div(block.rows(), block.choices());
+  gemm.grouping = moe.masked() ? QGEMM_MASKED : QGEMM_OFFSETS;
+  gemm.groups = moe.masked() ? moe.counts : scratch.offsets;
+  gemm.experts = moe.experts, gemm.rows = moe.rows(), gemm.n = n, gemm.k = k;
+  gemm.expected_rows = moe.masked() ? moe.expected_rows : ceil_div(moe.rows(), moe.choices());
   gemm.a_scale_rows = 1;
   gemm.out_dtype = QGEMM_BF16;
-  gemm.fast_sum = block.fast_sum, gemm.batch_invariant = block.batch_invariant;
-  gemm.activation = Activation::of(block.activation, block.limit);
-  gemm.in_block = gemm.followed = true;
+  gemm.fast_sum = moe.fast_sum, gemm.batch_invariant = moe.batch_invariant;
+  gemm.activation = Activation::of(moe.activation, moe.limit);
+  gemm.in_moe = gemm.followed = true;
   return gemm;
 }
 
@@ -48,10 +47,10 @@ void read_from(Gemm& gemm, const OperandRows& rows) {
 
 // By slot, an expert is multiplied once for each token that chose it. This counts the weights of
 // those repeats, if tokens choose at random.
-double repeated_weights(const Moe& b) {
-  const double chance = std::min(double(b.top_k) / b.choices(), 1.0);
-  const double repeats = b.experts * (b.tokens * chance - 1 + std::pow(1 - chance, b.tokens));
-  return repeats * 3 * b.hidden * b.inner;
+double repeated_weights(const Moe& moe) {
+  const double chance = std::min(double(moe.top_k) / moe.choices(), 1.0);
+  const double repeats = moe.experts * (moe.tokens * chance - 1 + std::pow(1 - chance, moe.tokens));
+  return repeats * 3 * moe.hidden * moe.inner;
 }
 
 // The ways to weigh for one step: 0 is without it, and 1 with it.
@@ -67,18 +66,18 @@ Options options(qgemm_choice choice, bool can_take, bool can_leave, const char* 
 
 class Planner {
  public:
-  Planner(const Moe& block, const Scratch& scratch, const qgemm_moe_plan& wish, const Gpu& gpu)
-      : block_(block), scratch_(scratch), wish_(wish), gpu_(gpu) {
-    plan_.gate_up = projection(block, scratch, block.gate_up, 2 * block.inner, block.hidden);
+  Planner(const Moe& moe, const Scratch& scratch, const qgemm_moe_plan& wish, const Gpu& gpu)
+      : moe_(moe), scratch_(scratch), wish_(wish), gpu_(gpu) {
+    plan_.gate_up = projection(moe, scratch, moe.gate_up, 2 * moe.inner, moe.hidden);
     plan_.gate_up.out = scratch.gate_up;
-    if (!block.x_scale.data && block.x_dtype == QGEMM_FP16) plan_.gate_up.a_dtype = QGEMM_FP16;
-    plan_.down = projection(block, scratch, block.down, block.hidden, block.inner);
-    plan_.down.out = block.masked() ? block.out : scratch.y;
-    if (block.masked()) plan_.down.out_dtype = block.out_dtype, plan_.down.followed = false;
+    if (!moe.x_scale.data && moe.x_dtype == QGEMM_FP16) plan_.gate_up.a_dtype = QGEMM_FP16;
+    plan_.down = projection(moe, scratch, moe.down, moe.hidden, moe.inner);
+    plan_.down.out = moe.masked() ? moe.out : scratch.y;
+    if (moe.masked()) plan_.down.out_dtype = moe.out_dtype, plan_.down.followed = false;
     plan_.down.settled = true;
   }
 
-  BlockPlan plan() {
+  MoePlan plan() {
     if (!plan_by_slot()) plan_by_expert();
     require(plan_.gate_up_plan.variant && plan_.down_plan.variant,
             "no kernel fits this block and plan");
@@ -91,24 +90,25 @@ class Planner {
   }
 
   bool plan_by_slot() {
-    const Moe& b = block_;
+    const Moe& moe = moe_;
     const char* refusal =
         "by_slot needs few routed slots, aligned 16-bit rows of at most 8192, and a format with "
         "such a kernel";
     const auto fits = [](int k) { return k % kVectorWidth == 0 && k <= kMaxSlotK; };
     const bool possible =
-        !b.masked() && b.rows() <= kMostSlots && !b.x_scale.data && b.x_dtype != QGEMM_FP32 &&
-        reinterpret_cast<uintptr_t>(b.x) % QGEMM_ALIGNMENT == 0 && fits(b.hidden) &&
-        fits(b.inner) && wish_.gather_in_loads != QGEMM_ALWAYS &&
+        !moe.masked() && moe.rows() <= kMostSlots && !moe.x_scale.data &&
+        moe.x_dtype != QGEMM_FP32 && reinterpret_cast<uintptr_t>(moe.x) % QGEMM_ALIGNMENT == 0 &&
+        fits(moe.hidden) && fits(moe.inner) && wish_.gather_in_loads != QGEMM_ALWAYS &&
         wish_.gated_epilogue != QGEMM_ALWAYS;
     const Options ways = options(wish_.by_slot, possible, true, refusal);
-    if (!ways.last || (!ways.first && repeated_weights(b) > kMostRepeatedWeights)) return false;
+    if (!ways.last || (!ways.first && repeated_weights(moe) > kMostRepeatedWeights)) return false;
 
     Gemm first = plan_.gate_up, second = plan_.down;
-    first.a = b.x, first.top_k = b.top_k;
+    first.a = moe.x, first.top_k = moe.top_k;
     // Some CTAs may still be reading gate_up when others store y, so it goes where y is not.
     second.a = first.out = scratch_.slot_gate_up;
-    for (Gemm* gemm : {&first, &second}) gemm->fusion = Fusion::kBySlot, gemm->ids = b.routed_ids();
+    for (Gemm* gemm : {&first, &second})
+      gemm->fusion = Fusion::kBySlot, gemm->ids = moe.routed_ids();
     const Plan first_plan = choose(first, wish_.gate_up).plan,
                second_plan = choose(second, wish_.down).plan;
     if (!options(wish_.by_slot, first_plan.variant && second_plan.variant, true, refusal).last)
@@ -119,55 +119,57 @@ class Planner {
 
   // Gate and up, with the choices applied.
   Gemm first_gemm(bool gathers, bool gated) const {
-    const Moe& b = block_;
+    const Moe& moe = moe_;
     Gemm gemm = plan_.gate_up;
     if (gathers) gemm.source_rows = scratch_.source_rows;
     read_from(gemm, scratch_.x);
-    const bool reads_x = b.x_is_operand() && (gathers || b.masked());
-    if (reads_x) gemm.a = b.x, gemm.a_pitch = b.x_scale.data ? b.x_pitch : 2 * b.hidden;
+    const bool reads_x = moe.x_is_operand() && (gathers || moe.masked());
+    if (reads_x) gemm.a = moe.x, gemm.a_pitch = moe.x_scale.data ? moe.x_pitch : 2 * moe.hidden;
     // A scale for each FP8 token goes to the sum, so that its codes are widened exactly.
-    if (reads_x || (b.first().weight_only() && b.x_scale.block_stride == 0))
-      gemm.a_scale = b.x_scale;
+    if (reads_x || (moe.first().weight_only() && moe.x_scale.block_stride == 0))
+      gemm.a_scale = moe.x_scale;
     // Any other kernel that makes the operand waits for the groups before it lets this GEMM start.
     gemm.settled = !gathers && !reads_x;
     if (!gated) return gemm;
     gemm.fusion = Fusion::kGated;
-    if (b.first().block_scales()) gemm.out_scales = scratch_.h.scales;
-    if (gemm.out_scales || b.second().weight_only()) gemm.out = scratch_.h.data;
+    if (moe.first().block_scales()) gemm.out_scales = scratch_.h.scales;
+    if (gemm.out_scales || moe.second().weight_only()) gemm.out = scratch_.h.data;
     return gemm;
   }
 
   // The nanoseconds of the short kernels' work that depends on the choices.
   double time_around(const Gemm& first) const {
-    const Moe& b = block_;
-    const double each = rows_of_expert(first), rows = each * b.experts;
+    const Moe& moe = moe_;
+    const double each = rows_of_expert(first), rows = each * moe.experts;
     const double rate = each <= kMostStreamedRows ? kCrowdingRate : kStreamingRate;
-    double time = first.a == b.x ? 0 : kShortKernel;
-    if (!first.source_rows) time += rows * b.hidden * b.first().activation_bytes() / rate;
+    double time = first.a == moe.x ? 0 : kShortKernel;
+    if (!first.source_rows) time += rows * moe.hidden * moe.first().activation_bytes() / rate;
     if (first.out == scratch_.h.data) return time;
-    const int bytes_of_h = (first.fusion == Fusion::kGated ? 2 : 4) + b.second().activation_bytes();
-    return time + kShortKernel + rows * b.inner * bytes_of_h / kStreamingRate;
+    const int bytes_of_h =
+        (first.fusion == Fusion::kGated ? 2 : 4) + moe.second().activation_bytes();
+    return time + kShortKernel + rows * moe.inner * bytes_of_h / kStreamingRate;
   }
 
   void plan_by_expert() {
-    const Moe& b = block_;
+    const Moe& moe = moe_;
     // With at most a chunk of rows for each expert, gathering costs the GEMM nothing.
     const bool worth_sorting =
         wish_.gather_in_loads == QGEMM_NEVER || rows_of_expert(plan_.gate_up) > kChunkRows;
     const Options gathers = options(
-        wish_.gather_in_loads, !b.masked(), b.masked() || (!b.x_scale.data && worth_sorting),
+        wish_.gather_in_loads, !moe.masked(), moe.masked() || (!moe.x_scale.data && worth_sorting),
         "gather_in_loads is for routed rows, and routed FP8 rows need it");
     // Gating changes a rounding, and whether it pays depends on the batch.
-    const bool can_gate = b.inner % kBlockN == 0 && !b.batch_invariant &&
-                          (b.second().block_scales() || !b.first().block_scales());
-    const bool worth_weighing = wish_.gated_epilogue == QGEMM_ALWAYS || b.second().weight_only() ||
+    const bool can_gate = moe.inner % kBlockN == 0 && !moe.batch_invariant &&
+                          (moe.second().block_scales() || !moe.first().block_scales());
+    const bool worth_weighing = wish_.gated_epilogue == QGEMM_ALWAYS ||
+                                moe.second().weight_only() ||
                                 rows_of_expert(plan_.gate_up) >= kLeastGatedRows;
     const Options gates =
         options(wish_.gated_epilogue, can_gate && worth_weighing, true,
                 "gated_epilogue needs inner a multiple of 128, no batch_invariant, and block FP8 "
                 "in both projections or not in the first");
 
-    BlockPlan best = plan_;
+    MoePlan best = plan_;
     double best_time = std::numeric_limits<double>::infinity();
     for (int gather = gathers.first; gather <= gathers.last; ++gather) {
       for (int gate = gates.first; gate <= gates.last; ++gate) {
@@ -185,18 +187,18 @@ class Planner {
     plan_.down_plan = choose(plan_.down, wish_.down).plan;
   }
 
-  const Moe& block_;
+  const Moe& moe_;
   const Scratch& scratch_;
   const qgemm_moe_plan& wish_;
   const Gpu gpu_;
-  BlockPlan plan_ = {};
+  MoePlan plan_ = {};
 };
 
 }  // namespace
 
-BlockPlan plan_block(const Moe& block, const Scratch& scratch, const qgemm_moe_plan& wish,
-                     const Gpu& gpu) {
-  return Planner(block, scratch, wish, gpu).plan();
+MoePlan plan_moe(const Moe& moe, const Scratch& scratch, const qgemm_moe_plan& wish,
+                 const Gpu& gpu) {
+  return Planner(moe, scratch, wish, gpu).plan();
 }
 
 Lookahead look_ahead_at(const Gemm& gemm) {

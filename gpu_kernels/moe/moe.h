@@ -29,12 +29,12 @@ struct Moe : qgemm_moe_args {
 };
 
 // All that the workspace and a plan depend on. It follows no pointer.
-void check_sizes(const Moe& block);
+void check_sizes(const Moe& moe);
 
 // The parts of the workspace, whatever the plan.
 struct Scratch {
   // With a null `base` only `bytes` is of use.
-  Scratch(const Moe& block, void* base);
+  Scratch(const Moe& moe, void* base);
 
   int32_t *offsets, *rows, *source_rows;
   OperandRows x, h;
@@ -45,9 +45,9 @@ struct Scratch {
 };
 
 // What check_sizes leaves, for a block that has any rows.
-void check_tensors(const Moe& block, const Scratch& scratch);
+void check_tensors(const Moe& moe, const Scratch& scratch);
 
-struct BlockPlan {
+struct MoePlan {
   Gemm gate_up, down;
   Plan gate_up_plan, down_plan;
 
@@ -58,8 +58,8 @@ struct BlockPlan {
 };
 
 // Follows no pointer. Throws if `wish` cannot be met.
-BlockPlan plan_block(const Moe& block, const Scratch& scratch, const qgemm_moe_plan& wish,
-                     const Gpu& gpu);
+MoePlan plan_moe(const Moe& moe, const Scratch& scratch, const qgemm_moe_plan& wish,
+                 const Gpu& gpu);
 
 // At as much of a GEMM's weights as memory delivers between two launches.
 Lookahead look_ahead_at(const Gemm& gemm);
