@@ -235,6 +235,7 @@ def cache(tmp_path, monkeypatch):
         for path in {path for p in allow_patterns for path in (tmp_path / "hub").glob(p)}:
             link = cache / path.relative_to(tmp_path / "hub")
             link.parent.mkdir(exist_ok=True)
+            link.unlink(missing_ok=True)
             link.symlink_to(path)
         return str(cache)
 

@@ -95,8 +95,9 @@ def locate(source: str) -> Path:
         _download(
             source, sorted({*_weight_map(indexes[0]).values()}) if indexes else [f"*{suffix}"]
         )
-        if _preferred(folder, suffix):
-            return _download(source, [f"{draft}/*" for draft in DRAFTS], "*/*/*")
+        if weights := _preferred(folder, suffix):
+            # The hub's client warns if nothing matches, and most models have no draft.
+            return _download(source, [weights[0].name, *(f"{d}/*" for d in DRAFTS)], "*/*/*")
     raise FileNotFoundError(f"{source} on the hub holds no .safetensors or .pdparams file")
 
 
