@@ -63,6 +63,13 @@ def test_it_says_why_a_folder_will_not_be_served(tmp_path):
     assert "needs --tensor-parallel 4" in check(cut, "--tensor-parallel", 4, status=1)
 
 
+@pytest.mark.fastdeploy
+@pytest.mark.usefixtures("fastdeploy")
+def test_a_name_in_its_refusal_stays_text(tmp_path):
+    output = check(tiny_models.qwen3_moe().save(tmp_path / "a\x1b]0;title\x07"), status=1)
+    assert r"a\x1b]0;title\x07 is not a converted folder" in output
+
+
 def test_its_options_need_a_folder_and_a_folder_its_config(tmp_path):
     assert "need a FOLDER" in check("--tensor-parallel", 2, status=1)
     assert "has no config.json" in check(tmp_path, status=1)

@@ -10,6 +10,7 @@ import typer
 
 from .. import __version__, formats
 from ..operators import native
+from .terminal import printable
 
 
 def check(
@@ -127,4 +128,4 @@ def _show_installation(device: str | None) -> None:
 
 
 def _show(label: str, text: str) -> None:
-    typer.echo(f"{label:<25} {text}")
+    typer.echo(f"{label:<25} {printable(text)}")
