@@ -17,6 +17,7 @@ from .integers import Decoder, across_words, in_words, integer_weight, unpack
 from .scales import Unreadable, describe
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight channels in their word
+_CACHED_WORDS = 16  # a cache line's worth along N, whose rows stay in the cache for eight passes
 _GPTQ_BITS = (2, 3, 4, 8)  # its writers disagree on how the others lie
 
 
@@ -102,13 +103,14 @@ def _read_gptq_zeros(offset: int, weight: Weight, bits: int, rows: range) -> np.
 
 
 def _in_awq_words(part: str, weight: Weight, bits: int, rows: range) -> np.ndarray:
-    # Turning the words moves an eighth as many elements as turning the values would.
-    words = np.ascontiguousarray(
-        weight.parts[part].read_rows(range(rows.start // 8, rows.stop // 8))
-    )
-    values = np.empty((len(words), 8, words.shape[1]), np.int8)
-    for channel, place in enumerate(_AWQ_PLACES):
-        values[:, channel] = words >> 4 * place
-    values &= 15
-    values -= 8
+    stored = weight.parts[part].read_rows(range(rows.start // 8, rows.stop // 8))
+    values = np.empty((len(stored), 8, stored.shape[1]), np.int8)
+    for start in range(0, len(stored), _CACHED_WORDS):
+        # Turning the words moves an eighth as many elements as turning the values would.
+        words = np.ascontiguousarray(stored[start : start + _CACHED_WORDS])
+        band = values[start : start + _CACHED_WORDS]
+        for channel, place in enumerate(_AWQ_PLACES):
+            band[:, channel] = words >> 4 * place
+        band &= 15
+        band -= 8
     return values.reshape(len(rows), -1)
