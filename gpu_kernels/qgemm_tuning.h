@@ -25,6 +25,8 @@ typedef struct {
   // Saved if the next launch starts early.
   double overlap_on_idle_sms, overlap_on_shared_sms, overlap_in_last_wave;
   double crowding;  // of SMs by CTAs that could each have had their own
+  // The kernel for few rows saves the first, and a warp of it waits the second for its loads.
+  double set_up, round_trip;
 } qgemm_machine_cost;
 
 // Of one variant. Each pair is a time, and more for each token.

@@ -1,6 +1,8 @@
-// What the formats share whose weights are decoded in registers.
+// What the formats share whose weights are decoded in registers. A Source of packed bytes is a
+// stage's Operands, or a PackedStrip in global memory.
 #pragma once
 
+#include "gemm/few_rows/instantiate.cuh"
 #include "gemm/kernel/instantiate.cuh"
 
 namespace qgemm {
@@ -27,11 +29,14 @@ template <int kParts, int kAll = kParts>
 struct Words {
   uint32_t words[4 * kParts];
 
-  __device__ __forceinline__ Words(const Operands& in, int slab, int first = 0) {
-    const uint4* block = reinterpret_cast<const uint4*>(in.weights + in.offset(slab));
+  Words() = default;
+
+  template <class Source>
+  __device__ __forceinline__ Words(const Source& in, int slab, int first = 0) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      const uint4 four = block[(kAll * in.half(slab) + first + part) * 128 + warpgroup_thread()];
+      const uint4 four = in.template read<uint4>(slab, (first + part) * 128 * sizeof(uint4),
+                                                 kAll * in.half(slab) * 128 + in.thread());
       words[4 * part] = four.x, words[4 * part + 1] = four.y;
       words[4 * part + 2] = four.z, words[4 * part + 3] = four.w;
     }
@@ -40,14 +45,15 @@ struct Words {
 
 // Element `i` of the kCount that four threads share, as they have the same two channels. The array
 // is [slab, thread / 4, kCount], and starts `offset` bytes into a weight block.
-template <class T, int kCount = 1>
-__device__ __forceinline__ T of_quad(const Operands& in, int slab, int offset, int i = 0) {
-  const T* array = reinterpret_cast<const T*>(in.weights + in.offset(slab) + offset);
-  return array[(in.half(slab) * 32 + warpgroup_thread() / 4) * kCount + i];
+template <class T, int kCount = 1, class Source>
+__device__ __forceinline__ T of_quad(const Source& in, int slab, int offset, int i = 0) {
+  return in.template read<T>(slab, offset + i * sizeof(T),
+                             (in.half(slab) * 32 + in.thread() / 4) * kCount);
 }
 
 // For a format whose w_scale is [E, 128 T(N)].
-__device__ inline const float* padded_channel_scale(const Params& p, int expert, int channel) {
+__device__ inline const float* padded_channel_scale(const CommonParams& p, int expert,
+                                                    int channel) {
   return static_cast<const float*>(p.args.w_scale.data) +
          (int64_t{expert} * p.n_blocks * kBlockN + channel);
 }

@@ -31,7 +31,8 @@ struct IntegerLayout : WeightOnly<Mma> {
   static constexpr float kDecodingScale = 1 << kLeastShift;
 
   template <class Copy>
-  __device__ static void fetch(const Params& p, const WeightBlock& at, int offset, Copy& copy) {
+  __device__ static void fetch(const CommonParams& p, const WeightBlock& at, int offset,
+                               Copy& copy) {
     const int scale_bytes = p.args.w_scale_dtype == QGEMM_FP32 ? 4 : 2;
     copy.piece(offset, kDataBytes, p.args.w, at.index(p));
     copy.piece(offset + kDataBytes, kScales * scale_bytes, p.args.w_scale.data, at.index(p));
@@ -41,7 +42,8 @@ struct IntegerLayout : WeightOnly<Mma> {
     uint32_t zero_points;
   };
 
-  __device__ __forceinline__ static Values read_values(const Operands& in, int slab, int line) {
+  template <class Source>
+  __device__ __forceinline__ static Values read_values(const Source& in, int slab, int line) {
     using ZeroPoints = cute::uint_bit_t<2 * kLineGroups * kBits>;
     return {{in, slab, line * kBits / 4}, of_line<ZeroPoints>(in, slab, line, kValueBytes)};
   }
@@ -52,13 +54,14 @@ struct IntegerLayout : WeightOnly<Mma> {
   };
 
   // Of a thread's two channels: a word for each group, or two if they are FP32.
-  template <class Words>
-  __device__ __forceinline__ static OfGroups<Words> read_scales(const Operands& in, int slab,
+  template <class Words, class Source>
+  __device__ __forceinline__ static OfGroups<Words> read_scales(const Source& in, int slab,
                                                                 int line) {
     return of_line<OfGroups<Words>>(in, slab, line, kDataBytes);
   }
 
-  __device__ __forceinline__ static OfGroups<uint2> read_any_scales(const Operands& in, int slab,
+  template <class Source>
+  __device__ __forceinline__ static OfGroups<uint2> read_any_scales(const Source& in, int slab,
                                                                     int line) {
     if (in.scale_dtype == QGEMM_FP32) return read_scales<uint2>(in, slab, line);
     const auto pairs = read_scales<uint32_t>(in, slab, line);
@@ -104,10 +107,62 @@ struct IntegerLayout : WeightOnly<Mma> {
     return power_of_two((kFp16 ? 0 : 133) - shift - (kBits == 4 ? 4 * h : 0), sign);
   }
 
-  template <class T>
-  __device__ __forceinline__ static T of_line(const Operands& in, int slab, int line, int offset) {
+  template <class T, class Source>
+  __device__ __forceinline__ static T of_line(const Source& in, int slab, int line, int offset) {
     constexpr int kCount = kGroups / kLineGroups;
     return of_quad<T, kCount>(in, slab, offset, line % kCount);
+  }
+};
+
+// A few tokens have fewer sums than a group has weights, so the sums are scaled instead.
+template <class Layout, int kGroups_>
+struct IntegerStrips : FewRows<Layout> {
+  static constexpr int kGroups = kGroups_;
+
+  // Those of a lane's two channels fill one of these, or two if they are FP32.
+  struct alignas(4 * kGroups) ScaleWords {
+    uint32_t of[kGroups];
+  };
+
+  struct Weights {
+    typename Layout::Values lines[2];
+    ScaleWords scales[2];
+    qgemm_dtype scale_dtype;
+  };
+
+  __device__ __forceinline__ static Weights load(const CommonParams& p, const Strip& at) {
+    const PackedStrip<Layout> in(p, at);
+    Weights weights = {{Layout::read_values(in, 0, 0), Layout::read_values(in, 0, 1)}};
+    const bool wide = (weights.scale_dtype = in.scale_dtype) == QGEMM_FP32;
+    const unsigned first = (in.half(0) * 32 + in.thread() / 4) << wide;
+    weights.scales[0] = in.template read<ScaleWords>(0, Layout::kDataBytes, first);
+    if (wide)
+      weights.scales[1] =
+          in.template read<ScaleWords>(0, Layout::kDataBytes + sizeof(ScaleWords), first);
+    return weights;
+  }
+
+  __device__ __forceinline__ static void decode(const Weights& weights, int line,
+                                                const typename Layout::Table&, Fragments& out) {
+#pragma unroll
+    for (int g = 0; g < Layout::kLineGroups; ++g) {
+      Layout::template decode_group<Layout::kLeastShift>(weights.lines[line], g, out,
+                                                         [](auto steps, int) { return steps; });
+    }
+  }
+
+  __device__ __forceinline__ static void read_scales(const Weights& weights,
+                                                     float2 (&scales)[kGroups]) {
+    const auto word = [&](int i) { return weights.scales[i / kGroups].of[i % kGroups]; };
+    const auto as = [&](qgemm_dtype dtype) {
+#pragma unroll
+      for (int g = 0; g < kGroups; ++g)
+        scales[g] =
+            Layout::as_floats({word(dtype == QGEMM_FP32 ? 2 * g : g), word(2 * g + 1)}, dtype);
+    };
+    weights.scale_dtype == QGEMM_BF16   ? as(QGEMM_BF16)
+    : weights.scale_dtype == QGEMM_FP16 ? as(QGEMM_FP16)
+                                        : as(QGEMM_FP32);
   }
 };
 
@@ -129,8 +184,7 @@ struct Integers : IntegerLayout<Mma, kBits, kGroups> {
               Layout::template read_scales<uint32_t>(in, slab, line)};
     }
 
-    __device__ __forceinline__ static void decode(const Operands&, const Packed& packed,
-                                                  Fragments& out) {
+    __device__ __forceinline__ static void decode(const Packed& packed, Fragments& out) {
 #pragma unroll
       for (int g = 0; g < kLineGroups; ++g) {
         const Pair scales = as_pair(packed.scales.of[g]);
@@ -147,19 +201,20 @@ struct Integers : IntegerLayout<Mma, kBits, kGroups> {
 
     struct Packed : Layout::Values {
       typename Layout::template OfGroups<uint2> scales;
+      bool wide_scales;
     };
 
     __device__ __forceinline__ static Packed read_line(const Operands& in, int slab, int line) {
-      return {Layout::read_values(in, slab, line), Layout::read_any_scales(in, slab, line)};
+      return {Layout::read_values(in, slab, line), Layout::read_any_scales(in, slab, line),
+              in.scale_dtype == QGEMM_FP32};
     }
 
-    __device__ __forceinline__ static void decode(const Operands& in, const Packed& packed,
-                                                  Fragments& out) {
+    __device__ __forceinline__ static void decode(const Packed& packed, Fragments& out) {
       constexpr qgemm_dtype kOther = kFp16 ? QGEMM_BF16 : QGEMM_FP16;
 #pragma unroll
       for (int g = 0; g < kLineGroups; ++g) {
-        float2 scales = Layout::as_floats(packed.scales.of[g],
-                                          in.scale_dtype == QGEMM_FP32 ? QGEMM_FP32 : kOther);
+        float2 scales =
+            Layout::as_floats(packed.scales.of[g], packed.wide_scales ? QGEMM_FP32 : kOther);
         scales.x *= 1 << kScaleShift, scales.y *= 1 << kScaleShift;
         const uint32_t first = round_pair<kFp16>(scales.x, scales.y);
         const float2 taken = Layout::as_floats({first}, Mma::kDtype);
@@ -171,6 +226,8 @@ struct Integers : IntegerLayout<Mma, kBits, kGroups> {
       }
     }
   };
+
+  using Strips = IntegerStrips<Layout, kGroups>;
 
   // Each has a loop of its own, as a branch in the decoding would cost a quarter of its time.
   struct Loop {

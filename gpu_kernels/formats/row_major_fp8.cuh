@@ -1,6 +1,7 @@
 // Plain row-major FP8 weights, [E, N, K], as the per-channel and block-scaled formats hold them.
 #pragma once
 
+#include "gemm/few_rows/instantiate.cuh"
 #include "gemm/kernel/instantiate.cuh"
 
 namespace qgemm {
@@ -19,11 +20,11 @@ struct RowMajorFp8 : FormatDefaults {
   static constexpr int kBlockChannels = kBlockChannels_, kBlockBytes = kBlockChannels * kLineBytes;
   static constexpr int kWeightBytes = kBlockN * kBlockK;
 
-  static void describe(Params& p) {
+  static void describe(Params& p, int box_channels = kBlockChannels) {
     const qgemm_matmul_args& args = p.args;
     p.weights = tensor_map({args.w, CU_TENSOR_MAP_DATA_TYPE_UINT8, args.experts, args.n, args.k,
                             args.w_pitch, p.plan.narrow_fetch},
-                           kBlockChannels, kBlockK);
+                           box_channels, kBlockK);
   }
 
   template <class Copy>
@@ -42,6 +43,39 @@ struct RowMajorFp8 : FormatDefaults {
   }
 };
 
+// A lane reads 16 bytes of a row at once, and the tokens' bytes in the same order.
+template <class Format>
+struct RowMajorStrips : FewRows<Format> {
+  static constexpr bool kInFragmentOrder = false;
+
+  struct Weights {
+    uint4 codes[2][2];  // by line of 64 and channel
+  };
+
+  __device__ __forceinline__ static Weights load(const CommonParams& p, const Strip& at) {
+    const int piece = lane() % 4 * 16;
+    Weights weights;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const unsigned channel = min(at.channel + lane() / 4 + 8 * h, p.args.n - 1u);
+      const auto* row = static_cast<const uint8_t*>(p.args.w) + channel * p.args.w_pitch;
+#pragma unroll
+      for (int line = 0; line < 2; ++line) {
+        weights.codes[line][h] =
+            read_once<uint4>(nth(row + piece, at.k_block, kBlockK) + 64 * line);
+      }
+    }
+    return weights;
+  }
+
+  __device__ __forceinline__ static void decode(const Weights& weights, int line,
+                                                const typename Format::Table&, Fragments& out) {
+    const uint4 codes[] = {weights.codes[line][0], weights.codes[line][1]};
+#pragma unroll
+    for (int step = 0; step < 4; ++step) widen((&codes[0].x)[step], (&codes[1].x)[step], out[step]);
+  }
+};
+
 // For the kernels with two CTAs on an SM, where one's epilogue hides behind the other's loads. That
 // pays with experts' many short tiles.
 template <class Format>
@@ -50,5 +84,8 @@ struct GroupedOnly : Format {
     return problem.grouping != QGEMM_DENSE && Format::serves(problem);
   }
 };
+
+// block_fp8's largest tiles, which serve fp8 too.
+Variants largest_block_fp8_tiles();
 
 }  // namespace qgemm

@@ -44,6 +44,7 @@ struct FormatTraits {
   PackedSizes (*sizes)(int64_t n, int64_t k);
 
   constexpr bool block_scales() const { return activations == Activations::kFp8ByBlock; }
+  constexpr bool takes_block_scales() const { return block_scales() || format == QGEMM_FP8; }
   constexpr bool weight_only() const { return activations == Activations::k16Bit; }
   constexpr int activation_bytes() const { return weight_only() ? 2 : 1; }
 

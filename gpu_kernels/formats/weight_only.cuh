@@ -47,7 +47,7 @@ struct BothLines : Format {
     Fragments fragments[2];
 #pragma unroll
     for (int line = 0; line < 2; ++line) {
-      Format::decode(in, lines.of[line], fragments[line]);
+      Format::decode(lines.of[line], fragments[line]);
       start_decoded_product<typename Format::Mma, kRows>(
           fragments[line], in.token_rows + line * in.token_line_step, sum, adding || line > 0);
     }
@@ -65,11 +65,6 @@ struct DecodeLines {
     }
   }
 };
-
-inline Variants operator+(Variants first, const Variants& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
 
 // The most tokens that a format's registers and shared memory allow in each shape of tile.
 struct TileRows {
@@ -96,7 +91,7 @@ Variants narrow_tiles(const std::string& name, const std::string& like) {
 
 template <class Format, const TileRows& kRows>
 Variants large_tiles(const std::string& name, const std::string& like) {
-  constexpr int kWide = kCuda12 ? 128 : kRows.wide;
+  constexpr int kWide = kRows.wide - (kCuda12 ? 2 * kChunkRows : 0);
   Variants variants = {
       instantiate<Format, 256, kWide, 1>(name + " wide", like + " wide"),
       instantiate<Gated<Format>, 256, kWide, 1>(name + " gated wide", like + " wide")};
@@ -116,7 +111,8 @@ template <template <class> class Format, const TileRows& kRows>
 Variants weight_only_variants(const std::string& like) {
   return in_both_dtypes(like, [&](auto mma, const std::string& name) {
     using OfDtype = Format<decltype(mma)>;
-    Variants variants = narrow_tiles<OfDtype, kRows.narrow>(name, like);
+    Variants variants = few_rows_variants<typename OfDtype::Strips>(name, like) +
+                        narrow_tiles<OfDtype, kRows.narrow>(name, like);
     if constexpr (!kCuda12) variants = variants + short_tiles<OfDtype>(name, like);
     return variants + large_tiles<OfDtype, kRows>(name, like);
   });

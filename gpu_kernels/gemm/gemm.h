@@ -22,7 +22,8 @@ constexpr int kMaxSlotK = 8192;  // the longest row that a CTA can quantize for 
 
 struct Gemm : qgemm_matmul_args {
   bool in_moe;
-  bool followed;  // by another kernel of the same call
+  bool followed;      // by another kernel of the same call
+  bool block_scaled;  // `a` has a scale for each 1 x 128, though the format does not ask for that
   Fusion fusion;
   Activation activation;
 
@@ -34,7 +35,7 @@ struct Gemm : qgemm_matmul_args {
   bool settled;
   Lookahead lookahead;  // at the next GEMM
 
-  float* out_scales;  // kGated block FP8: [n / 256, rows], for an `out` of FP8
+  float* out_scales;  // kGated: [n / 256, rows], for an `out` of FP8
 
   // kBySlot: a slot reads row slot / top_k of `a`, which is of a_dtype in any format, or with a
   // top_k of 0 activates its own row.

@@ -5,7 +5,7 @@
 //   masked    encode, gate_up, activation, down
 //
 // Tokens that the first GEMM takes as they are need no encoding. A gated gate_up leaves only the
-// quantizing of its result, or, in block FP8 and before a weight-only format, nothing.
+// quantizing of its result, or, if it stores FP8 or down is weight-only, nothing.
 #include "gemm/plan/checks.h"
 #include "gemm/plan/current_gpu.h"
 #include "moe/moe.h"

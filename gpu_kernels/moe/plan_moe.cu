@@ -4,18 +4,21 @@
 #include <limits>
 
 #include "gemm/plan/choose.h"
+#include "gemm/plan/cost_model.h"
 #include "moe/moe.h"
 
 namespace qgemm {
 namespace {
 
 constexpr double kStreamingRate = 2800;  // bytes a nanosecond, of the kernels around the GEMMs
-constexpr double kShortKernel = 2000;    // nanoseconds that a launch adds, however little it does
+constexpr double kShortKernel = 2500;    // nanoseconds that a launch adds, however little it does
+constexpr double kLateStart = 500;       // nanoseconds, if a GEMM must wait to ask for its weights
 constexpr int kLeastGatedRows = 12;      // of an expert; with fewer, gating saves too few bytes
 
 // Sorted copies of the tokens cost more while weights stream, as the two crowd each other out of
 // the L2.
-constexpr double kCrowdingRate = 600;
+constexpr double kCrowdingRate = 400;
+constexpr double kMemoryBound = 0.7;  // the share of a GEMM's time that its weights then take
 
 // Repeated weights mostly hit the L2. This many cost as much as going by slot saves in launches.
 constexpr double kMostRepeatedWeights = 64e6;
@@ -63,6 +66,9 @@ Options options(qgemm_choice choice, bool can_take, bool can_leave, const char* 
   require(left.first <= left.last, refusal);
   return left;
 }
+
+// What the first GEMM's epilogue does.
+enum Gate { kUngated, kStoresBf16, kStoresFp8 };
 
 class Planner {
  public:
@@ -118,7 +124,7 @@ class Planner {
   }
 
   // Gate and up, with the choices applied.
-  Gemm first_gemm(bool gathers, bool gated) const {
+  Gemm first_gemm(bool gathers, Gate gate) const {
     const Moe& moe = moe_;
     Gemm gemm = plan_.gate_up;
     if (gathers) gemm.source_rows = scratch_.source_rows;
@@ -130,19 +136,23 @@ class Planner {
       gemm.a_scale = moe.x_scale;
     // Any other kernel that makes the operand waits for the groups before it lets this GEMM start.
     gemm.settled = !gathers && !reads_x;
-    if (!gated) return gemm;
+    if (gate == kUngated) return gemm;
     gemm.fusion = Fusion::kGated;
-    if (moe.first().block_scales()) gemm.out_scales = scratch_.h.scales;
+    if (gate == kStoresFp8) gemm.out_scales = scratch_.h.scales;
     if (gemm.out_scales || moe.second().weight_only()) gemm.out = scratch_.h.data;
     return gemm;
   }
 
   // The nanoseconds of the short kernels' work that depends on the choices.
-  double time_around(const Gemm& first) const {
+  double time_around(const Gemm& first, double estimate) const {
     const Moe& moe = moe_;
-    const double each = rows_of_expert(first), rows = each * moe.experts;
-    const double rate = each <= kMostStreamedRows ? kCrowdingRate : kStreamingRate;
-    double time = first.a == moe.x ? 0 : kShortKernel;
+    const double rows = rows_of_expert(first) * moe.experts;
+    const double weights =
+        guess_workload({first, gpu_}).groups * moe.first().sizes(first.n, first.k).bytes();
+    const double rate = weights / kMachineCost.memory_rate > kMemoryBound * estimate
+                            ? kCrowdingRate
+                            : kStreamingRate;
+    double time = (first.a == moe.x ? 0 : kShortKernel) + (first.settled ? 0 : kLateStart);
     if (!first.source_rows) time += rows * moe.hidden * moe.first().activation_bytes() / rate;
     if (first.out == scratch_.h.data) return time;
     const int bytes_of_h =
@@ -152,39 +162,40 @@ class Planner {
 
   void plan_by_expert() {
     const Moe& moe = moe_;
-    // With at most a chunk of rows for each expert, gathering costs the GEMM nothing.
-    const bool worth_sorting =
-        wish_.gather_in_loads == QGEMM_NEVER || rows_of_expert(plan_.gate_up) > kChunkRows;
-    const Options gathers = options(
-        wish_.gather_in_loads, !moe.masked(), moe.masked() || (!moe.x_scale.data && worth_sorting),
-        "gather_in_loads is for routed rows, and routed FP8 rows need it");
+    const Options gathers =
+        options(wish_.gather_in_loads, !moe.masked(), moe.masked() || !moe.x_scale.data,
+                "gather_in_loads is for routed rows, and routed FP8 rows need it");
+    const bool can_store_fp8 =
+        moe.first().takes_block_scales() && moe.second().takes_block_scales();
     // Gating changes a rounding, and whether it pays depends on the batch.
     const bool can_gate = moe.inner % kBlockN == 0 && !moe.batch_invariant &&
-                          (moe.second().block_scales() || !moe.first().block_scales());
+                          (can_store_fp8 || !moe.first().block_scales());
     const bool worth_weighing = wish_.gated_epilogue == QGEMM_ALWAYS ||
                                 moe.second().weight_only() ||
                                 rows_of_expert(plan_.gate_up) >= kLeastGatedRows;
     const Options gates =
         options(wish_.gated_epilogue, can_gate && worth_weighing, true,
-                "gated_epilogue needs inner a multiple of 128, no batch_invariant, and block FP8 "
-                "in both projections or not in the first");
+                "gated_epilogue needs inner a multiple of 128, no batch_invariant, and after "
+                "block_fp8 a second projection in fp8 or block_fp8");
+    const Gate last_gate = !gates.last ? kUngated : can_store_fp8 ? kStoresFp8 : kStoresBf16;
 
+    read_from(plan_.down, scratch_.h);
     MoePlan best = plan_;
     double best_time = std::numeric_limits<double>::infinity();
     for (int gather = gathers.first; gather <= gathers.last; ++gather) {
-      for (int gate = gates.first; gate <= gates.last; ++gate) {
-        const Gemm first = first_gemm(gather, gate);
-        const TimedPlan timed = choose(first, wish_.gate_up);
-        const double time = timed.estimate + time_around(first);
-        if (time >= best_time) continue;
-        best_time = time, best.gate_up = first, best.gate_up_plan = timed.plan;
+      for (int gate = gates.first; gate <= last_gate; ++gate) {
+        const Gemm first = first_gemm(gather, Gate(gate));
+        Gemm second = plan_.down;
+        second.block_scaled = gate == kStoresFp8;
+        const TimedPlan of_first = choose(first, wish_.gate_up),
+                        of_second = choose(second, wish_.down);
+        const double time =
+            of_first.estimate + time_around(first, of_first.estimate) + of_second.estimate;
+        if (time < best_time)
+          best_time = time, best = {first, second, of_first.plan, of_second.plan};
       }
     }
-    require(best.gate_up_plan.variant || !gates.first,
-            "gated_epilogue has no kernel that fits this block and plan");
     plan_ = best;
-    read_from(plan_.down, scratch_.h);
-    plan_.down_plan = choose(plan_.down, wish_.down).plan;
   }
 
   const Moe& moe_;

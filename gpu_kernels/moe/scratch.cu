@@ -10,7 +10,10 @@ Scratch::Scratch(const Moe& moe, void* base) {
   offsets = memory.take<int32_t>(moe.masked() ? 0 : moe.experts + 1);
   rows = memory.take<int32_t>(routed);
   source_rows = memory.take<int32_t>(routed);
-  h = memory.take_rows(all, moe.inner, moe.second());
+  // A gated epilogue may leave block scales, for any format that takes them.
+  h = memory.take_rows(
+      all, moe.inner,
+      moe.second().takes_block_scales() ? traits_of(QGEMM_BLOCK_FP8) : moe.second());
   slot_gate_up = memory.take<uint16_t>(routed <= kMostSlots ? routed * 2 * moe.inner : 0);
 
   // The second GEMM writes y only when x and gate_up have been used up.

@@ -48,6 +48,8 @@ MIXED = [
     ("block_fp8", "w4a8"),
     ("sparse_fp8", "block_fp8"),
     ("w4a8", "fp8"),
+    ("fp8", "block_fp8"),
+    ("block_fp8", "fp8"),
     ("w4a16", "fp8"),
     ("nvfp4", "block_fp8"),
     ("mxfp4", "w4a16_g32"),
@@ -138,6 +140,8 @@ def test_a_blocks_gemms_keep_to_its_limit_on_sms(gpu, rng, format, size, most):
 def test_every_kernel_is_forced_in_a_gemm_or_in_a_block(rng):
     alone = {name for family in variants.FAMILIES for name in variants.names_in(family)}
     alone |= set(variants.names(variants.VERY_LONG))
+    for family in variants.FEW_ROWS_FAMILIES:
+        alone |= set(variants.names(variants.few_rows_case(family, 3, 5)))
     in_blocks = {
         getattr(plan, gemm).variant.decode()
         for family in variants.FAMILIES

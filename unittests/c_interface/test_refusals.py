@@ -283,7 +283,7 @@ def test_a_blocks_weights(case, projection):
     ("gather_in_loads", {"gather_in_loads": NEVER}, {"x": "token"}),
     ("gated_epilogue", {"gated_epilogue": ALWAYS}, {"inner": 136}),
     ("gated_epilogue", {"gated_epilogue": ALWAYS}, {"batch_invariant": True}),
-    ("gated_epilogue", {"gated_epilogue": ALWAYS}, {"format": "block_fp8", "down_format": "fp8"}),
+    ("gated_epilogue", {"gated_epilogue": ALWAYS}, {"format": "block_fp8", "down_format": "w4a8"}),
     ("gated_epilogue", {"gated_epilogue": ALWAYS}, {"format": "block_fp8", "down_format": "nvfp4"}),
     ("by_slot", {"by_slot": ALWAYS}, {"format": "w4a16", "misalign": 1}),
     ("no kernel fits this block and plan", {"down.row_spacing": 257}, {"tokens": 600}),

@@ -51,6 +51,13 @@ def kernel(gpu, rng, case, name):
     )
 
 
+def few_rows(gpu, rng, family):
+    """With ragged channels, and K blocks that go round a warp's stages."""
+    for rows in 3, 9:
+        case = replace(variants.few_rows_case(family, rows, 11, n=41), spare=0)
+        variants.run_each(Gemm(gpu, draw(rng, case)), variants.few_rows_plans(case, (2, 11)))
+
+
 def scale_columns(gpu, rng):
     problem = Gemm(gpu, draw(rng, variants.WORTH_SCRATCH))
     problem.run_and_check(problem.plan_with_scratch())
@@ -117,6 +124,8 @@ def steps(tool):
     for name, case in first_cases.items():
         yield partial(kernel, case=case, name=name)
 
+    for family in variants.FEW_ROWS_FAMILIES:
+        yield partial(few_rows, family=family)
     for family in variants.FAMILIES:
         yield partial(kernels_of_blocks, family=family)
     for format, options in itertools.product((*FORMATS, SGLANG), BLOCKS):

@@ -23,7 +23,8 @@ ROW_ERROR = 2 * ERROR  # one row's error is an average over fewer values
 # The GPU's activation may be off by so much, which moves a value that lies near a tie.
 ACTIVATION_ERROR = 2**-17
 
-# What gate and up, and then the activation, are rounded to before they become down's input.
+# What gate and up, and then the activation, are rounded to before they become down's input. The
+# last has a scale for each 128 values, in any format.
 UNFUSED, GATED, GATED_TO_FP8 = (BF16, FP32), (FP32, BF16), (FP32, FP32)
 
 
@@ -187,7 +188,7 @@ class Block:
     def rounding_of(self, plan):
         if plan.gated_epilogue != enumerator("always"):
             return UNFUSED
-        return GATED_TO_FP8 if self.formats[0] == "block_fp8" else GATED
+        return GATED_TO_FP8 if b"block_fp8" in plan.gate_up.variant else GATED
 
     def expected(self, rounding):
         return self._reference(rounding)[0]
@@ -214,7 +215,7 @@ class Block:
 
     def _evaluate(self, rounding):
         """The result, and for each row how far the values that lie near a tie can move it."""
-        case, (before, after) = self.case, rounding
+        case, (before, _) = self.case, rounding
         out, slack = np.zeros(self._shape), np.zeros(self._shape[0])
 
         def project(problem, expert, rows):
@@ -227,15 +228,16 @@ class Block:
                 continue
             y = project(self._gate_up, expert, self._x[tokens]).astype(before).astype(np.float64)
             hidden = reference.activate(y, case.activation, case.limit)
-            rows, low, high = project(self._down, expert, self._as_operand(hidden, after))
+            rows, low, high = project(self._down, expert, self._as_operand(hidden, rounding))
             weights = self._weights[tokens, slots].astype(np.float64)
             np.add.at(out, tokens, weights[:, None] * rows)
             np.add.at(slack, tokens, weights * np.linalg.norm(high - low, axis=1))
         return out, slack
 
-    def _as_operand(self, hidden, dtype):
+    def _as_operand(self, hidden, rounding):
         """As they are; and with the values nudged both ways, against those that set the scales."""
-        granularity, k = "block" if self.formats[1] == "block_fp8" else "token", hidden.shape[1]
+        by_block = self.formats[1] == "block_fp8" or rounding == GATED_TO_FP8
+        granularity, k, (_, dtype) = "block" if by_block else "token", hidden.shape[1], rounding
         largest = 448 * _spread(reference.quantize(hidden, granularity)[1], k)
         nudge = np.where(np.abs(hidden) < largest * (1 - 2**-20), 1, -1) * ACTIVATION_ERROR
         each = hidden * (1 + np.array([0, -1, 1])[:, None, None] * nudge)

@@ -157,14 +157,18 @@ class Block:
         self.check(out[used], x[used], ids, np.ones(ids.shape))
 
     def _roundings(self):
-        """The ways that the layer may take, as the types before and after the activation."""
-        ways = {"gate and up in bfloat16": (BF16, np.float64)}
+        """The layer's ways: the types before and after the activation, and whose input it is."""
+        first, second = self.formats
+        ways = {"gate and up in bfloat16": (BF16, np.float64, second)}
         if current_place().is_cpu_place() or self.options.get("batch_invariant"):
             return ways
-        straight_to_fp8 = all(granularity(format) == "block" for format in self.formats)
-        return ways | {"in the epilogue": (np.float64, np.float64 if straight_to_fp8 else BF16)}
+        if first != "block_fp8":
+            ways["in the epilogue"] = np.float64, BF16, second
+        if {first, second} <= {"fp8", "block_fp8"}:
+            ways["straight to FP8"] = np.float64, np.float64, "block_fp8"
+        return ways
 
-    def _evaluate(self, x, ids, weights, before, after):
+    def _evaluate(self, x, ids, weights, before, after, as_for):
         """Returns the result, and for each tie its token and what the other code would add."""
         options, out, alternatives = self.options, np.zeros(x.shape), []
 
@@ -178,7 +182,7 @@ class Block:
                 continue
             y = project(x[tokens].astype(np.float64), "gate_up", expert).astype(before)
             hidden = activate(y, options.get("activation", "swiglu"), options.get("limit"))
-            low, high = round_for(self.formats[1], hidden.astype(after))
+            low, high = round_for(as_for, hidden.astype(after))
             weight = weights[tokens, slots, None].astype(np.float64)
             np.add.at(out, tokens, weight * project(low, "down", expert))
             rows, channels = np.nonzero(np.abs(high) > np.abs(low))

@@ -14,6 +14,9 @@ from .driver import NoGpu
 from .problems import SGLANG, Case
 
 FAMILIES = [*problems.FAMILIES, Case(SGLANG)]
+FEW_ROWS_FAMILIES = [
+    family for family in problems.FAMILIES if family.promote and family.format != "sparse_fp8"
+]
 
 LONGER_THAN_ANY_RING = 17  # blocks of K
 SPLITS = range(1, 9)
@@ -38,6 +41,19 @@ def ragged_case(family, grouping, sizes, k_blocks, n=328, **options):
     if case.format == SGLANG:
         return replace(case, grouping="offsets", k=128 * k_blocks)
     return replace(case, grouping=grouping, k=128 * k_blocks - 24, bias="expert")
+
+
+def few_rows_case(family, rows, k_blocks, n=136):
+    return replace(family, sizes=(rows,), n=n, k=128 * k_blocks, bias="shared")
+
+
+def is_for_few_rows(name):
+    return "few rows" in name
+
+
+def few_rows_plans(case, warps):
+    plans = (plan(name, 0, each) for name in filter(is_for_few_rows, names(case)) for each in warps)
+    return [each for each in plans if allows(case, each)]
 
 
 def block_case(family, **options):

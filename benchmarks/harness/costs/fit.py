@@ -79,7 +79,9 @@ class Constants:
         rows = []
         for names, block in zip(self.groups, blocks, strict=True):
             cost = ", ".join(f".{name} = {number(value)}" for name, value in block.items())
-            rows.append(f'      {{"{names[0]}", {{{cost}}}}},')
+            # A kernel that one format borrows "as" another has its costs under the lender's name.
+            key = next(name for name in names if " as " not in name)
+            rows.append(f'      {{"{key}", {{{cost}}}}},')
         members = (f"    .{name} = {number(value)}," for name, value in machine.items())
         return SOURCE.substitute(machine="\n".join(members), variants="\n".join(rows))
 
@@ -128,6 +130,9 @@ class Timings:
         ratios = self.measured[picked] / self._best
         return Regret(float(np.exp(np.log(ratios).mean())), float(ratios.max()))
 
+    def _closeness(self, times: np.ndarray) -> np.ndarray:
+        return np.minimum.reduceat(times, self._starts).repeat(self._counts) / times
+
     @property
     def has_every_variant(self) -> bool:
         return len({group for *_, group in self._plans}) == len(self.constants.groups)
@@ -140,7 +145,9 @@ class Timings:
         """
         start = self.constants.fitted
         free = range(len(MACHINE)) if self.has_every_variant else [MACHINE.index("memory_rate")]
-        weights = ((self._best.repeat(self._counts) / self.measured) ** CLOSENESS)[:, None]
+        # A slow plan matters too if the model takes it for a fast one.
+        closeness = np.maximum(*map(self._closeness, (self.measured, self.estimates(start))))
+        weights = (closeness**CLOSENESS)[:, None]
         totals = np.add.reduceat(weights, self._starts)
 
         def errors(steps: np.ndarray) -> np.ndarray:

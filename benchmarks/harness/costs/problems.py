@@ -12,6 +12,7 @@ from build_support.c_interface import enumerator, structure
 from ..cases import WITH_FAST_SUM, gemm_cases
 from ..drawn import PUBLISHED_SEED, drawn_cases
 
+GROUPINGS = "dense", "offsets", "dense", "masked", "dense", "offsets"  # each kind's, in turn
 ROW_COUNTS = 6  # for each weight, since drawing one takes longer than timing it
 SKEWED_SHARE = 0.3
 FEWEST_WEIGHTS, MOST_WEIGHTS = 2e6, 1e9  # a small weight needs many copies to defeat the L2
@@ -54,8 +55,8 @@ def shapes(seed: int, formats: Sequence[str]) -> Iterator[Shape]:
     def between(low: float, high: float) -> int:
         return round(math.exp(rng.uniform(math.log(low), math.log(high))))
 
-    for format, layout, fast_sum in itertools.cycle(kinds(formats)):
-        grouping = rng.choice(["dense", "dense", "dense", "offsets", "offsets", "masked"])
+    rounds = itertools.product(GROUPINGS, kinds(formats))
+    for grouping, (format, layout, fast_sum) in itertools.cycle(rounds):
         grouping = "spans" if layout == "w4a8_sglang" else grouping
         experts = n = k = 0
         while not FEWEST_WEIGHTS <= experts * n * k <= MOST_WEIGHTS:
@@ -63,6 +64,8 @@ def shapes(seed: int, formats: Sequence[str]) -> Iterator[Shape]:
             n, k = 128 * between(4, 192), 128 * between(2, 128)
         most = min(MOST_FLOP / (2 * n * k), 8192 if experts == 1 else 1024 * experts, 65536)
         rows = {between(max(experts / 16, 1), most) for _ in range(ROW_COUNTS)}
+        if grouping == "dense":  # for the kernels of up to 8 and up to 16 rows
+            rows |= {between(1, 8), rng.randint(9, 16)}
         skewed = rng.random() < SKEWED_SHARE
         if (format, experts, n, k) not in published:
             yield Shape(

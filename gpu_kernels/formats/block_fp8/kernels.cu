@@ -1,83 +1,12 @@
 // FP8 with a scale for each 128x128 block of weights and each 1x128 block of activations.
+#include "formats/block_fp8/scales.cuh"
 #include "formats/row_major_fp8.cuh"
 
 namespace qgemm {
 namespace {
 
-// Where a thread's tokens lie in its accumulators, for each orientation. `read` takes their scales
-// from those of the consumer's tokens, and `token` says which of them an accumulator belongs to.
-struct TokensInColumns {
-  template <int kTokens>
-  __device__ static void read(const float* scales, const Operands&, float (&own)[kTokens]) {
-#pragma unroll
-    for (int j = 0; j < kTokens / 2; ++j) {
-      const float2 pair = *reinterpret_cast<const float2*>(scales + fragment_column() + 8 * j);
-      own[2 * j] = pair.x, own[2 * j + 1] = pair.y;
-    }
-  }
-
-  __device__ static int token(int, int element) { return element / 4 * 2 + element % 2; }
-};
-
-struct TokensInRows {
-  template <int kTokens>
-  __device__ static void read(const float* scales, const Operands& in, float (&own)[kTokens]) {
-#pragma unroll
-    for (int i = 0; i < kTokens; ++i)
-      own[i] = (scales + in.fragment_row)[i / 2 * kSlab + i % 2 * 8];
-  }
-
-  __device__ static int token(int slab, int element) { return 2 * slab + element / 2 % 2; }
-};
-
-struct OneToken {
-  __device__ static void read(const float* scales, const Operands&, float (&own)[1]) {
-    own[0] = *scales;
-  }
-  __device__ static int token(int, int) { return 0; }
-};
-
-// One K block's scales, for a thread that holds kTokens tokens.
-template <int kTokens, class Tokens>
-struct BlockScales {
-  float of_weights, of_tokens[kTokens];
-
-  __device__ __forceinline__ BlockScales(const Params&, const Operands& in)
-      : of_weights(in.scales[in.weight_block]) {
-    Tokens::read(in.token_scales + in.first_token, in, of_tokens);
-  }
-
-  __device__ auto factors() const {
-    float products[kTokens];
-#pragma unroll
-    for (int i = 0; i < kTokens; ++i) products[i] = of_tokens[i] * of_weights;
-    pin<kTokens>(products);
-    return [=](int slab, int element) { return products[Tokens::token(slab, element)]; };
-  }
-};
-
-// The same for a gated tile, whose first 64 channels are gate's and the others up's.
-template <int kTokens>
-struct GatedScales {
-  float2 of_weights;
-  float of_tokens[kTokens];
-
-  __device__ __forceinline__ GatedScales(const Params&, const Operands& in)
-      : of_weights(*reinterpret_cast<const float2*>(in.scales)) {
-    TokensInRows::read(in.token_scales + in.first_token, in, of_tokens);
-  }
-
-  __device__ auto factors() const {
-    float products[2 * kTokens];
-#pragma unroll
-    for (int i = 0; i < 2 * kTokens; ++i)
-      products[i] = of_tokens[i / 2] * (i % 2 ? of_weights.y : of_weights.x);
-    pin<2 * kTokens>(products);
-    return [=](int slab, int element) {
-      return products[2 * TokensInRows::token(slab, element) + element / (kSlab / 2)];
-    };
-  }
-};
+// What stands in for fp8's scales of blocks, and for block_fp8's of channels.
+__device__ const float kOne = 1;
 
 template <int kBlockChannels = kBlockN>
 struct BlockFp8 : RowMajorFp8<kBlockChannels> {
@@ -97,9 +26,12 @@ struct BlockFp8 : RowMajorFp8<kBlockChannels> {
     __device__ ScaleLoader(const Params& p, const Work& work, int block)
         : p_(p), left_(work.rows - lane()) {
       const int n =
-          Tile::template weight_block<kBlockN>(p, work.first_channel / kBlockN, lane() % 2);
+          Tile::kAnyWidth
+              ? min((work.first_channel + lane() * kChannelStep) / kBlockN, p.n_blocks - 1)
+              : Tile::template weight_block<kBlockN>(p, work.first_channel / kBlockN, lane() % 2);
       weight_ = p.w_scale(work.expert, n) + block * p.args.w_scale.block_stride;
       tokens_ = p.a_scales(work.expert) + block * p.args.a_scale.block_stride;
+      if (Tile::Format::kChannelScales && p.args.format == QGEMM_FP8) weight_ = &kOne;
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         rows_[i] = p.scale_row(work.expert, work.first_row + min(32 * i + lane(), work.rows - 1));
@@ -160,7 +92,49 @@ struct BlockFp8ManyTokens : BlockFp8<kBlockChannels> {
   using Scales = BlockScales<2 * kSlabs, TokensInRows>;
 };
 
-struct BlockFp8Gated : BlockFp8ManyTokens<kSlab> {
+// A stage has one weight block, of the tile's width.
+template <int kMostChannels>
+struct BlockFp8AnyWidth : BlockFp8ManyTokens<kMostChannels> {
+  static void describe(Params& p) { BlockFp8<kMostChannels>::describe(p, p.tile_channels); }
+
+  template <class Copy>
+  __device__ static void fetch(const Params& p, const WeightBlock& at, int offset, Copy& copy) {
+    copy.box(offset, p.tile_channels * kLineBytes, p.weights, at.expert, at.n, at.k * kBlockK);
+  }
+
+  template <int, int kWidth>
+  using Scales = AnyWidthScales<kWidth>;
+};
+
+template <class Format, int kChannels, int kRows>
+Variants each_width(const std::string& prefix) {
+  Variants variants;
+  for (int width = Tile<Format, kChannels, kRows, 1>::kLeastChannels; width <= kChannels;
+       width += kChannelStep) {
+    variants.push_back(instantiate<Format, kChannels, kRows, 1>(
+        prefix + std::to_string(width) + "x" + std::to_string(kRows), "", width));
+  }
+  return variants;
+}
+
+// fp8 borrows these for a block's GEMMs, so that the first can store FP8 for the second. Its
+// weights get their scales in the epilogue.
+template <int kBlockChannels = kBlockN>
+struct EitherFp8 : BlockFp8ManyTokens<kBlockChannels> {
+  static void describe(Params& p) {
+    BlockFp8<kBlockChannels>::describe(p);
+    if (p.args.format == QGEMM_BLOCK_FP8) return;
+    p.args.w_scale.block_stride = 0;
+    if (!p.args.block_scaled) p.args.a_scale.block_stride = 0;
+  }
+
+  static constexpr bool kChannelScales = true;
+  __device__ static const float* channel_scale(const CommonParams& p, int expert, int channel) {
+    return p.args.format == QGEMM_FP8 ? p.w_scale(expert, channel) : &kOne;
+  }
+};
+
+struct EitherFp8Gated : EitherFp8<kSlab> {
   static constexpr Fusion kFusion = Fusion::kGated;
 
   template <int kChannels, int kMaxRows>
@@ -170,21 +144,44 @@ struct BlockFp8Gated : BlockFp8ManyTokens<kSlab> {
   using Scales = GatedScales<2 * kSlabs>;
 };
 
+struct BlockFp8Strips : RowMajorStrips<BlockFp8<>> {
+  static constexpr int kGroups = 1;
+
+  struct Weights : RowMajorStrips::Weights {
+    float scale;
+  };
+
+  __device__ __forceinline__ static Weights load(const CommonParams& p, const Strip& at) {
+    return {RowMajorStrips::load(p, at),
+            p.w_scale(0, at.channel / kBlockN)[at.k_block * p.args.w_scale.block_stride]};
+  }
+
+  __device__ static void read_scales(const Weights& weights, float2 (&scales)[kGroups]) {
+    scales[0] = {weights.scale, weights.scale};
+  }
+};
+
 }  // namespace
+
+Variants largest_block_fp8_tiles() {
+  return {instantiate<EitherFp8<>, 256, 128, 1>("block_fp8 256x128"),
+          instantiate<EitherFp8Gated, 256, 128, 1>("block_fp8 gated 256x128", "block_fp8 256x128")};
+}
 
 template <>
 const Variants& compiled_variants<QGEMM_BLOCK_FP8>() {
-  static const Variants variants = {
-      instantiate<InTurns<BlockFp8<kSlab>>, 64, 32, 1>("block_fp8 turns 64x32"),
-      instantiate<InTurns<BlockFp8ManyTokens<kSlab>>, 64, 64, 1>("block_fp8 turns 64x64"),
-      instantiate<BlockFp8ManyTokens<kSlab>, 64, 128, 1>("block_fp8 64x128"),
-      instantiate<GroupedOnly<BlockFp8<>>, 128, 32, 2>("block_fp8 128x32"),
-      instantiate<BlockFp8<>, 128, 96, 1>("block_fp8 128x96"),
-      instantiate<BlockFp8ManyTokens<>, 128, 128, 1>("block_fp8 128x128"),
-      instantiate<BlockFp8ManyTokens<>, 256, 128, 1>("block_fp8 256x128"),
-      instantiate<BlockFp8Gated, 256, 128, 1>("block_fp8 gated 256x128", "block_fp8 256x128"),
-      instantiate<BlockFp8BySlot, 128, 16, 2>("block_fp8 by slot", "block_fp8 128x32"),
-  };
+  static const Variants variants =
+      Variants{
+          instantiate<InTurns<BlockFp8<kSlab>>, 64, 32, 1>("block_fp8 turns 64x32"),
+          instantiate<GroupedOnly<BlockFp8<>>, 128, 32, 2>("block_fp8 128x32"),
+          instantiate<BlockFp8<>, 128, 96, 1>("block_fp8 128x96"),
+          instantiate<BlockFp8BySlot, 128, 16, 2>("block_fp8 by slot", "block_fp8 128x32"),
+      } +
+      each_width<InTurns<BlockFp8AnyWidth<64>>, 64, 64>("block_fp8 turns ") +
+      each_width<BlockFp8AnyWidth<64>, 64, 128>("block_fp8 ") +
+      each_width<BlockFp8AnyWidth<128>, 128, 128>("block_fp8 ") +
+      each_width<BlockFp8AnyWidth<160>, 160, 128>("block_fp8 ") + largest_block_fp8_tiles() +
+      few_rows_variants<BlockFp8Strips>("block_fp8", "block_fp8");
   return variants;
 }
 

@@ -22,7 +22,7 @@ struct Fp8 : RowMajorFp8<kBlockChannels> {
   }
 
   static constexpr bool kChannelScales = true;
-  __device__ static const float* channel_scale(const Params& p, int expert, int channel) {
+  __device__ static const float* channel_scale(const CommonParams& p, int expert, int channel) {
     return p.w_scale(expert, channel);
   }
 };
@@ -30,25 +30,37 @@ struct Fp8 : RowMajorFp8<kBlockChannels> {
 template <int kBlockChannels = kBlockN>
 using FastFp8 = Fast<Fp8<kBlockChannels>, AccumulateInTensorCore>;
 
+// For a block whose first GEMM stores FP8, with a scale for each 1 x 128.
+Variants borrowed_from_block_fp8() {
+  Variants variants = largest_block_fp8_tiles();
+  for (Variant& variant : variants) {
+    variant.name = "fp8 as " + variant.name;
+    variant.serves = [](const Problem& problem) {
+      return problem.stores_fp8 || problem.block_scales();
+    };
+  }
+  return variants;
+}
+
 }  // namespace
 
 template <>
 const Variants& compiled_variants<QGEMM_FP8>() {
-  static const Variants variants = {
-      instantiate<InTurns<Fp8<kSlab>>, 64, 128, 1>("fp8 turns 64x128"),
-      instantiate<GroupedOnly<Fp8<>>, 128, 64, 2>("fp8 128x64"),
-      instantiate<Fp8<>, 128, 192, 1>("fp8 128x192"),
-      instantiate<Fp8<>, 256, 128, 1>("fp8 256x128"),
-      instantiate<Gated<Fp8<>>, 256, 128, 1>("fp8 gated 256x128", "fp8 256x128"),
-      instantiate<BySlot<Fp8<>>, 128, 16, 2>("fp8 by slot", "fp8 128x64"),
-      instantiate<InTurns<FastFp8<kSlab>>, 64, 128, 1>("fp8 fast turns 64x128"),
-      instantiate<InTurns<FastFp8<>>, 128, 192, 1>("fp8 fast turns 128x192"),
-      instantiate<FastFp8<>, 128, 256, 1>("fp8 fast 128x256"),
-      instantiate<FastFp8<>, 256, 192, 1>("fp8 fast 256x192"),
-      instantiate<InTurns<Gated<FastFp8<kSlab>>>, 128, 192, 1>("fp8 fast gated turns 128x192",
-                                                               "fp8 fast turns 128x192"),
-      instantiate<Gated<FastFp8<>>, 256, 192, 1>("fp8 fast gated 256x192", "fp8 fast 256x192"),
-  };
+  static const Variants variants =
+      Variants{
+          instantiate<InTurns<Fp8<kSlab>>, 64, 128, 1>("fp8 turns 64x128"),
+          instantiate<GroupedOnly<Fp8<>>, 128, 64, 2>("fp8 128x64"),
+          instantiate<Fp8<>, 128, 192, 1>("fp8 128x192"),
+          instantiate<Fp8<>, 256, 128, 1>("fp8 256x128"),
+          instantiate<Gated<Fp8<>>, 256, 128, 1>("fp8 gated 256x128", "fp8 256x128"),
+          instantiate<BySlot<Fp8<>>, 128, 16, 2>("fp8 by slot", "fp8 128x64"),
+          instantiate<InTurns<FastFp8<kSlab>>, 64, 128, 1>("fp8 fast turns 64x128"),
+          instantiate<InTurns<FastFp8<>>, 128, 192, 1>("fp8 fast turns 128x192"),
+          instantiate<FastFp8<>, 128, 256, 1>("fp8 fast 128x256"),
+          instantiate<InTurns<Gated<FastFp8<kSlab>>>, 128, 192, 1>("fp8 fast gated turns 128x192",
+                                                                   "fp8 fast turns 128x192"),
+      } +
+      borrowed_from_block_fp8() + few_rows_variants<RowMajorStrips<Fp8<>>>("fp8", "fp8");
   return variants;
 }
 

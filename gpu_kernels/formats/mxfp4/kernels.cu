@@ -25,7 +25,8 @@ struct Mxfp4 : FourBit<Mxfp4> {
   static void describe(Params&) {}
 
   template <class Copy>
-  __device__ static void fetch(const Params& p, const WeightBlock& at, int offset, Copy& copy) {
+  __device__ static void fetch(const CommonParams& p, const WeightBlock& at, int offset,
+                               Copy& copy) {
     copy.piece(offset, kBlockBytes, p.args.w, at.index(p));
   }
 
@@ -43,12 +44,17 @@ struct Mxfp4 : FourBit<Mxfp4> {
 
   __device__ __forceinline__ static Packed read_slab(const Operands& in, int slab) {
     const uint32_t exponents = of_quad<uint32_t>(in, slab, kValueBytes);
-    Packed packed = {{in, slab}};
+    return look_up({in, slab}, exponents, in.table);
+  }
+
+  __device__ __forceinline__ static Packed look_up(const Words<2>& values, uint32_t exponents,
+                                                   const uint8_t* table) {
+    Packed packed = {values};
     const uint32_t offsets[] = {exponents << 3 & 0x78787878, exponents >> 1 & 0x78787878};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       packed.magnitudes[i] =
-          *reinterpret_cast<const uint2*>(in.table + permute(offsets[i % 2], 0, 0x4440 + i / 2));
+          *reinterpret_cast<const uint2*>(table + permute(offsets[i % 2], 0, 0x4440 + i / 2));
     }
     return packed;
   }
@@ -65,8 +71,27 @@ struct Mxfp4 : FourBit<Mxfp4> {
   }
 
   static constexpr bool kChannelScales = true;
-  __device__ static const float* channel_scale(const Params& p, int expert, int channel) {
+  __device__ static const float* channel_scale(const CommonParams& p, int expert, int channel) {
     return padded_channel_scale(p, expert, channel);
+  }
+};
+
+struct Mxfp4Strips : FewRows<Mxfp4> {
+  struct Weights : Words<2> {
+    uint32_t exponents;
+  };
+
+  __device__ __forceinline__ static Weights load(const CommonParams& p, const Strip& at) {
+    const PackedStrip<Mxfp4> in(p, at);
+    return {{in, 0}, of_quad<uint32_t>(in, 0, kValueBytes)};
+  }
+
+  __device__ __forceinline__ static void decode(const Weights& weights, int line,
+                                                const Table& table, Fragments& out) {
+    Fragments codes;
+    Mxfp4::decode(look_up(weights, weights.exponents, reinterpret_cast<const uint8_t*>(&table)),
+                  codes);
+    widen(codes, line, out);
   }
 };
 
@@ -76,16 +101,19 @@ using FastMxfp4 = Fast<Mxfp4, DecodeIntoTensorCore>;
 
 template <>
 const Variants& compiled_variants<QGEMM_MXFP4>() {
-  static const Variants variants = {
-      instantiate<Mxfp4, 128, 32, 2>("mxfp4 128x32"),
-      instantiate<Mxfp4, 128, 160, 1>("mxfp4 128x160"),
-      instantiate<Mxfp4, 256, 112, 1>("mxfp4 256x112"),
-      instantiate<Gated<Mxfp4>, 256, 112, 1>("mxfp4 gated 256x112", "mxfp4 256x112"),
-      instantiate<BySlot<Mxfp4>, 128, 16, 2>("mxfp4 by slot", "mxfp4 128x32"),
-      instantiate<FastMxfp4, 128, 256, 1>("mxfp4 fast 128x256"),
-      instantiate<FastMxfp4, 256, 176, 1>("mxfp4 fast 256x176"),
-      instantiate<Gated<FastMxfp4>, 256, 176, 1>("mxfp4 fast gated 256x176", "mxfp4 fast 256x176"),
-  };
+  static const Variants variants =
+      Variants{
+          instantiate<Mxfp4, 128, 32, 2>("mxfp4 128x32"),
+          instantiate<Mxfp4, 128, 160, 1>("mxfp4 128x160"),
+          instantiate<Mxfp4, 256, 112, 1>("mxfp4 256x112"),
+          instantiate<Gated<Mxfp4>, 256, 112, 1>("mxfp4 gated 256x112", "mxfp4 256x112"),
+          instantiate<BySlot<Mxfp4>, 128, 16, 2>("mxfp4 by slot", "mxfp4 128x32"),
+          instantiate<FastMxfp4, 128, 256, 1>("mxfp4 fast 128x256"),
+          instantiate<FastMxfp4, 256, 176, 1>("mxfp4 fast 256x176"),
+          instantiate<Gated<FastMxfp4>, 256, 176, 1>("mxfp4 fast gated 256x176",
+                                                     "mxfp4 fast 256x176"),
+      } +
+      few_rows_variants<Mxfp4Strips>("mxfp4", "mxfp4");
   return variants;
 }
 

@@ -9,6 +9,9 @@ namespace qgemm {
 namespace {
 
 template <class Mma>
+struct Nvfp4Strips;
+
+template <class Mma>
 struct Nvfp4 : WeightOnly<Mma> {
   using Base = WeightOnly<Mma>;
   using Base::as_bits, Base::as_pair, Base::kFp16, Base::power_of_two, Base::twice;
@@ -19,7 +22,8 @@ struct Nvfp4 : WeightOnly<Mma> {
                        kWeightBytes = kBlockBytes;
 
   template <class Copy>
-  __device__ static void fetch(const Params& p, const WeightBlock& at, int offset, Copy& copy) {
+  __device__ static void fetch(const CommonParams& p, const WeightBlock& at, int offset,
+                               Copy& copy) {
     copy.piece(offset, kBlockBytes, p.args.w, at.index(p));
   }
 
@@ -27,7 +31,8 @@ struct Nvfp4 : WeightOnly<Mma> {
     uint2 scales;
   };
 
-  __device__ __forceinline__ static Packed read_line(const Operands& in, int slab, int line) {
+  template <class Source>
+  __device__ __forceinline__ static Packed read_line(const Source& in, int slab, int line) {
     return {{in, slab, line}, of_quad<uint2, 2>(in, slab, kValueBytes, line)};
   }
 
@@ -58,8 +63,7 @@ struct Nvfp4 : WeightOnly<Mma> {
     return __hmul2_rn(exact, power_of_two(kBias - 1 - kShortfall));
   }
 
-  __device__ __forceinline__ static void decode(const Operands&, const Packed& packed,
-                                                Fragments& out) {
+  __device__ __forceinline__ static void decode(const Packed& packed, Fragments& out) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int step = i / 4;
@@ -70,10 +74,30 @@ struct Nvfp4 : WeightOnly<Mma> {
   }
 
   using Loop = DecodeLines;
+  using Strips = Nvfp4Strips<Mma>;
 
   static constexpr bool kChannelScales = true;
-  __device__ static const float* channel_scale(const Params& p, int expert, int channel) {
+  __device__ static const float* channel_scale(const CommonParams& p, int expert, int channel) {
     return padded_channel_scale(p, expert, channel);
+  }
+};
+
+template <class Mma>
+struct Nvfp4Strips : FewRows<Nvfp4<Mma>> {
+  using Format = Nvfp4<Mma>;
+
+  struct Weights {
+    typename Format::Packed lines[2];
+  };
+
+  __device__ __forceinline__ static Weights load(const CommonParams& p, const Strip& at) {
+    const PackedStrip<Format> in(p, at);
+    return {Format::read_line(in, 0, 0), Format::read_line(in, 0, 1)};
+  }
+
+  __device__ __forceinline__ static void decode(const Weights& weights, int line,
+                                                const typename Format::Table&, Fragments& out) {
+    Format::decode(weights.lines[line], out);
   }
 };
 

@@ -16,8 +16,7 @@ struct Unscaled : IntegerLayout<Mma, 4, 1> {
     return Layout::read_values(in, slab, line);
   }
 
-  __device__ __forceinline__ static void decode(const Operands&, const Packed& packed,
-                                                Fragments& out) {
+  __device__ __forceinline__ static void decode(const Packed& packed, Fragments& out) {
     Layout::template decode_group<Layout::kLeastShift>(packed, 0, out,
                                                        [](auto steps, int) { return steps; });
   }
@@ -64,7 +63,8 @@ template <>
 const Variants& compiled_variants<QGEMM_W4A16>() {
   static const Variants variants = in_both_dtypes("w4a16", [](auto mma, const std::string& name) {
     using Mma = decltype(mma);
-    Variants variants = narrow_tiles<W4a16<Mma>, kRows.narrow>(name, "w4a16") +
+    Variants variants = few_rows_variants<typename W4a16<Mma>::Strips>(name, "w4a16") +
+                        narrow_tiles<W4a16<Mma>, kRows.narrow>(name, "w4a16") +
                         large_tiles<W4a16<Mma>, kRows>(name, "w4a16");
     if constexpr (!kCuda12) {
       variants = variants + narrow_tiles<ScaledSums<Mma>, 32>(name + " sums", "w4a16 sums") +

@@ -13,7 +13,8 @@ struct W4a8 : FourBit<W4a8> {
   static void describe(Params&) {}
 
   template <class Copy>
-  __device__ static void fetch(const Params& p, const WeightBlock& at, int offset, Copy& copy) {
+  __device__ static void fetch(const CommonParams& p, const WeightBlock& at, int offset,
+                               Copy& copy) {
     const int scale_bytes = p.args.w_scale_dtype == QGEMM_FP32 ? 4 : 2;
     copy.piece(offset, kValueBytes, p.args.w, at.index(p));
     copy.piece(offset + kValueBytes, kBlockN * scale_bytes, p.args.w_scale.data, at.index(p));
@@ -46,21 +47,56 @@ struct W4a8 : FourBit<W4a8> {
   }
 };
 
+struct W4a8Strips : FewRows<W4a8> {
+  static constexpr int kGroups = 1;
+
+  struct Weights : Words<2> {
+    uint32_t scales[2];
+    bool wide_scales;
+  };
+
+  __device__ __forceinline__ static Weights load(const CommonParams& p, const Strip& at) {
+    const PackedStrip<W4a8> in(p, at);
+    const bool wide = in.scale_dtype == QGEMM_FP32;
+    const auto scale = [&](int h) {
+      const int channel = at.channel % kBlockN + lane() / 4;
+      return wide ? in.read<uint32_t>(0, kValueBytes + 32 * h, channel)
+                  : in.read<uint16_t>(0, kValueBytes + 16 * h, channel);
+    };
+    return {{in, 0}, {scale(0), scale(1)}, wide};
+  }
+
+  __device__ __forceinline__ static void decode(const Weights& weights, int line, const Table&,
+                                                Fragments& out) {
+    Fragments codes;
+    W4a8::decode(weights, codes);
+    widen(codes, line, out);
+  }
+
+  __device__ static void read_scales(const Weights& weights, float2 (&scales)[kGroups]) {
+    const int shift = weights.wide_scales ? 0 : 16;
+    scales[0] = {__uint_as_float(weights.scales[0] << shift),
+                 __uint_as_float(weights.scales[1] << shift)};
+  }
+};
+
 }  // namespace
 
 template <>
 const Variants& compiled_variants<QGEMM_W4A8>() {
-  static const Variants variants = {
-      instantiate<W4a8, 128, 48, 2>("w4a8 128x48"),
+  static const Variants variants =
+      Variants{
+          instantiate<W4a8, 128, 48, 2>("w4a8 128x48"),
 #if __CUDACC_VER_MAJOR__ >= 13
-      instantiate<W4a8, 128, 192, 1>("w4a8 128x192"),
+          instantiate<W4a8, 128, 192, 1>("w4a8 128x192"),
 #else  // CUDA 12's ptxas needs one register more than that tile leaves.
-      instantiate<W4a8, 128, 176, 1>("w4a8 128x176", "w4a8 128x192"),
+          instantiate<W4a8, 128, 176, 1>("w4a8 128x176", "w4a8 128x192"),
 #endif
-      instantiate<W4a8, 256, 112, 1>("w4a8 256x112"),
-      instantiate<Gated<W4a8>, 256, 112, 1>("w4a8 gated 256x112", "w4a8 256x112"),
-      instantiate<BySlot<W4a8>, 128, 16, 2>("w4a8 by slot", "w4a8 128x48"),
-  };
+          instantiate<W4a8, 256, 112, 1>("w4a8 256x112"),
+          instantiate<Gated<W4a8>, 256, 112, 1>("w4a8 gated 256x112", "w4a8 256x112"),
+          instantiate<BySlot<W4a8>, 128, 16, 2>("w4a8 by slot", "w4a8 128x48"),
+      } +
+      few_rows_variants<W4a8Strips>("w4a8", "w4a8");
   return variants;
 }
 

@@ -67,7 +67,7 @@ struct GatedTokensAsA : GatedChannels<TokensAsA<kChannels, kMaxRows, false>> {
   template <class Tile>
   __device__ __forceinline__ static void epilogue(const Params& p, Accumulators& acc,
                                                   Store<Tile>& to) {
-    if (p.args.bias) Base::add_bias(acc, to.output().channels + fragment_column());
+    Base::finish(p, acc, to.output().channels + fragment_column());
     auto& amax = to.shared.amax[to.parity];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {

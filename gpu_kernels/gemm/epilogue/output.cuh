@@ -44,6 +44,7 @@ struct PlainChannels {
   static constexpr bool kSlabsAcrossBlocks = false;
   static constexpr int kChannelsPerColumn = 1;
   static constexpr bool kStoresFp8 = false;
+  static constexpr bool kAnyWidth = false;  // whether a tile may have fewer channels than its most
 
   // The weight's block for block `i` of a stage, in a tile that starts at block `first`. One past N
   // repeats the last, so that no consumer multiplies stale bytes.

@@ -30,16 +30,10 @@ struct WeightsAsA : PlainChannels {
   __device__ static int first_token(int) { return 0; }
 
   // Calls `body` with the consumer's slabs and their width, as compile-time constants.
-  template <int kLow = kChunkRows, int kHigh = kConsumerRows, class Body>
-  __device__ __forceinline__ static void with_share(int rows, Body body) {
-    constexpr int kMiddle = (kLow + kHigh) / 2 / kChunkRows * kChunkRows;
-    if constexpr (kLow == kHigh) {
-      body(cute::Int<kSlabs>{}, cute::Int<kLow>{});
-    } else if (rows <= kMiddle) {
-      with_share<kLow, kMiddle>(rows, body);
-    } else {
-      with_share<kMiddle + kChunkRows, kHigh>(rows, body);
-    }
+  template <class Body>
+  __device__ __forceinline__ static void with_share(const Params&, int rows, Body body) {
+    with_width<kChunkRows, kConsumerRows>(rows,
+                                          [&](auto width) { body(cute::Int<kSlabs>{}, width); });
   }
 
   // Scales the accumulators, adds the bias, rounds once, and transposes them into store buffers.

@@ -51,17 +51,34 @@ __device__ __forceinline__ void fetch_scales(const Params& p, const Work& work, 
   warp_arrive(&output.scales_ready);
 }
 
+// Where a store buffer's columns go.
+struct Columns {
+  int first, end;  // of the output
+  bool by_tma;
+  int map_column, map_plane;
+
+  template <class Tile>
+  __device__ static Columns of(const Params& p, int tile_start, int channel) {
+    const int first = tile_start + channel;
+    if constexpr (!Tile::kAnyWidth) return {first, p.out_columns, p.out_aligned, first, 0};
+    // Each tile is a plane of the tensor map, so that TMA stops at its edge.
+    const int end = tile_start + p.tile_channels;
+    return {first, min(end, p.out_columns), p.out_aligned && end <= p.out_columns, channel,
+            p.by_tile_channels.div(tile_start)};
+  }
+};
+
 // TMA cannot stop at a group's last row, nor write rows that are not aligned.
 template <class Value>
 __device__ __forceinline__ void store_by_lanes(const Params& p, const uint8_t* buffer, int row,
-                                               int rows, int first_column) {
+                                               int rows, const Columns& columns) {
   constexpr unsigned kWidth = sizeof(Value) / 2, kPerRow = kSlab / kWidth;
   uint16_t* const out =
-      static_cast<uint16_t*>(p.args.out) + int64_t{row} * p.out_columns + first_column;
+      static_cast<uint16_t*>(p.args.out) + int64_t{row} * p.out_columns + columns.first;
 #pragma unroll 1
   for (unsigned i = lane(); i < rows * kPerRow; i += 32) {
     const int token = i / kPerRow, channel = i % kPerRow * kWidth;
-    if (first_column + channel >= p.out_columns) continue;
+    if (columns.first + channel >= columns.end) continue;
     *reinterpret_cast<Value*>(out + (token * p.out_columns + channel)) =
         *reinterpret_cast<const Value*>(buffer + store_offset(token, channel));
   }
@@ -69,24 +86,24 @@ __device__ __forceinline__ void store_by_lanes(const Params& p, const uint8_t* b
 
 // The chunks in `chunks` of a store buffer that starts at `row`, with `rows` left in the tile.
 __device__ __forceinline__ void store_buffer(const Params& p, const uint8_t* buffer,
-                                             unsigned chunks, int row, int rows, int first_column) {
+                                             unsigned chunks, int row, int rows,
+                                             const Columns& columns) {
   const auto store = [&](const CUtensorMap& box, int first) {
     if (!cute::elect_one_sync()) return;
     cute::tma_store_fence();
-    cute::SM90_TMA_STORE_3D::copy(&box, buffer + store_offset(first, 0), first_column, row + first,
-                                  0);
+    cute::SM90_TMA_STORE_3D::copy(&box, buffer + store_offset(first, 0), columns.map_column,
+                                  row + first, columns.map_plane);
   };
-  if (p.out_aligned && rows >= kStoreRows && chunks == kWholeBuffer) {
+  if (columns.by_tma && rows >= kStoreRows && chunks == kWholeBuffer) {
     store(p.out_buffer, 0);
   } else {
 #pragma unroll 1
     for (; chunks; chunks &= chunks - 1) {
       const int first = (__ffs(chunks) - 1) * kChunkRows, count = min(rows - first, kChunkRows);
       if (!p.out_aligned) {
-        store_by_lanes<uint16_t>(p, buffer + store_offset(first, 0), row + first, count,
-                                 first_column);
-      } else if (count < kChunkRows) {
-        store_by_lanes<uint4>(p, buffer + store_offset(first, 0), row + first, count, first_column);
+        store_by_lanes<uint16_t>(p, buffer + store_offset(first, 0), row + first, count, columns);
+      } else if (count < kChunkRows || !columns.by_tma) {
+        store_by_lanes<uint4>(p, buffer + store_offset(first, 0), row + first, count, columns);
       } else {
         store(p.out_chunk, first);
       }
@@ -117,7 +134,7 @@ __device__ __forceinline__ void write_tile(const Params& p, const Work& work, Ri
         Tile::store_codes(p, stores.buffer(), work.first_row + row, work.rows - row, first_column);
       } else {
         store_buffer(p, stores.buffer(), own, work.first_row + row, work.rows - row,
-                     first_column + channel);
+                     Columns::of<Tile>(p, first_column, channel));
       }
       stores.release(stores.index());
       stores.advance();

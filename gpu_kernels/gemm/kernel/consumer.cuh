@@ -30,7 +30,7 @@ __device__ __forceinline__ void consume(const Params& p, Tile& shared, int consu
 
     typename Tile::Accumulators acc;
     Feed<Tile> feed(p, shared, stages, rows, consumer);
-    Tile::with_share(rows, [&](auto slabs, auto width) {
+    Tile::with_share(p, rows, [&](auto slabs, auto width) {
       clear<slabs.value, width.value>(acc);
       Format::Loop::template run<Format, slabs.value, width.value>(p, feed, acc);
     });

@@ -27,6 +27,14 @@ struct Operands {
   // A consumer's slab is one half of the weight block that lies so many bytes after its first.
   __device__ int offset(int slab) const { return slab * block_step; }
   __device__ int half(int slab) const { return block_step ? first_slab : first_slab + slab; }
+
+  // Element `index` of an array that starts at `first_byte` of the slab's weight block.
+  template <class T>
+  __device__ T read(int slab, int first_byte, int index) const {
+    return reinterpret_cast<const T*>(weights + offset(slab) + first_byte)[index];
+  }
+
+  __device__ static int thread() { return warpgroup_thread(); }
 };
 
 template <class Tile>

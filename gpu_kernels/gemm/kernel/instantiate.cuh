@@ -10,34 +10,27 @@
 
 namespace qgemm {
 
-inline Params make_params(const Gemm& args, const Plan& plan) {
-  Params p = {};
-  p.args = args;
-  p.plan = plan;
-  p.n_blocks = ceil_div(args.n, kBlockN);
-  p.k_blocks = ceil_div(args.k, kBlockK);
-  if (args.grouping == QGEMM_MASKED) {
-    p.capacity = args.rows / args.experts;
-  } else {
-    p.args.a_scale.expert_stride = 0;
-  }
-  p.a_row_bytes = args.k * traits_of(args.format).activation_bytes();
+inline Params make_params(const Gemm& args, const Plan& plan, bool any_width) {
+  Params p = {{args, plan}};
   const Array tokens = {args.a,      CU_TENSOR_MAP_DATA_TYPE_UINT8, 1, args.rows, p.a_row_bytes,
                         args.a_pitch};
   const bool by_tma = !args.source_rows && args.fusion != Fusion::kBySlot;
   for (int map = 0; by_tma && kChunkRows << map <= plan.tile_rows; ++map) {
     p.tokens[map] = tensor_map(tokens, kChunkRows << map, kLineBytes);
   }
-  const int columns = p.out_columns = args.fusion == Fusion::kGated ? args.n / 2 : args.n;
+  p.by_tile_channels = p.tile_channels = plan.variant->channels;
+  const int columns = p.out_columns;
   p.out_aligned = (reinterpret_cast<uintptr_t>(args.out) | 2 * columns) % QGEMM_ALIGNMENT == 0;
   // Single rows, and rows of FP8, are stored by the writers' lanes.
   if (p.out_aligned && args.fusion != Fusion::kBySlot && !args.out_scales) {
-    const Array out = {args.out,   CU_TENSOR_MAP_DATA_TYPE_UINT16, 1, args.rows, columns,
-                       2 * columns};
+    Array out = {args.out, CU_TENSOR_MAP_DATA_TYPE_UINT16, 1, args.rows, columns, 2 * columns};
+    if (any_width && p.tile_channels < columns) {
+      out.planes = columns / p.tile_channels;
+      out.columns = p.tile_channels, out.plane_bytes = 2 * p.tile_channels;
+    }
     p.out_chunk = tensor_map(out, kChunkRows, kSlab);
     if (plan.tile_rows >= kStoreRows) p.out_buffer = tensor_map(out, kStoreRows, kSlab);
   }
-  p.a_scale_shift = args.a_scale_rows == 1 << 7 ? 7 : 0;
   p.a_scales_in_columns =
       (args.a_scale.row_stride == 1 || args.rows == 1) && p.a_scale_shift == 0 && !args.source_rows;
   p.channel_tiles = ceil_div(args.n, plan.variant->channels);
@@ -59,7 +52,7 @@ void launch_gemm(const Gemm& args, const Plan& plan, void* stream) {
           "reserving shared memory");
     return true;
   });
-  Params p = make_params(args, plan);
+  Params p = make_params(args, plan, Tile::kAnyWidth);
   Tile::Format::describe(p);
   launch(gemm_kernel<Tile>,
          {unsigned(plan.ctas), kThreads, plan.shared_bytes, unsigned(plan.splits)}, stream, p);
@@ -67,17 +60,20 @@ void launch_gemm(const Gemm& args, const Plan& plan, void* stream) {
 
 // A variant has costs of its own, or shares those of the one that is `like` it.
 template <class Format, int kChannels, int kMaxRows, int kCtasPerSm>
-Variant instantiate(const std::string& name, const std::string& like = "") {
+Variant instantiate(const std::string& name, const std::string& like = "",
+                    int channels = kChannels) {
   using Shape = Tile<Format, kChannels, kMaxRows, kCtasPerSm>;
   static_assert(kMaxRows < kChunkRows << kTokenMaps, "the token boxes must add up to a tile");
   return {.name = name,
           .fusion = Shape::kFusion,
-          .channels = kChannels,
+          .channels = channels,
           .max_rows = kMaxRows,
           .row_step = Shape::kRowStep,
           .max_splits = Shape::kSplitsK ? kMaxSplits : 1,
           .ctas_per_sm = kCtasPerSm,
           .takes_turns = Shape::kTakesTurns,
+          .takes_block_scales = Shape::kBlockScales,
+          .stores_fp8 = Shape::kStoresFp8,
           .control_bytes = sizeof(Shape),
           .stage_head_bytes = Shape::kTokensOffset,
           .token_lines = Format::Mma::kLines,

@@ -1,4 +1,4 @@
-// The skeleton of every GEMM: persistent and warp-specialized.
+// The skeleton of every GEMM but those of few_rows/: persistent and warp-specialized.
 //
 //   weight loader --+                   +-- consumer 0 --> store ring --> writer 0
 //                   +--> operand ring --+

@@ -80,14 +80,14 @@ struct DecodeIntoTensorCore {
 // multiplied, the next is decoded and the one after that is read. The format has
 //
 //   read_line(in, slab, line)       reads a slab's packed weights for one line of K
-//   decode(in, packed, fragments)   makes operand A of them
+//   decode(packed, fragments)       makes operand A of them
 struct DecodeBesideTensorCore {
   template <class Format, int kSlabs, int kWidth, class Feed, class Accumulators>
   __device__ __forceinline__ static void run(const Params&, Feed& feed, Accumulators& acc) {
     Operands in = feed.operands();
     typename Format::Packed packed[] = {Format::read_line(in, 0, 0), Format::read_line(in, 0, 1)};
     Fragments fragments[2];
-    Format::decode(in, packed[0], fragments[0]);
+    Format::decode(packed[0], fragments[0]);
 #pragma unroll 1
     do {
       const bool arrived = ask_early<kSlabs>(feed);
@@ -103,7 +103,7 @@ struct DecodeBesideTensorCore {
         }
         if (next_slab > 0 || !feed.ended()) packed[line] = Format::read_line(in, next_slab, line);
         if (i > 0) cute::warpgroup_wait<1>();
-        Format::decode(in, packed[1 - line], fragments[1 - line]);
+        Format::decode(packed[1 - line], fragments[1 - line]);
       }
       // With a wgmma in flight here, ptxas would set its registers aside for the whole kernel.
       await_wgmmas<kWidth>(acc);

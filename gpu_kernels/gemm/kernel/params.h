@@ -25,22 +25,26 @@ struct RowCuts {
       : count(tiles), each(steps / tiles), longer(steps % tiles) {}
 };
 
-struct Params {
+// All that the kernel for few rows is given.
+struct CommonParams {
   Gemm args;
   Plan plan;
   int n_blocks, k_blocks;
-  int channel_tiles;  // of this kernel's width
-  RowCuts dense_cuts;
-  cutlass::FastDivmod by_row_spacing, by_band_tiles;
-  int block_cuts[kMaxSplits + 1];  // where each CTA of a cluster starts along K
-  unsigned every_splits_bits;      // bits 0, splits, 2 splits...
-  int capacity;                    // rows set aside for each expert; 0 unless masked
+  int capacity;  // rows set aside for each expert; 0 unless masked
   int a_row_bytes, out_columns;
-  bool out_aligned;  // every row of the output starts on 16 bytes
+  int a_scale_shift;  // log2 of the rows that share a scale
 
-  bool a_scales_in_columns;  // those of one K block lie side by side
-  int a_scale_shift;         // log2 of the rows that share a scale
-  CUtensorMap weights, weight_scales, tokens[kTokenMaps], out_chunk, out_buffer;
+  CommonParams(const Gemm& gemm, const Plan& plan)
+      : args(gemm),
+        plan(plan),
+        n_blocks(ceil_div(gemm.n, kBlockN)),
+        k_blocks(ceil_div(gemm.k, kBlockK)),
+        capacity(gemm.grouping == QGEMM_MASKED ? gemm.rows / gemm.experts : 0),
+        a_row_bytes(gemm.k * traits_of(gemm.format).activation_bytes()),
+        out_columns(gemm.fusion == Fusion::kGated ? gemm.n / 2 : gemm.n),
+        a_scale_shift(gemm.a_scale_rows == 1 << 7 ? 7 : 0) {
+    if (gemm.grouping != QGEMM_MASKED) args.a_scale.expert_stride = 0;
+  }
 
   // An activation's scale for K block 0 is a_scales(expert)[a_scale_offset(scale_row(expert,
   // row))].
@@ -67,6 +71,17 @@ struct Params {
   }
 };
 
+struct Params : CommonParams {
+  int tile_channels, channel_tiles;
+  RowCuts dense_cuts;
+  cutlass::FastDivmod by_row_spacing, by_band_tiles, by_tile_channels;
+  int block_cuts[kMaxSplits + 1];  // where each CTA of a cluster starts along K
+  unsigned every_splits_bits;      // bits 0, splits, 2 splits...
+  bool out_aligned;                // every row of the output starts on 16 bytes
+  bool a_scales_in_columns;        // those of one K block lie side by side
+  CUtensorMap weights, weight_scales, tokens[kTokenMaps], out_chunk, out_buffer;
+};
+
 // One output tile. No rows means that there is no more work.
 struct Work {
   int expert, first_row, rows, first_channel;
@@ -77,7 +92,7 @@ struct WeightBlock {
   int expert, n, k;  // counted in blocks
 
   // Its position in the blocked layouts, [E, T(N), T(K)].
-  __device__ int64_t index(const Params& p) const {
+  __device__ int64_t index(const CommonParams& p) const {
     return static_cast<int64_t>(expert * p.n_blocks + n) * p.k_blocks + k;
   }
 };

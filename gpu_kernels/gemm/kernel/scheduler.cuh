@@ -40,9 +40,10 @@ __device__ inline Group read_group(const Params& p, int i) {
   }
 }
 
-// Exact while the quotient is below 2^15 and the divisor at most 16, in a fifth of the usual time.
+// Exact while the quotient is at most 2^16 and the divisor at most 16, in a fifth of the usual
+// time.
 __device__ inline unsigned small_quotient(unsigned dividend, unsigned divisor) {
-  static_assert(QGEMM_MAX_CHANNELS / kSlab < 1 << 15, "a quotient is a channel tile");
+  static_assert(QGEMM_MAX_CHANNELS / kChannelStep <= 1 << 16, "a quotient is a channel tile");
   return uniform(int(__fdividef(dividend + 0.5f, divisor)));
 }
 
@@ -92,7 +93,7 @@ class GroupScheduler {
                          __shfl_sync(~0u, group_.rows, owner)};
     const unsigned index = index_ - __shfl_sync(~0u, tiles_before_, owner);
     if (group.rows <= p_.plan.row_spacing)
-      return {group.expert, group.first_row, group.rows, int(index) * Tile::kChannels};
+      return {group.expert, group.first_row, group.rows, int(index) * Tile::channels(p_)};
     return tile_of(group, RowCuts(row_tiles(group), ceil_div(group.rows, Tile::kRowStep)), index);
   }
 
@@ -117,8 +118,8 @@ class GroupScheduler {
   // Tiles that run together should share weights and tokens in L2, so a band of row tiles crosses
   // all the channels before the next band starts. Rows are spread evenly over the row tiles.
   __device__ Work tile_of(const Group& group, const RowCuts& cuts, unsigned index) const {
-    constexpr int kChannels = Tile::kChannels, kStep = Tile::kRowStep;
-    constexpr unsigned kBand = band_of(kChannels);
+    constexpr int kStep = Tile::kRowStep;
+    constexpr unsigned kBand = band_of(Tile::kChannels);
     const unsigned band_start = p_.by_band_tiles.div(index) * kBand;
     const unsigned band_size = min(kBand, cuts.count - band_start);
     index -= band_start * p_.channel_tiles;
@@ -135,7 +136,7 @@ class GroupScheduler {
     const int first = (row_tile * cuts.each + min(row_tile, cuts.longer)) * kStep;
     const int rows = (cuts.each + (row_tile < cuts.longer)) * kStep;
     return {group.expert, group.first_row + first, min(rows, group.rows - first),
-            int(channel_tile) * kChannels};
+            int(channel_tile) * Tile::channels(p_)};
   }
 
   const Params& p_;

@@ -9,12 +9,13 @@
 
 namespace qgemm {
 
-// [planes, rows, columns], with the planes back to back.
+// [planes, rows, columns]
 struct Array {
   const void* data;
   CUtensorMapDataType type;
   int64_t planes, rows, columns, row_bytes;
   bool narrow_fetch = false;  // a miss in the L2 fetches 128 bytes, and not the next 128 as well
+  int64_t plane_bytes = rows * row_bytes;
 };
 
 inline CUtensorMap tensor_map(const Array& array, int box_rows, int box_columns,
@@ -30,8 +31,7 @@ inline CUtensorMap tensor_map(const Array& array, int box_rows, int box_columns,
   }();
   const cuuint64_t sizes[] = {cuuint64_t(array.columns), cuuint64_t(array.rows),
                               cuuint64_t(array.planes)};
-  const cuuint64_t strides[] = {cuuint64_t(array.row_bytes),
-                                cuuint64_t(array.row_bytes * array.rows)};
+  const cuuint64_t strides[] = {cuuint64_t(array.row_bytes), cuuint64_t(array.plane_bytes)};
   const cuuint32_t box[] = {cuuint32_t(box_columns), cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
   CUtensorMap map;
   const CUresult result = encode(

@@ -42,6 +42,10 @@ struct alignas(kSwizzleBytes) Tile : Format_::template Orientation<kChannels_, k
   // A consumer's share of a tile's output is kColumns wide.
   static constexpr int kColumns = Orientation::kConsumerChannels / Orientation::kChannelsPerColumn;
 
+  __device__ static int channels(const Params& p) {
+    return Orientation::kAnyWidth ? p.tile_channels : kChannels;
+  }
+
   __device__ static int first_column(const Work& work, int consumer) {
     return unsigned(work.first_channel) / Orientation::kChannelsPerColumn +
            (kColumns * Orientation::kChannelsPerColumn < kChannels ? consumer * kColumns : 0);

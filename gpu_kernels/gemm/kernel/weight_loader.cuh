@@ -14,8 +14,9 @@ __device__ __forceinline__ void fetch_weights(const Params& p, const Work& work,
 #pragma unroll
   for (int i = 0; i < Tile::kWeightBlocks; ++i) {
     constexpr int kChannels = Tile::Format::kBlockChannels;
-    const int n =
-        Tile::template weight_block<kChannels>(p, unsigned(work.first_channel) / kChannels, i);
+    // A block of any width may start anywhere, so its place is counted in channels.
+    const unsigned first = unsigned(work.first_channel) / (Tile::kAnyWidth ? 1 : kChannels);
+    const int n = Tile::template weight_block<kChannels>(p, first, i);
     Tile::Format::fetch(p, {work.expert, n, block}, i * Tile::Format::kBlockBytes, copy);
   }
 }

@@ -114,6 +114,19 @@ struct Fp16Mma : MmaOf<cutlass::half_t> {
   static constexpr qgemm_dtype kDtype = QGEMM_FP16;
 };
 
+// Calls `body` with the least multiple of 16 from kLow to kHigh that holds `width`, as a constant.
+template <int kLow, int kHigh, class Body>
+__device__ __forceinline__ void with_width(int width, Body body) {
+  constexpr int kMiddle = (kLow + kHigh) / 2 / 16 * 16;
+  if constexpr (kLow == kHigh) {
+    body(cute::Int<kLow>{});
+  } else if (width <= kMiddle) {
+    with_width<kLow, kMiddle>(width, body);
+  } else {
+    with_width<kMiddle + 16, kHigh>(width, body);
+  }
+}
+
 // Stops the compiler from moving work on these registers across the asynchronous instructions.
 template <int kCount, class Register>
 __device__ __forceinline__ void pin(Register* registers) {

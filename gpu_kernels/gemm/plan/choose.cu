@@ -75,13 +75,22 @@ void visit_plans(const Problem& problem, const qgemm_plan& wish, Visit visit) {
 
   for (const Variant& variant : variants_of(problem.format)) {
     if (variant.fusion != problem.fusion || !variant.serves(problem)) continue;
+    if (variant.stores_fp8 != problem.stores_fp8) continue;
+    if (problem.block_scales() && !variant.takes_block_scales) continue;
     if (named ? &variant != named : problem.gpu.leaves_others() && variant.ctas_per_sm > 1)
       continue;
     const auto weigh = [&](int spacing, int splits) {
-      if (splits > problem.gpu.max_cluster) return;
+      if (!variant.few_rows && splits > problem.gpu.max_cluster) return;
       const Plan plan = make_plan(problem, variant, spacing, splits);
       if (plan.stages > 0) visit(TimedPlan{plan, estimate(problem, load, plan)});
     };
+    if (variant.few_rows) {
+      for (int warps = 1; warps <= std::min(most_splits, kMostWarps); ++warps) {
+        if (wish.splits ? warps == wish.splits : warps % 2 == 0 || warps == most_splits)
+          weigh(0, warps);
+      }
+      continue;
+    }
     const int channel_tiles = ceil_div(problem.n, variant.channels);
     const Spacings spacings = spacings_of(load, variant, wish, channel_tiles, sms);
     for (auto spacing = spacings.begin(); spacing != spacings.end(); ++spacing) {

@@ -11,9 +11,17 @@ namespace {
 // Gathering costs each row of a K block twice: some of the shared memory's bandwidth, which the
 // tensor core then lacks, and the time of the one warp that copies it. Both were fitted to timed
 // blocks.
-constexpr double kGatherRow = 1.8, kGatherWarpRow = 6;
+constexpr double kGatherRow = 2.7, kGatherWarpRow = 6;
 
 constexpr double kGatedEpilogue = 1.5;  // times the plain one; also from timed blocks
+
+// A writer fetches a tile's scales only after it has stored the last, which paces narrow tiles with
+// a short K.
+constexpr double kWriterTile = 800, kWriterRow = 20;
+
+// After a quantizer, the kernel for few rows reads each row only once its weights have landed, with
+// nothing to hide that behind. This is from timed layers.
+constexpr double kLateRow = 100;
 
 // The model cannot tell closer plans apart, and the unsplit one has the same bits in any batch.
 constexpr double kSplitMargin = 1.02;
@@ -90,7 +98,10 @@ double tile_time(const Problem& problem, const Plan& plan, const Tiling& tiles, 
                       sending;
   if (last) return loop + rest;
   // The other consumer's loop, or the other CTA's, runs beside this one's epilogue.
-  if (variant.takes_turns) return slower(loop, (loop + rest) / kConsumers);
+  if (variant.takes_turns) {
+    const double writer = kWriterTile + kWriterRow * tiles.rows;
+    return slower(loop, std::max(loop + rest, writer) / kConsumers);
+  }
   return sharers > 1 ? slower(loop, loop / sharers + rest) : loop + rest;
 }
 
@@ -150,6 +161,26 @@ double launch_time(const Problem& problem, const Plan& plan, Tiling tiles, doubl
          (clusters + waves - overlap(problem, variant, tiles.ctas, last_wave, sms, machine));
 }
 
+// For the kernel of few_rows/, a block's costs are those of one warp's K block, and a tile's those
+// of its start and end.
+double few_rows_time(const Problem& problem, const Plan& plan, const qgemm_machine_cost& machine) {
+  const Variant& variant = *plan.variant;
+  const qgemm_variant_cost& cost = variant.cost;
+  const int blocks = problem.k / kBlockK, warps = plan.splits, rows = problem.rows;
+  const int ctas = ceil_div(plan.ctas, problem.gpu.sms());  // of the busiest SM
+  const int resident = std::min(variant.few_rows->resident_warps / warps,
+                                shared_bytes_per_cta(1) / plan.shared_bytes);
+  const int own_blocks = ceil_div(blocks, warps);
+  const double of_warp = machine.round_trip * ceil_div(own_blocks, plan.stages) +
+                         own_blocks * (cost.serial + cost.serial_row * rows);
+  const double of_sm = ctas * (blocks * (cost.block + cost.block_row * rows) +
+                               warps * (cost.tile + cost.tile_row * rows));
+  const double memory =
+      double(problem.n) / kBlockN * blocks * variant.weight_bytes / machine.memory_rate;
+  const double saved = machine.set_up - (problem.settled ? kLateRow * rows : 0);
+  return hindering(std::hypot(ceil_div(ctas, resident) * of_warp, of_sm), memory) - saved;
+}
+
 }  // namespace
 
 Workload guess_workload(const Problem& problem) {
@@ -172,6 +203,7 @@ double usable_sms(const Variant& variant, int multiprocessors, int splits) {
 
 double estimate(const Problem& problem, const Workload& load, const Plan& plan,
                 const qgemm_machine_cost& machine) {
+  if (plan.variant->few_rows) return few_rows_time(problem, plan, machine);
   const Tiling tiles = tile(problem, load, plan);
   const double traffic = traffic_time(problem, load, plan, tiles, machine);
   const auto with_more_ctas = [&](double more) {

@@ -35,9 +35,23 @@ int ctas_by_slot(int slots, int channel_tiles, int most_ctas) {
   return slots * ceil_div(channel_tiles, ceil_div(channel_tiles, most_ctas / slots));
 }
 
+// Its sums are in another order than the other kernels', and its grid cannot be limited.
+Plan few_rows_plan(const Problem& problem, const Variant& variant, int warps) {
+  Plan plan = {&variant, variant.max_rows, variant.max_rows, warps};
+  if (problem.grouping != QGEMM_DENSE || problem.rows > variant.max_rows || problem.k % kBlockK ||
+      problem.batch_invariant || problem.gpu.leaves_others() || warps > variant.max_splits)
+    return plan;
+  plan.ctas = ceil_div(problem.n, variant.channels);
+  plan.stages = variant.few_rows->stages;
+  plan.shared_bytes = warps * variant.few_rows->warp_bytes;
+  plan.starts_next = problem.followed;
+  return plan;
+}
+
 }  // namespace
 
 Plan make_plan(const Problem& problem, const Variant& variant, int row_spacing, int splits) {
+  if (variant.few_rows) return few_rows_plan(problem, variant, splits);
   const Gpu& gpu = problem.gpu;
   row_spacing = std::max(row_spacing, variant.row_step);  // so that no tile is empty
   const int tile_rows = ceil_div(row_spacing, variant.row_step) * variant.row_step;

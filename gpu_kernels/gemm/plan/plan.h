@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,9 +17,12 @@ constexpr int kBlockK = 128;     // the K of a weight block, and of a pipeline s
 constexpr int kLineBytes = 128;  // of the swizzle; a token's K block is one line, or two of 16 bits
 constexpr int kSlab = 64;        // the M of one wgmma
 constexpr int kChunkRows = 16;   // tokens come in chunks: wgmma widths, loads, stores
-constexpr int kStoreRows = 64;   // a store buffer holds so many tokens of one slab of channels
+constexpr int kChannelStep = 16;  // of a tile's width, where that may vary
+constexpr int kStoreRows = 64;    // a store buffer holds so many tokens of one slab of channels
 constexpr int kConsumers = 2;
 constexpr int kMaxDepth = 16;  // of a ring
+
+constexpr int kMostWarps = 16;  // of a CTA of the kernel for few rows
 
 constexpr int kMostStreamedRows = 96;    // a larger group may need its weights for a second tile
 constexpr int kPrefetchBytes = 6 << 20;  // what memory delivers in the gap between two launches
@@ -30,22 +34,35 @@ constexpr int shared_bytes_per_cta(int ctas_per_sm) { return (228 / ctas_per_sm 
 
 struct Plan;
 
+// The kernel of few_rows/ has no rings, and splits K among a CTA's warps.
+struct FewRowsShape {
+  int stages;          // K blocks that a warp has on their way
+  int warp_bytes;      // of shared memory
+  int resident_warps;  // that an SM has registers for
+};
+
 // A compiled kernel: one format at one tile shape.
 struct Variant {
   std::string name;
   Fusion fusion;
   int channels, max_rows, row_step, max_splits, ctas_per_sm;
-  bool takes_turns;
-  int control_bytes;     // shared memory before the rings
-  int stage_head_bytes;  // a stage without its tokens
-  int token_lines;       // of each token in a stage
-  int weight_bytes;      // a weight block in global memory
+  bool takes_turns, takes_block_scales, stores_fp8;
+  int control_bytes;                     // shared memory before the rings
+  int stage_head_bytes;                  // a stage without its tokens
+  int token_lines;                       // of each token in a stage
+  int weight_bytes;                      // a weight block in global memory
+  std::optional<FewRowsShape> few_rows;  // if it is such a kernel
   qgemm_variant_cost cost;
   bool (*serves)(const Problem&);
   void (*launch)(const Gemm&, const Plan&, void* stream);
 };
 
 using Variants = std::vector<Variant>;
+
+inline Variants operator+(Variants first, const Variants& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
 
 // Each folder of formats/ defines this for its format.
 template <qgemm_format>
@@ -55,7 +72,7 @@ struct Plan {
   const Variant* variant;
   int row_spacing;  // a group has a row tile for every so many tokens
   int tile_rows;    // the most tokens in a tile
-  int splits;       // CTAs of a cluster that share a tile's K
+  int splits;       // CTAs of a cluster, or warps for few rows, that share a tile's K
   int ctas;         // the grid
   int stages;       // depth of the operand ring
   int stage_bytes;

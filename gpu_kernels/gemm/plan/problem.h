@@ -27,6 +27,7 @@ struct Problem {
   qgemm_format format;
   qgemm_grouping grouping;
   Fusion fusion;
+  Activations activations;
   int experts, rows, n, k;
   int expected_rows;
   Gpu gpu;
@@ -40,6 +41,7 @@ struct Problem {
       : format(gemm.format),
         grouping(gemm.grouping),
         fusion(gemm.fusion),
+        activations(gemm.block_scaled ? Activations::kFp8ByBlock : traits_of(format).activations),
         experts(gemm.experts),
         rows(gemm.rows),
         n(gemm.n),
@@ -61,6 +63,8 @@ struct Problem {
     const double in = k * traits_of(format).activation_bytes() / (gathers ? 4.0 : 1);
     return in + (fusion != Fusion::kGated ? 2.0 * n : n / 2 * (stores_fp8 ? 1 : 2));
   }
+
+  bool block_scales() const { return activations == Activations::kFp8ByBlock; }
 
   bool operator<(const Problem& other) const { return std::memcmp(this, &other, sizeof other) < 0; }
 };
