@@ -8,31 +8,63 @@ are cold.
 import argparse
 import functools
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from .harness import command, jit, results
-from .harness.cases import FP8_WEIGHTS, BlockCase, block_cases
-from .harness.contender import Builder, Call, measure
-from .harness.moe import launches, ours, with_deepgemm, with_humming, with_sglang
+from .harness.cases import FORMATS, FP8_WEIGHTS, BlockCase, block_cases
+from .harness.contender import Builder, Call, checked_error, measure
+from .harness.moe import launches, ours, with_cutlass, with_deepgemm, with_humming, with_sglang
 from .harness.moe.problem import Experts, Forward, Routed, calls_of, experts_of
 from .harness.results import Row
 from .harness.timing import Rotation, trim_memory
 
 Peer = Callable[[Routed], Forward]
 
-PEERS: list[Peer] = [with_humming.humming_indexed, with_humming.humming_grouped]
-# These compete in sparse_fp8 too, since a user would otherwise run them.
-FP8_PEERS: list[Peer] = [
-    with_sglang.sglang_cutlass,
-    with_sglang.sglang_triton,
-    with_deepgemm.deepgemm_contiguous,
-    with_deepgemm.deepgemm_mega,
-]
+# Dense FP8 kernels compete in sparse_fp8 too, since a user would otherwise run them.
+PEERS: dict[Peer, tuple[str, ...]] = {
+    with_humming.humming_indexed: FORMATS,
+    with_humming.humming_grouped: FORMATS,
+    with_sglang.sglang_cutlass: FP8_WEIGHTS,
+    with_sglang.sglang_triton: FP8_WEIGHTS,
+    with_deepgemm.deepgemm_contiguous: FP8_WEIGHTS,
+    with_deepgemm.deepgemm_mega: FP8_WEIGHTS,
+    with_deepgemm.vllm_mega: (*FP8_WEIGHTS, "mxfp4"),
+    with_cutlass.vllm_w4a8: ("w4a8",),
+    with_cutlass.mslk_fp8: ("sparse_fp8", "fp8"),
+    with_cutlass.mslk_w4a8: ("w4a8",),
+    with_cutlass.mslk_w4a16: ("w4a8", "w4a16_g64"),
+}
+# These come compiled, and their glue compiles in a moment.
+READY = (
+    with_cutlass.vllm_w4a8,
+    with_cutlass.mslk_fp8,
+    with_cutlass.mslk_w4a8,
+    with_cutlass.mslk_w4a16,
+)
+
+# These round each group's scale to FP8, and then its product with each value. With the
+# activations' rounding, that takes them to about the usual bound.
+ROUNDING = with_cutlass.vllm_w4a8.__name__, with_cutlass.mslk_w4a8.__name__
+ROUNDING_ERROR_BOUND = 0.1
+
+
+class Bounds(NamedTuple):
+    """A block's checks, with room for the peers that round the weights."""
+
+    b: Routed
+    limit_us: float
+
+    def check(self, contender: str, result: Tensor) -> float:
+        if contender in ROUNDING:
+            return checked_error(result, self.b.reference, ROUNDING_ERROR_BOUND)
+        return self.b.check(contender, result)
 
 
 def peers_in(case: BlockCase) -> list[Peer]:
-    return PEERS + FP8_PEERS if case.format in FP8_WEIGHTS else PEERS
+    return [peer for peer, formats in PEERS.items() if case.format in formats]
 
 
 def problem(case: BlockCase) -> Routed:
@@ -55,6 +87,7 @@ def compiling_jobs(cases: list[BlockCase]) -> dict[str, Callable[[], None]]:
         f"{case}: {peer.__name__}": functools.partial(compile_peer, peer, case)
         for case in distinct
         for peer in peers_in(case)
+        if peer not in READY
     }
 
 
@@ -65,7 +98,8 @@ def measure_case(args: argparse.Namespace, case: BlockCase, barred: Collection[s
         return calls_of(b, peer(b))
 
     builders: dict[str, Builder] = {p.__name__: functools.partial(calls, p) for p in peers}
-    return measure(case, b, builders | ours.contenders(b, args.library, args.plans), barred)
+    builders |= ours.contenders(b, args.library, args.plans)
+    return measure(case, Bounds(b, b.limit_us), builders, barred)
 
 
 def add_launches(cases: list[BlockCase], rows: list[Row], args: argparse.Namespace) -> None:

@@ -21,14 +21,14 @@ from .harness.timing import trim_memory
 from .harness.weights import BandedWeight
 
 
-@functools.lru_cache(maxsize=4)  # one weight's peers, so that all its cases share their layers
+@functools.lru_cache(maxsize=8)  # one weight's peers, so that all its cases share their layers
 def layers_of(peer: Peer, w: BandedWeight, copies: int) -> list[Layer]:
     return [peer(w) for _ in range(copies)]
 
 
 def measure_case(args: argparse.Namespace, case: LinearCase, barred: Collection[str]) -> Row:
     trim_memory()
-    p, peers = LinearProblem(case), [] if args.no_peers else peers_in(case.format)
+    p, peers = LinearProblem(case), [] if args.no_peers else peers_in(case)
 
     def calls(peer: Peer) -> list[Call]:
         return [Call(layer(p.x)) for layer in layers_of(peer, p.w, p.copies)]
@@ -49,7 +49,7 @@ def main() -> None:
     jit.add_options(parser)
     args = parser.parse_args()
     cases = command.chosen(linear_cases(), args)
-    pairs = [(peer, case) for case in cases for peer in peers_in(case.format) if peer in COMPILING]
+    pairs = [(peer, case) for case in cases for peer in peers_in(case) if peer in COMPILING]
     jobs = {f"{c}: {peer.__name__}": functools.partial(compile_peer, peer, c) for peer, c in pairs}
     rows = command.run("linears", cases, args, functools.partial(measure_case, args), jobs)
     command.exit_if_ours_failed(rows)

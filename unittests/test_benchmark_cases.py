@@ -60,3 +60,26 @@ def test_our_bytes_of_a_random_weight_are_the_references_numbers(format):
     np.testing.assert_allclose(ours, real, rtol=1e-6)
     peers = scaled(w.values[2], w.scale[2], None if w.zeros is None else w.zeros[2])
     np.testing.assert_array_equal(peers * w.global_scale, real[2])
+
+
+def test_the_cutlass_peers_scales_are_the_weights_rounded_once_and_cannot_overflow():
+    torch = pytest.importorskip("torch")
+    from benchmarks.harness.libraries import two_level_scales
+    from benchmarks.harness.weights import FP8, BandedWeight
+
+    w = BandedWeight("w4a8", 3, 256, 512)
+    group_scale, channel_scale = two_level_scales(w)
+    assert group_scale.is_contiguous() and channel_scale.is_contiguous()
+    assert 8 * group_scale.float().max() == torch.finfo(FP8).max
+    rounded = group_scale.float().mT * channel_scale[..., None]
+    np.testing.assert_allclose(rounded, w.scale.float(), rtol=2**-4)
+
+
+def test_every_layer_has_a_peer_and_flashinfer_enters_only_with_few_rows():
+    pytest.importorskip("torch")
+    from benchmarks.harness.linear.peers import flashinfer, peers_in
+
+    cases = SUITES["linears"].cases
+    assert all(map(peers_in, cases))
+    entered = {(case.format, case.rows) for case in cases if flashinfer in peers_in(case)}
+    assert entered == {("block_fp8", 1), ("block_fp8", 16)}

@@ -1,12 +1,12 @@
 """Loads the peer libraries, and gives them copies of a weight in their own layouts."""
 
 import functools
-import importlib
+import importlib.util
 import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,12 @@ from .weights import BF16, FP8, BandedWeight, nibbles
 
 # What Machete has kernels for, with the formats' weights as they are drawn here.
 MACHETE_FORMATS = "w4a8", "w4a16", "w4a16_g64", "w8a16"
+# MSLK's int4 kernels with bfloat16 inputs need groups of 64 or more.
+MSLK_INT4_FORMATS = "w4a8", "w4a16", "w4a16_g64"
+
+FLASHINFER_MODULE = "fp8bs_gemm_decodem_sm90"
+FP8_CODES = 127  # those that are positive or zero, and finite
+LARGEST_GROUP_SCALE = 448 / 8  # times any int4, it must still fit in FP8
 
 _FP8, _INT4, _FP4 = {"dtype": "float8e4m3"}, {"dtype": "uint4"}, {"dtype": "float4e2m1"}
 _BLOCKS = {"group_size": 128, "group_size_n": 128, "scale_type": "block", "scale_dtype": "float32"}
@@ -33,14 +39,17 @@ _HUMMING_WEIGHTS: dict[str, dict[str, Any]] = {
 }
 
 
-def _load_operators(package: str, file: str, *folders: str) -> None:
-    """Loads a package's operators and none of its Python: from its folder, or a bare copy's."""
+def _find(package: str, file: str, *folders: str) -> Path:
+    """A package's file, with none of its Python imported: in its folder, or a bare copy's."""
     for entry in sys.path:
         for folder in folders:
-            if (library := Path(entry, folder, file)).exists():
-                torch.ops.load_library(str(library))
-                return
+            if (path := Path(entry, folder, file)).exists():
+                return path
     raise ModuleNotFoundError(f"{package} is not installed")
+
+
+def _load_operators(package: str, file: str, *folders: str) -> None:
+    torch.ops.load_library(str(_find(package, file, *folders)))
 
 
 @functools.cache
@@ -56,9 +65,38 @@ def vllm() -> Any:
 
 
 @functools.cache
+def mslk() -> Any:
+    _load_operators("mslk-cuda", "mslk.so", "mslk")
+    return torch.ops.mslk
+
+
+@functools.cache
+def flashinfer_few_rows() -> Any:
+    """Its "specialized" block-FP8 kernel: a bare copy, or else its package compiles it."""
+    try:
+        library = _find("flashinfer-python", f"{FLASHINFER_MODULE}.so", "flashinfer_ops")
+    except ModuleNotFoundError:
+        recipes = importlib.import_module("flashinfer.jit.gemm")
+        return getattr(recipes, f"gen_{FLASHINFER_MODULE}_module")().build_and_load()
+    return importlib.import_module("tvm_ffi").load_module(str(library))
+
+
+@functools.cache
 def load_deep_gemm() -> Any:
     module = importlib.import_module("deep_gemm")
     module.set_pdl(True)  # off by default; it lets a GEMM start while its quantizer runs
+    return module
+
+
+@functools.cache
+def vllm_deep_gemm() -> Any:
+    """vLLM's fork, under a name of its own, since SGLang's is in the same process."""
+    path = _find("vllm", "deep_gemm/__init__.py", "vllm/third_party", "vllm_ops")
+    spec = importlib.util.spec_from_file_location("vllm_deep_gemm", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.set_pdl(True)
     return module
 
 
@@ -80,11 +118,55 @@ def words_of(w: BandedWeight) -> Tensor:
     return codes.contiguous().view(torch.int32)
 
 
+def e8m0_codes(w: BandedWeight) -> Tensor:
+    """An mxfp4 weight's scales as bytes."""
+    return (w.scale.view(torch.int32) >> 23).to(torch.uint8)
+
+
 def sglang_w4a8(w: BandedWeight) -> dict[str, Tensor]:
     e, n, k = w.shape
     pack = 4 if k % 512 == 0 else 1
     scale = w.scale.view(e, n, -1, pack).transpose(1, 2).reshape(e, -1, n * pack)
     return {"data": nibbles(w.values), "scale": scale.clone(memory_format=torch.contiguous_format)}
+
+
+class CutlassW4A8(NamedTuple):
+    """The layout of CUTLASS's FP8 x int4 main loop, which vLLM and MSLK both use."""
+
+    words: Tensor  # int32 [E, N, K / 8], reordered
+    strides: Tensor  # of those, for vLLM's grouped GEMM
+    tables: Tensor  # FP8 [E, K / 128, 8, N], though a channel's eight multiples lie together
+    channel_scale: Tensor  # [E, N]
+
+
+def two_level_scales(w: BandedWeight) -> tuple[Tensor, Tensor]:
+    """A w4a8 weight's scales as FP8 [E, K / 128, N] times float32 [E, N]. This rounds them."""
+    scale = w.scale.float().mT
+    channel_scale = scale.amax(1) / LARGEST_GROUP_SCALE
+    return (scale / channel_scale[:, None]).contiguous().to(FP8), channel_scale.contiguous()
+
+
+@functools.lru_cache(maxsize=2)  # a block's two weights, which its cases and both libraries share
+def cutlass_w4a8(w: BandedWeight) -> CutlassW4A8:
+    """vLLM lays it out, since it does so on the GPU and MSLK on one core of the host."""
+    e, n, _ = w.shape
+    group_scale, channel_scale = two_level_scales(w)
+    words, strides = vllm().cutlass_encode_and_reorder_int4b_grouped(
+        nibbles(w.values).view(torch.int32)
+    )
+    # The host makes the tables, slowly, so it makes only one for each code.
+    codes = torch.arange(FP8_CODES, dtype=torch.uint8).view(FP8)
+    by_code = vllm().cutlass_pack_scale_fp8(codes).view(torch.int64)
+    tables = by_code[group_scale.view(torch.uint8).int()].view(FP8).view(e, -1, 8, n)
+    return CutlassW4A8(words, strides, tables, channel_scale)
+
+
+def mslk_int4(w: BandedWeight) -> tuple[Tensor, Tensor, Tensor]:
+    """A copy for bfloat16 inputs: the values, and [E, groups, N] scales and offsets."""
+    scale = w.scale.mT.clone(memory_format=torch.contiguous_format)
+    offsets = torch.zeros_like(scale) if w.zeros is None else (-scale * w.zeros.mT).contiguous()
+    experts = zip(nibbles(w.values), scale, strict=True)
+    return torch.stack([mslk().preshuffle_i4(*each)[0] for each in experts]), scale, offsets
 
 
 def humming_layer(w: BandedWeight, experts: int, fp8_inputs: bool = True) -> Any:
@@ -100,8 +182,7 @@ def humming_layer(w: BandedWeight, experts: int, fp8_inputs: bool = True) -> Any
     ).cuda()
     tensors = {"weight": words_of(w), "weight_scale": w.scale}
     if w.format == "mxfp4":
-        exponents = (w.scale.view(torch.int32) >> 23).to(torch.uint8)
-        tensors["weight_scale"] = exponents.view(torch.float8_e8m0fnu)
+        tensors["weight_scale"] = e8m0_codes(w).view(torch.float8_e8m0fnu)
     if w.format == "nvfp4":
         tensors["weight_scale_2"] = torch.full([w.shape[0]], w.global_scale)
     if w.zeros is not None:  # eight channels to a word, lowest first: [E, N / 8, groups]

@@ -9,21 +9,29 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..cases import FOUR_BIT_WEIGHTS, FP8_WEIGHTS
+from ..cases import FORMATS, FOUR_BIT_WEIGHTS, FP8_WEIGHTS, LinearCase
 from ..libraries import (
     MACHETE_FORMATS,
+    MSLK_INT4_FORMATS,
     by_token,
+    cutlass_w4a8,
+    flashinfer_few_rows,
     humming_layer,
     humming_options,
     load_deep_gemm,
     machete_layer,
+    mslk,
+    mslk_int4,
     sgl,
+    vllm,
 )
 from ..timing import Run
 from ..weights import BF16, FP8, BandedWeight
 
 Layer = Callable[[Tensor], Run]
 Peer = Callable[[BandedWeight], Layer]
+
+FLASHINFER_MOST_ROWS = 24
 
 
 def _layer_of(forward: Callable[[Tensor], Tensor]) -> Layer:
@@ -53,6 +61,29 @@ def torch_fast(w: BandedWeight) -> Layer:
     def forward(x: Tensor) -> Tensor:
         q, scale = by_token(x)
         return torch._scaled_mm(q, weight, scale, weight_scale, out_dtype=BF16, use_fast_accum=True)
+
+    return _layer_of(forward)
+
+
+def mslk_fp8(w: BandedWeight) -> Layer:
+    """With its fast sum, which is its default, after SGLang's quantizer."""
+    weight, weight_scale = w.values[0].clone(), w.scale[0, :, 0].contiguous()
+
+    def forward(x: Tensor) -> Tensor:
+        q, scale = by_token(x)
+        return mslk().f8f8bf16_rowwise(q, weight, scale.view(-1), weight_scale)
+
+    return _layer_of(forward)
+
+
+def flashinfer(w: BandedWeight) -> Layer:
+    """One kernel, which quantizes its own input."""
+    weight, weight_scale, n = w.values[0].clone(), w.scale[0], w.shape[1]
+
+    def forward(x: Tensor) -> Tensor:
+        out = x.new_empty(len(x), n)
+        flashinfer_few_rows().run(x, weight, weight_scale, 0.0, out)
+        return out
 
     return _layer_of(forward)
 
@@ -89,12 +120,52 @@ def machete(w: BandedWeight) -> Layer:
     return _layer_of(machete_layer(w))
 
 
-COMPILING = deepgemm, humming, humming_fp8
+def vllm_w4a8(w: BandedWeight) -> Layer:
+    """Its CUTLASS kernel, after SGLang's quantizer."""
+    words, _, tables, channel_scale = (part[0].clone() for part in cutlass_w4a8(w))
+    weight, weight_scale = words.T, channel_scale[:, None]
+
+    def forward(x: Tensor) -> Tensor:
+        q, scale = by_token(x)
+        return vllm().cutlass_w4a8_mm(q, weight, tables, 128, weight_scale, scale, None, None)
+
+    return _layer_of(forward)
 
 
-def peers_in(format: str) -> list[Peer]:
+def mslk_w4a8(w: BandedWeight) -> Layer:
+    """After SGLang's quantizer."""
+    words, _, tables, channel_scale = (part[0].clone() for part in cutlass_w4a8(w))
+    weight = words.view(torch.int8)
+
+    def forward(x: Tensor) -> Tensor:
+        q, scale = by_token(x)
+        return mslk().f8i4bf16_shuffled(q, weight, scale, channel_scale, tables)
+
+    return _layer_of(forward)
+
+
+def mslk_w4a16(w: BandedWeight) -> Layer:
+    weight = [part[0] for part in mslk_int4(w)]
+    return _layer_of(lambda x: mslk().bf16i4bf16_shuffled(x, *weight))
+
+
+COMPILING = deepgemm, flashinfer, humming, humming_fp8
+
+
+def peers_in(case: LinearCase) -> list[Peer]:
     """A peer with 16-bit activations competes wherever it takes the same four-bit weights."""
-    if format in FP8_WEIGHTS:
-        return [deepgemm] if format == "block_fp8" else [sglang, torch_fast]
-    peers: list[Peer] = [humming, humming_fp8] if format in FOUR_BIT_WEIGHTS else [humming]
-    return [*peers, machete] if format in MACHETE_FORMATS else peers
+    by_channel = "sparse_fp8", "fp8"
+    entrants: dict[Peer, tuple[str, ...]] = {
+        sglang: by_channel,
+        torch_fast: by_channel,
+        mslk_fp8: by_channel,
+        deepgemm: ("block_fp8",),
+        flashinfer: ("block_fp8",) if case.rows <= FLASHINFER_MOST_ROWS else (),
+        humming: tuple(format for format in FORMATS if format not in FP8_WEIGHTS),
+        humming_fp8: FOUR_BIT_WEIGHTS,
+        machete: MACHETE_FORMATS,
+        vllm_w4a8: ("w4a8",),
+        mslk_w4a8: ("w4a8",),
+        mslk_w4a16: MSLK_INT4_FORMATS,
+    }
+    return [peer for peer, formats in entrants.items() if case.format in formats]

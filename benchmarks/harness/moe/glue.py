@@ -72,3 +72,21 @@ def tokens(x, ids, weights, q, scale, ids_out, weights_out, K: tl.constexpr, H: 
     own = (tl.arange(0, 8) < K) & (tl.program_id(1) == 0)
     tl.store(ids_out + slot, tl.load(ids + slot, own), own)
     tl.store(weights_out + slot, tl.load(weights + slot, own), own)
+
+
+@triton.jit
+def whole_rows(x, tokens, out, scale, WIDTH: tl.constexpr, ROOM: tl.constexpr):
+    """Gathers a row, or without `tokens` applies SwiGLU. With a `scale`, it quantizes the row."""
+    row, at = tl.program_id(0).to(tl.int64), tl.arange(0, ROOM)
+    if tokens is not None:
+        token = tl.load(tokens + row).to(tl.int64)
+        values = tl.load(x + token * WIDTH + at, at < WIDTH, 0).to(tl.float32)
+    else:
+        gate = tl.load(x + row * 2 * WIDTH + at, at < WIDTH, 0).to(tl.float32)
+        up = tl.load(x + (row * 2 + 1) * WIDTH + at, at < WIDTH, 0)
+        values = gate * tl.sigmoid(gate) * up
+    if scale is not None:
+        size = tl.maximum(tl.max(tl.abs(values), 0), 1e-10) / 448
+        tl.store(scale + row, size)
+        values *= 1 / size
+    tl.store(out + row * WIDTH + at, values.to(out.dtype.element_ty), at < WIDTH)

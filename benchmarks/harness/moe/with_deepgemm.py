@@ -1,4 +1,4 @@
-"""DeepGEMM's blocks: its grouped GEMMs between fused Triton kernels, and its one-kernel block."""
+"""DeepGEMM's blocks: its grouped GEMMs between fused Triton kernels, and its one-kernel blocks."""
 
 import types
 from typing import Any
@@ -7,13 +7,16 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from ..libraries import load_deep_gemm
-from ..weights import FP8
+from ..libraries import e8m0_codes, load_deep_gemm, vllm_deep_gemm
+from ..weights import FP8, nibbles
 from . import glue
-from .problem import Forward, Masked, Routed
+from .problem import Experts, Forward, Masked, Routed
 from .steps import F32, I32, align, combine, empty
 
 ROW_PROGRAMS = 64  # the most that share an expert's rows in the masked activation
+EXPERTS_AT_ONCE = 8  # laying out MXFP4 takes many times the weights' memory
+
+ONE_RANK = types.SimpleNamespace(size=lambda: 1, rank=lambda: 0, barrier=lambda: None)
 
 
 def programs_along(width: int) -> int:
@@ -41,10 +44,21 @@ def deepgemm_contiguous(b: Routed) -> Forward:
     return forward
 
 
+def _one_kernel(b: Routed, kernel: Any, layers: Any, inbox: Any) -> Forward:
+    def forward(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        inputs, out = (inbox.x, inbox.x_sf, inbox.topk_idx, inbox.topk_weights), empty(*x.shape)
+        glue.tokens[b.tokens, programs_along(b.experts.h)](
+            x, ids, weights, *inputs, b.experts.top_k, b.experts.h, num_warps=1
+        )
+        kernel(out, *layers, inbox)
+        return out
+
+    return forward
+
+
 def deepgemm_mega(b: Routed) -> Forward:
     """It runs on one rank, where symmetric memory is ordinary memory."""
     deep_gemm, experts = load_deep_gemm(), b.experts
-    alone = types.SimpleNamespace(size=lambda: 1, rank=lambda: 0, barrier=lambda: None)
 
     def handle(buffer: Tensor, group: Any) -> Any:
         return types.SimpleNamespace(buffer_ptrs=[buffer.data_ptr()])
@@ -52,21 +66,36 @@ def deepgemm_mega(b: Routed) -> Forward:
     symmetric_memory = "torch.distributed._symmetric_memory"
     with mock.patch.multiple(symmetric_memory, empty=torch.empty, rendezvous=handle):
         inbox = deep_gemm.get_symm_buffer_for_mega_moe(
-            alone, experts.e, b.tokens, experts.top_k, experts.h, experts.i
+            ONE_RANK, experts.e, b.tokens, experts.top_k, experts.h, experts.i
         )
     layers = deep_gemm.transform_weights_for_mega_moe_sm90(
         *((w.values, w.block_scale) for w in (experts.gate_up, experts.down))
     )
+    return _one_kernel(b, deep_gemm.fp8_mega_moe, layers, inbox)
 
-    def forward(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        inputs, out = (inbox.x, inbox.x_sf, inbox.topk_idx, inbox.topk_weights), empty(*x.shape)
-        glue.tokens[b.tokens, programs_along(experts.h)](
-            x, ids, weights, *inputs, experts.top_k, experts.h, num_warps=1
-        )
-        deep_gemm.fp8_mega_moe(out, *layers, inbox)
-        return out
 
-    return forward
+def _vllm_mega_layers(experts: Experts) -> list[tuple[Tensor, Tensor]]:
+    transform = vllm_deep_gemm().transform_weights_for_mega_moe
+    both = experts.gate_up, experts.down
+    if experts.format != "mxfp4":
+        return list(transform(*((w.values, w.block_scale) for w in both)))
+    packed = [(nibbles(w.values).view(torch.int8), e8m0_codes(w).view(I32)) for w in both]
+    spans = (slice(e, e + EXPERTS_AT_ONCE) for e in range(0, experts.e, EXPERTS_AT_ONCE))
+    parts = [transform(*((values[at], scale[at]) for values, scale in packed)) for at in spans]
+    layers = []
+    for pieces in zip(*parts, strict=True):
+        values, scale = map(torch.cat, zip(*pieces, strict=True))
+        layers.append((values, scale.mT.contiguous().mT))
+    return layers
+
+
+def vllm_mega(b: Routed) -> Forward:
+    """The one-kernel block of vLLM's fork, which takes MXFP4 weights too."""
+    deep_gemm, experts = vllm_deep_gemm(), b.experts
+    sizes = experts.e, b.tokens, experts.top_k, experts.h, experts.i
+    mma_type = "fp8xfp4" if experts.format == "mxfp4" else "fp8xfp8"
+    inbox = deep_gemm.get_symm_buffer_for_mega_moe(ONE_RANK, *sizes, mma_type=mma_type)
+    return _one_kernel(b, deep_gemm.fp8_fp4_mega_moe, _vllm_mega_layers(experts), inbox)
 
 
 def deepgemm_masked(b: Masked) -> Forward:
