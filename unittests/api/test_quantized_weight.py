@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 from paddle_qgemm import formats
 from paddle_qgemm.formats import QuantizedWeight
 from paddle_qgemm.formats.tiling import pad
-from paddle_qgemm.formats.weight import cut_packed, join_packed
+from paddle_qgemm.formats.weight import cut_packed
 from paddle_qgemm.storage.shards import Shard
 from support.numbers import FP32
 
@@ -19,12 +19,6 @@ every_format = pytest.mark.parametrize("format", formats.NAMES)
 def draw(rng, format, *shape):
     """Its groups lie off centre, so their zero points are not zero."""
     return QuantizedWeight.prune_and_quantize(format, rng.standard_normal(shape, FP32) + 1)
-
-
-def assert_same_arrays(actual, expected):
-    assert actual.keys() == expected.keys()
-    for key, array in expected.items():
-        assert (actual[key].shape, actual[key].tobytes()) == (array.shape, array.tobytes()), key
 
 
 @every_format
@@ -54,14 +48,11 @@ def test_experts_keep_their_own_scales(rng, format):
 
 @every_format
 @pytest.mark.parametrize("stop", [256, 300, 200])
-def test_packed_weights_cut_and_join_to_the_same_bytes(rng, format, stop):
+def test_a_packed_weight_is_cut_to_the_same_numbers(rng, format, stop):
     weight, channels = draw(rng, format, 300, 300), range(128, stop)
     arrays = cut_packed(weight.format, weight.pack(), weight.shape, channels, channels)
     cut = QuantizedWeight.unpack(format, arrays, (len(channels),) * 2)
     assert_array_equal(cut.dequantize(), weight.dequantize()[128:stop, 128:stop])
-    if stop == 256 or format != "block_fp8":
-        joined = join_packed(cut.format, [(cut.pack(), cut.shape)] * 2)
-        assert_same_arrays(joined, QuantizedWeight.join([cut, cut]).pack())
 
 
 @pytest.mark.parametrize(

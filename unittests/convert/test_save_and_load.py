@@ -21,7 +21,7 @@ import paddle_qgemm as pq
 from paddle_qgemm import formats
 from paddle_qgemm.formats import QuantizedWeight
 from paddle_qgemm.models import checkpoint
-from paddle_qgemm.operators import packing
+from paddle_qgemm.operators.weight import upload as upload_weight
 from paddle_qgemm.storage.manifest import read_manifest
 from paddle_qgemm.storage.shards import Shard
 from support.tensors import download, upload
@@ -80,7 +80,7 @@ def test_version_1_still_loads(rank):
 def test_what_is_saved_is_loaded(tmp_path, rng, monkeypatch, part_bytes):
     monkeypatch.setattr(checkpoint, "_PART_BYTES", part_bytes)
     weights = {
-        f"{format}/{len(shape)}": packing.upload(
+        f"{format}/{len(shape)}": upload_weight(
             QuantizedWeight.prune_and_quantize(format, normal(rng, *shape))
         )
         for format in formats.NAMES

@@ -16,8 +16,8 @@ import paddle_qgemm as pq
 from paddle_qgemm import formats
 from paddle_qgemm.evaluation.rounding import RoundedProducts, Rounding
 from paddle_qgemm.formats import QuantizedWeight
-from paddle_qgemm.operators.packing import upload
 from paddle_qgemm.operators.tensors import to_numpy
+from paddle_qgemm.operators.weight import upload
 
 EXAMPLE = Path(__file__).parents[2] / "examples/on_kernels.py"
 

@@ -22,7 +22,7 @@ from ..storage.manifest import read_manifest
 from ..storage.names import some
 from .convert import Format
 from .measure.folder import TimedLayer, dtype_of, read_rank, top_k_of
-from .reports import AsJson, largest_rank_line
+from .reports import AsJson, dimensions, largest_rank_line
 from .terminal import printable, say
 
 _MAX_VALUES = 1 << 34  # of an operand, which is also held in the host's memory
@@ -93,7 +93,7 @@ def _bench_shapes(shapes: list[Shape], rows: list[int], names: list[str], as_jso
             for result in measure(name, shape, rows):
                 results.append(result)
                 if not as_json:
-                    cells = name, _dimensions(shape), result["rows"], *_figures(result)
+                    cells = name, dimensions(shape), result["rows"], *_figures(result)
                     typer.echo(_SHAPE_LINE.format(*cells))
     if as_json:
         typer.echo(json.dumps({"device": device, "results": results}, indent=2))
@@ -199,12 +199,8 @@ def _parse_shape(text: str, rows_per_expert: int) -> Shape:
 def _heading(layer: TimedLayer) -> str:
     facts = layer.describe()
     kind = "block of ExHxI" if layer.is_block else "linear layer of NxK"
-    shape = _dimensions(facts["shape"])
+    shape = dimensions(facts["shape"])
     return f"{layer.count} x {printable(layer.name)}: {facts['format']} {kind} = {shape}"
-
-
-def _dimensions(shape: Shape) -> str:
-    return "x".join(map(str, shape))
 
 
 def _figures(result: dict[str, Any]) -> list[str]:

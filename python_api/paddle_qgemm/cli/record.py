@@ -6,12 +6,10 @@ from typing import Annotated
 import typer
 
 from ..storage.names import some
-from ..storage.samples import Writer
+from ..storage.samples import TOKENS, Writer
 from . import running
 from .progress import showing_progress
 from .terminal import printable, say
-
-TOKENS = 131072
 
 
 def record(

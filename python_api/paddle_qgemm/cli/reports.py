@@ -1,7 +1,6 @@
 """Printing the converter's reports."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Annotated
@@ -13,6 +12,7 @@ from rich.table import Column, Table
 
 from ..convert.report import Report
 from ..storage.balance import uneven_warning
+from ..storage.names import without_numbers
 from .terminal import printable
 
 _WORST_SHOWN = 8
@@ -25,8 +25,8 @@ def print_plan(report: Report, as_json: bool) -> None:
     lines: Counter[tuple[str, ...]] = Counter()
     for item in (*report["weights"], *report["copied"]):
         action = f"{item['action']} to {item['format']}" if "action" in item else "copy"
-        name = re.sub(r"(?<=\.)\d+(?=\.)", "*", item["name"])
-        lines[name, _dimensions(item["shape"]), action, item["reason"]] += 1
+        name = without_numbers(item["name"])
+        lines[name, dimensions(item["shape"]), action, item["reason"]] += 1
     rows = [(name, str(count), *cells) for (name, *cells), count in lines.items()]
     _print(report, as_json, ("Count", "Shape", "Action", "Reason"), rows)
     for draft in _drafts(report, as_json):
@@ -44,7 +44,7 @@ def print_checkpoint(report: Report, as_json: bool, every_layer: bool = False) -
         (
             weight["name"],
             weight["format"],
-            _dimensions(weight["shape"]),
+            dimensions(weight["shape"]),
             weight["method"] or "unknown",
             "unknown" if weight["error"] is None else f"{weight['error']:.2%}",
             f"{weight['output_error']:.2%}" if "output_error" in weight else "",
@@ -52,7 +52,7 @@ def print_checkpoint(report: Report, as_json: bool, every_layer: bool = False) -
         for weight in weights
     ]
     for tensor in report["copied"] if every_layer else ():
-        rows.append((tensor["name"], tensor["dtype"], _dimensions(tensor["shape"]), "copy", "", ""))
+        rows.append((tensor["name"], tensor["dtype"], dimensions(tensor["shape"]), "copy", "", ""))
     errors: tuple[str, ...] = ("Error" if every_layer else "Largest error",)
     if is_calibrated:
         errors = "Error", "Output error" if every_layer else "Largest output error"
@@ -130,5 +130,5 @@ def _rounded_groups(report: Report) -> list[str]:
     ]
 
 
-def _dimensions(shape: tuple[int, ...]) -> str:
+def dimensions(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape))

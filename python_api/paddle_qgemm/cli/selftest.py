@@ -12,9 +12,10 @@ from ..formats.tiling import TILE, pad, tiles
 from ..layers.linear import QuantLinear
 from ..layers.moe import QuantMoE
 from ..operators.matmul import matmul
-from ..operators.packing import pack_weight, upload
+from ..operators.packing import pack_weight
 from ..operators.quantize import quantize
 from ..operators.tensors import to_numpy, to_paddle
+from ..operators.weight import upload
 
 GROUPINGS = ("dense", "offsets", "masked", "expert_index")
 GRANULARITIES = ("tensor", "token", "block")

@@ -1,6 +1,5 @@
 """Deciding, from the source's headers alone, what each tensor becomes and in which file."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from ..sources.orientation import is_table
 from ..sources.source import Source, open_source
 from ..storage.files import FileTensor
 from ..storage.manifest import UNKNOWN, Manifest
-from ..storage.names import KEPT_ROLES, parent_of, role_of, some
+from ..storage.names import KEPT_ROLES, natural_order, parent_of, role_of, some
 from ..storage.parts import MAX_ITEMS, part_name
 from ..storage.selection import OWN, Selection
 from .calibrated.layers import CalibratedLayer, Calibration, match, method_for
@@ -78,10 +77,6 @@ class Plan:
     @property
     def copies(self) -> list[FileTensor]:
         return [tensor for batch in self.batches for tensor in batch.copies]
-
-
-def natural_order(name: str) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
 
 
 def make_plan(source: Source, options: Options) -> Plan:

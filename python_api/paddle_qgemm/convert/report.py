@@ -7,9 +7,9 @@ from ..sources.listing import DRAFTS
 from ..storage.balance import Holding, describe_balance
 from ..storage.files import FileTensor
 from ..storage.manifest import VERSION, Manifest, is_converted, read_manifest
-from ..storage.names import role_of
+from ..storage.names import natural_order, role_of
 from ..storage.parts import read_parts
-from .plan import Plan, natural_order
+from .plan import Plan
 from .targets import Target
 
 Report = dict[str, Any]

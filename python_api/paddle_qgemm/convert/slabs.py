@@ -18,7 +18,6 @@ from ..storage.files import FileTensor
 from .targets import Target
 
 SLAB_WEIGHTS = 1 << 20
-_CROWDED = np.array([pattern.bit_count() > 2 for pattern in range(16)])
 
 Arrays = dict[str, np.ndarray]
 
@@ -155,7 +154,7 @@ def _choose_two_of_four(weight: np.ndarray, run: Run, prune: str | None) -> np.n
     if prune:
         return two_four.magnitude_mask(weight)
     keep = weight != 0
-    crowded = _CROWDED.take(two_four.patterns(keep)).repeat(4, axis=1)
+    crowded = two_four.is_crowded(two_four.patterns(keep)).repeat(4, axis=1)
     _refuse(
         crowded,
         run,

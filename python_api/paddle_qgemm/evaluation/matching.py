@@ -16,6 +16,7 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
+from ..storage.manifest import UNKNOWN
 from ..storage.names import KV_GROUPS, child_of, layer_of, role_of, some, split_expert
 from .rounding import Rounding
 from .stored import Stored, StoredModel, read_all
@@ -121,7 +122,7 @@ class Matching:
             yield name, stored
 
     def _unfused(self, name: str, stored: Stored, names: list[str]) -> list[Stored]:
-        if stored.layout == "unknown":
+        if stored.layout == UNKNOWN:
             raise self._unknown_layout(name)
         stored = stored.transposed() if stored.layout == "kn" else stored
         rows = torch.arange(stored.shape[0])
@@ -153,7 +154,7 @@ class Matching:
         layout = self._layout_of(target) if is_whole else "nk" if split_expert(name) else None
         if layout is None and not stored.rounding:  # no linear layer: it lies as it was written
             return stored
-        if stored.layout == "unknown":
+        if stored.layout == UNKNOWN:
             raise self._unknown_layout(name)
         return stored if stored.layout == (layout or "nk") else stored.transposed()
 

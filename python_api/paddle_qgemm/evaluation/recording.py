@@ -15,15 +15,12 @@ from rich.filesize import decimal
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ..formats import NAMES
 from ..formats.tiling import Shape
 from ..storage.formula import Formula, formula_of
-from ..storage.names import layer_of, parent_of, role_of, some, split_expert
-from ..storage.samples import Origin, Writer
-from ..storage.selection import Selection
+from ..storage.names import MLP_ROLES, layer_of, parent_of, role_of, some, split_expert
+from ..storage.samples import PROBE_ROWS, Origin, Writer
+from ..storage.selection import OWN, Selection
 from .streaming import Advance, StreamedModel
-
-_PROBE_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -43,12 +40,11 @@ class Tap:
         """Return the first rows of the weight; for a mixture, of its first expert's gate."""
         if len(self.shape) == 2:
             weight = self.module.weight
-            return (weight.T if isinstance(self.module, Conv1D) else weight)[:_PROBE_ROWS]
+            return (weight.T if isinstance(self.module, Conv1D) else weight)[:PROBE_ROWS]
         first = self.module.gate_up_proj[0]
         first = first.T if self.module.is_transposed else first
-        return (first[: len(first) // 2] if self.module.is_concatenated else first[::2])[
-            :_PROBE_ROWS
-        ]
+        gate = first[: len(first) // 2] if self.module.is_concatenated else first[::2]
+        return gate[:PROBE_ROWS]
 
     def rows(self, *arguments: torch.Tensor) -> dict[str, torch.Tensor]:
         x = arguments[0].reshape(-1, self.shape[-1])
@@ -61,7 +57,7 @@ class Tap:
 
 def choose(model: StreamedModel, include: Iterable[str], exclude: Iterable[str]) -> list[Tap]:
     """Find the modules of the weights that `convert` would pack, given the same patterns."""
-    selection = Selection(NAMES[0], include, exclude)  # only its choice of layers is used
+    selection = Selection(OWN, include, exclude)
     candidates = list(_candidates(model))
     selection.check([name for name, _, _ in candidates])
     taps, untapped = {}, []
@@ -70,7 +66,7 @@ def choose(model: StreamedModel, include: Iterable[str], exclude: Iterable[str])
             continue
         if tap := _tap(source, module, model.stored.source.config.fields):
             taps[tap.name] = tap
-        elif split_expert(source) or role_of(source) in ("gate_up", "gate", "up", "down"):
+        elif split_expert(source) or role_of(source) in MLP_ROLES:
             untapped.append(source)
     if untapped:
         raise ValueError(

@@ -8,9 +8,8 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ..formats import e4m3
 from ..formats.tiling import TILE
-
-_E4M3_MAX, _MIN_AMAX = 448, 1e-30  # as in qgemm_quantize.h
 
 # Where each product has its activations. The weight is the next argument.
 _PRODUCTS: dict[Callable, int] = {
@@ -46,7 +45,7 @@ def _in_16_bits(x: torch.Tensor) -> torch.Tensor:
 
 
 def _in_fp8(x: torch.Tensor) -> torch.Tensor:
-    scale = x.abs().amax(-1, keepdim=True).clamp(min=_MIN_AMAX) / _E4M3_MAX
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=float(e4m3.MIN_AMAX)) / float(e4m3.MAX)
     return (x / scale).to(torch.float8_e4m3fn).float() * scale
 
 

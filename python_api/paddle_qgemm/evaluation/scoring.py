@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from ..storage.samples import LEAST_LIKENESS
 from .streaming import Advance, StreamedModel
 
-_LEAST_LIKENESS = 0.5  # as a cosine; 2:4 pruning leaves about 0.9, and another model about 0
 _PROBES = 4
 
 Row = dict[str, Any]
@@ -26,7 +26,7 @@ def check_same_model(source: StreamedModel, other: StreamedModel) -> None:
     small = [name for _, name in sorted(matrices)[: -(-len(matrices) // 2)]]
     for name in small[:: -(-len(small) // _PROBES)]:
         own, probe = (each.read(name).flatten().double() for each in (source, other))
-        if own @ probe < _LEAST_LIKENESS * own.norm() * probe.norm():
+        if own @ probe < LEAST_LIKENESS * own.norm() * probe.norm():
             raise ValueError(f"{complaint}: their weights differ, as in {name}")
 
 

@@ -21,6 +21,7 @@ from ..sources.parts import Parts
 from ..sources.source import Source, open_source
 from ..sources.weight import Tensors, Weight
 from ..storage.files import FileTensor
+from ..storage.manifest import UNKNOWN
 from ..storage.names import split_expert
 from ..storage.parts import Entry, read_parts
 from .rounding import Rounding
@@ -40,7 +41,7 @@ class Stored:
     shape: Shape
     read: Callable[[], np.ndarray]  # the experts of one packed stack share theirs
     steps: tuple[Step, ...] = ()
-    layout: str | None = None  # of a linear weight: "nk", "kn" or "unknown"
+    layout: str | None = None  # of a linear weight: "nk", "kn" or UNKNOWN
     order: str | None = None  # of a fused qkv, if it is known
     rounding: Rounding | None = None  # if it is packed
     problem: str | None = None  # why it cannot be read
@@ -82,7 +83,7 @@ def open_model(name: str, layout: str | None = None, qkv_order: str | None = Non
         tensors[key] = Stored(
             weight.shape,
             partial(_read_weight, weight),
-            layout=found.value or "unknown",
+            layout=found.value or UNKNOWN,
             order=order and order.value,
             problem=weight.problem,
         )

@@ -65,15 +65,14 @@ def check_array(name: str, array: np.ndarray, spec: ArraySpec) -> None:
         raise ValueError(f"{name} must have shape {list(spec.shape)}; got {list(array.shape)}")
 
 
-def check_values(values: np.ndarray, dtype: str) -> None:
-    check_shape("values", values.shape)
-    check_array("values", values, ArraySpec(values.shape, (dtype,)))
+def check_values(values: np.ndarray, dtype: str, name: str = "values") -> None:
+    check_shape(name, values.shape)
+    check_array(name, values, ArraySpec(values.shape, (dtype,)))
 
 
 def check_integers(name: str, array: np.ndarray, bits: int) -> None:
     """Refuse anything but a matrix of int8 whose numbers fit in `bits`."""
-    check_shape(name, array.shape)
-    check_array(name, array, ArraySpec(array.shape, ("int8",)))
+    check_values(array, "int8", name)
     check_range(name, array, -(1 << bits - 1), (1 << bits - 1) - 1)
 
 

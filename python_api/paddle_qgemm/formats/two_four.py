@@ -31,10 +31,14 @@ def patterns(kept: np.ndarray) -> np.ndarray:
     return (quads * np.uint32(0x01020408) >> 24).astype(np.uint8)
 
 
+def is_crowded(quad_patterns: np.ndarray) -> np.ndarray:
+    """Return which quads keep more than two."""
+    without_first = quad_patterns & (quad_patterns - 1)
+    return without_first & (without_first - 1) != 0
+
+
 def check_patterns(quad_patterns: np.ndarray, rows: Rows, complaint: str) -> None:
     """Refuse a quad that keeps more than two; `complaint` gets its position."""
-    without_first = quad_patterns & (quad_patterns - 1)
-    crowded = without_first & (without_first - 1) != 0
-    if crowded.any():
+    if (crowded := is_crowded(quad_patterns)).any():
         *row, quad = first_position(crowded, rows)
         raise ValueError(complaint.format([*row, 4 * quad]))

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from .checks import check_array, check_shape
-from .scales import concatenate
 from .table import get
 from .tiling import TILE, ArraySpec, Rows, Shape, pad, pad_groups, tiles
 from .traits import Format, ScaleBlock
@@ -223,18 +222,6 @@ def cut_packed(
             bands = bands.reshape(len(bands), tiles(shape[1]), -1)[:, _blocks(columns, TILE)]
         own[key] = bands.copy().reshape(spec.shape)
     return own
-
-
-def join_packed(
-    format: Format, parts: Sequence[tuple[Mapping[str, np.ndarray], Shape]]
-) -> dict[str, np.ndarray]:
-    """Join packed [N, K] weights, each with its shape, along N. Whole bands need no unpacking."""
-    arrays, shapes = zip(*parts, strict=True)
-    check_joinable(format, shapes)
-    if not format.joins_packed(shapes):
-        return QuantizedWeight.join([QuantizedWeight.unpack(format, *p) for p in parts]).pack()
-    layout = format.layout((sum(shape[0] for shape in shapes), shapes[0][1]))
-    return {key: concatenate([own[key] for own in arrays], spec) for key, spec in layout.items()}
 
 
 def _record(format: Format | str) -> Format:

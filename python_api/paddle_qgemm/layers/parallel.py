@@ -181,6 +181,12 @@ class ParallelQuantMoE(QuantMoE):
         return _sum(y, self.group) if self.cuts_width else y
 
 
+def shard_of(layer: paddle.nn.Layer) -> Shard | None:
+    """Return the shard of any of these layers, and None for every other."""
+    kinds = ColumnParallelQuantLinear | RowParallelQuantLinear | ParallelQuantMoE
+    return layer.shard if isinstance(layer, kinds) else None
+
+
 class _Gather(UncastLayer):
     """Puts the ranks' channels together in the whole layer's order."""
 

@@ -10,7 +10,7 @@ from paddle import nn
 
 from ..layers.linear import QuantLinear
 from ..layers.moe import QuantMoE
-from ..layers.parallel import ColumnParallelQuantLinear, ParallelQuantMoE, RowParallelQuantLinear
+from ..layers.parallel import shard_of
 from ..storage.names import paddleformers_order
 from .moe import has_stacks
 
@@ -33,7 +33,7 @@ def whole_model(model: nn.Layer) -> nn.Layer:
     if isinstance(model, QuantLinear | QuantMoE):
         model = nn.LayerDict({"layer": model})
     for name, layer in model.named_sublayers():
-        if isinstance(layer, ColumnParallelQuantLinear | RowParallelQuantLinear | ParallelQuantMoE):
+        if shard_of(layer):
             raise ValueError(f"model must be whole, but {name} holds one rank's shard")
     return model
 

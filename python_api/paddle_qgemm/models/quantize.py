@@ -18,8 +18,8 @@ from ..calibration.tuning import STEPS
 from ..formats import SPARSE_NAMES, fp8
 from ..layers.linear import QuantLinear
 from ..operators.arguments import integer
-from ..operators.packing import upload
 from ..operators.tensors import to_numpy
+from ..operators.weight import upload
 from ..storage.formula import ROLES
 from ..storage.selection import Selection
 from . import stacked
@@ -37,7 +37,7 @@ class LayerReport:
 
     Attributes:
         format: its format, which is fp8 if it was to be pruned and saw no input.
-        method: "rounding", "gptq", "magnitude", "wanda" or "sparsegpt": the one really used.
+        method: "rounding", "gptq", "magnitude", "wanda", "sparsegpt" or "admm", as really used.
         note: what its calibration lacked and what it fell back to, or "".
     """
 

@@ -14,17 +14,16 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from .. import formats
 from ..layers.linear import QuantLinear
 from ..layers.moe import QuantMoE
+from ..layers.parallel import shard_of
 from ..operators.arguments import integer
 from ..storage.names import some
-from ..storage.samples import Origin, Writer
-from ..storage.selection import Selection
+from ..storage.samples import TOKENS, Origin, Writer
+from ..storage.selection import OWN, Selection
 from .linears import check_eager
-from .rows import Rows, is_gathered, masked_rows, origin_of, rows_of, shard_of
+from .rows import Rows, is_gathered, masked_rows, origin_of, rows_of
 
-TOKENS = 131072
 _SECONDS_IN_MEMORY = 60.0  # a server ends by being killed, so rows do not wait longer
 
 _log = logging.getLogger("paddle_qgemm")
@@ -185,8 +184,7 @@ def _masked(layer: QuantMoE, hooks: list[Callable], /, *args: Any, **kwargs: Any
 def choose(
     layers: Mapping[str, nn.Layer], include: str | Iterable[str], exclude: str | Iterable[str] = ()
 ) -> dict[str, nn.Layer]:
-    # A selection wants a format, but only its choice of layers is used.
-    selection = Selection(formats.NAMES[0], include, exclude)
+    selection = Selection(OWN, include, exclude)
     # Patterns see a mixture as the converter's do, whatever the model calls it.
     weights = {
         name: f"{name}.experts.gate_up_proj.weight" if isinstance(layer, QuantMoE) else name

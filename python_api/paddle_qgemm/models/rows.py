@@ -8,22 +8,17 @@ import paddle
 from paddle import nn
 
 from .. import formats
+from ..formats import QuantizedWeight
 from ..formats.tiling import TILE
 from ..layers.linear import QuantLinear
 from ..layers.moe import QuantMoE
 from ..layers.packed import PackedLayer
-from ..layers.parallel import ColumnParallelQuantLinear, ParallelQuantMoE, RowParallelQuantLinear
+from ..layers.parallel import ParallelQuantMoE, RowParallelQuantLinear, shard_of
 from ..layers.shards import from_every_rank
 from ..operators.tensors import to_numpy
 from ..storage.samples import PROBE_ROWS, Origin
-from ..storage.shards import Shard
 
 Rows = dict[str, np.ndarray]
-
-
-def shard_of(layer: nn.Layer) -> Shard | None:
-    kinds = ColumnParallelQuantLinear | RowParallelQuantLinear | ParallelQuantMoE
-    return layer.shard if isinstance(layer, kinds) else None
 
 
 def is_gathered(layer: nn.Layer) -> bool:
@@ -121,4 +116,4 @@ def _probe(layer: PackedLayer) -> np.ndarray:
         tensor: paddle.Tensor = getattr(layer, key)
         arrays[key] = to_numpy((tensor[0] if experts else tensor)[: spec.shape[0]].contiguous())
     arrays["data"] = arrays["data"].view(format.layout(band)["data"].dtypes[0])
-    return format.dequantize(*format.unpack(arrays, band))[:PROBE_ROWS]
+    return QuantizedWeight.unpack(format, arrays, band).dequantize()[:PROBE_ROWS]

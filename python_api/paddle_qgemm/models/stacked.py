@@ -13,8 +13,8 @@ from ..calibration.mixtures import compress, for_experts
 from ..calibration.routing import calibration_rows
 from ..formats import QuantizedWeight
 from ..layers.moe import QuantMoE
-from ..operators.packing import upload
 from ..operators.tensors import to_numpy, to_paddle
+from ..operators.weight import upload
 from ..storage.formula import ROLES
 from .inputs import RoutedInputs
 from .moe import stacks_of

@@ -12,8 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from ..formats import QuantizedWeight
-from ..operators.packing import download, upload
-from ..operators.weight import PackedWeight
+from ..operators.weight import PackedWeight, download, upload
 from ..storage.names import MLP_ROLES, child_of, layer_of, list_of_experts, parent_of, role_of
 from ..storage.shards import Shard
 from .linears import Linears

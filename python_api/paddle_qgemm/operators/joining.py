@@ -10,9 +10,8 @@ from ..formats.checks import check_shape
 from ..formats.scales import concatenate
 from ..formats.tiling import Shape
 from ..formats.weight import check_joinable
-from .packing import download, upload
 from .tensors import as_bytes, to_numpy, to_paddle
-from .weight import PackedWeight
+from .weight import PackedWeight, download, upload
 
 
 def join_weights(weights: Iterable[PackedWeight]) -> PackedWeight:

@@ -13,7 +13,7 @@ from ..formats.tiling import ALIGNMENT
 from . import gpu_packing, quantized_input
 from .devices import current_place
 from .tensors import to_numpy, to_paddle
-from .weight import PackedWeight
+from .weight import PackedWeight, upload
 
 
 def pack_weight(
@@ -105,17 +105,6 @@ def pack_quantized(
             stacklevel=2,
         )
     return upload(weight)
-
-
-def upload(weight: QuantizedWeight, place: Any = None) -> PackedWeight:
-    """Pack a weight onto `place`, by default the current device."""
-    tensors = {key: to_paddle(array, place) for key, array in weight.pack().items()}
-    return PackedWeight(weight.format.name, weight.shape, tensors)
-
-
-def download(weight: PackedWeight) -> QuantizedWeight:
-    arrays = {key: to_numpy(tensor) for key, tensor in weight.tensors.items()}
-    return QuantizedWeight.unpack(weight.format, arrays, weight.shape)
 
 
 def _is_usable(tensor: Any, dtype: paddle.dtype) -> TypeGuard[paddle.Tensor]:

@@ -8,13 +8,13 @@ import numpy as np
 import paddle
 
 from .. import formats
-from ..formats import checks
+from ..formats import QuantizedWeight, checks
 from ..storage.formula import Formula
 from ..storage.parts import Entry
 from ..storage.shards import Shard
 from .arguments import check_contiguous, check_dtype, check_shape, integer
 from .static import untranslated
-from .tensors import as_bytes, to_numpy
+from .tensors import as_bytes, to_numpy, to_paddle
 
 
 class Loading(NamedTuple):
@@ -113,9 +113,18 @@ class PackedWeight:
 
     def dequantize(self) -> np.ndarray:
         """Return what the kernel multiplies by: float32, in the logical shape."""
-        traits = formats.get(self.format)
-        arrays = {key: to_numpy(tensor) for key, tensor in self.tensors.items()}
-        return traits.dequantize(*traits.unpack(arrays, self.shape))
+        return download(self).dequantize()
 
     def __repr__(self) -> str:
         return f"PackedWeight(format={self.format!r}, shape={self.shape})"
+
+
+def upload(weight: QuantizedWeight, place: Any = None) -> PackedWeight:
+    """Pack a weight onto `place`, by default the current device."""
+    tensors = {key: to_paddle(array, place) for key, array in weight.pack().items()}
+    return PackedWeight(weight.format.name, weight.shape, tensors)
+
+
+def download(weight: PackedWeight) -> QuantizedWeight:
+    arrays = {key: to_numpy(tensor) for key, tensor in weight.tensors.items()}
+    return QuantizedWeight.unpack(weight.format, arrays, weight.shape)

@@ -16,8 +16,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ..storage.manifest import LAYOUTS
-from ..storage.names import KEPT_ROLES, READS_HIDDEN, WRITES_HIDDEN, layer_of, parent_of, role_of
-from .parts import Part, Parts, layer_place
+from ..storage.names import KEPT_ROLES, READS_HIDDEN, WRITES_HIDDEN, layer_of, parent_of
+from .parts import Part, layer_place
 from .source import Source
 from .weight import Weight
 
@@ -35,20 +35,6 @@ class Finding(NamedTuple):
 def is_table(name: str) -> bool:
     """Whether this is the embedding of the tokens, which is [V, H] in every library."""
     return _TABLE.fullmatch(name) is not None
-
-
-def oriented(source: Source, given: str | None = None) -> dict[str, Weight]:
-    """Return every linear weight as [N, K]. `given` settles what the source does not show."""
-    parts = Parts(source)
-    layouts = orient(source, {n: (parts.of(n), role_of(n)) for n in source.weights}, given)
-    for name, (layout, reason) in layouts.items():
-        source.weights[name].check()
-        if layout is None:
-            raise ValueError(f"cannot tell whether {name} is [N, K] or [K, N]: {reason}")
-    return {
-        name: weight.transposed() if layouts[name].value == "kn" else weight
-        for name, weight in source.weights.items()
-    }
 
 
 def orient(source: Source, places: Places, given: str | None) -> dict[str, Finding]:

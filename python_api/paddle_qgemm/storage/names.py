@@ -127,6 +127,16 @@ def is_linear(name: str, rank: int) -> bool:
     return rank == 2 and name.rpartition(".")[2] == "weight"
 
 
+def natural_order(name: str) -> str:
+    """A key by which `layers.2` sorts before `layers.10`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
+
+
+def without_numbers(name: str) -> str:
+    """`model.layers.3.mlp` -> `model.layers.*.mlp`, which stands for all such layers."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+
+
 def some(names: Collection[str]) -> str:
     """Name the first of several, for a message."""
     return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -23,7 +23,10 @@ from .files import FileTensor, parse_header, read_header, read_json
 from .manifest import VERSION, check_version, reading
 
 INDEX = "recording.json"
+TOKENS = 131072  # how many rows each layer records, unless told otherwise
 PROBE_ROWS = 8
+# The cosine between two probes of one model. 2:4 pruning leaves about 0.9, and another model 0.
+LEAST_LIKENESS = 0.5
 _DTYPES = {"x": np.dtype(ml_dtypes.bfloat16), "ids": np.dtype("i4"), "weights": np.dtype("f4")}
 _CHECKED = "version", "files", "layers", "checksums"
 _FILE_BYTES = 256 << 20  # what the writer holds before it writes

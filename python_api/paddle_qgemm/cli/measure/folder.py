@@ -1,17 +1,15 @@
 """The layers and blocks that one rank of a folder runs, from its headers alone."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...convert.plan import natural_order
 from ...sources.config import Config
 from ...sources.weight import Tensors
 from ...storage.formula import ROLES
 from ...storage.manifest import Manifest
-from ...storage.names import layer_of, parent_of, role_of
+from ...storage.names import layer_of, natural_order, parent_of, role_of, without_numbers
 from ...storage.parts import Entry, read_parts
 
 _TOP_K_KEYS = (
@@ -70,7 +68,7 @@ def read_rank(folder: Path, manifest: Manifest, rank: int) -> Rank:
             if name in result.left_out:
                 continue
             weights = tuple(by_role[role] for role in ROLES)
-        pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+        pattern = without_numbers(name)
         key = pattern, *((w.entry.format, w.entry.shape, w.entry.formula) for w in weights)
         alike.setdefault(key, TimedLayer(pattern, weights, 0)).count += 1
     result.layers = list(alike.values())

@@ -16,10 +16,10 @@ from ...calibration.routing import is_routed
 from ...formats.tiling import tiles
 from ...sources.weight import Weight
 from ...storage.checksums import checksum
+from ...storage.samples import LEAST_LIKENESS
 from .layers import CalibratedLayer, foreign
 
 _HELD_OUT = 16  # the last of this many parts of the rows only measures the error
-_LEAST_LIKENESS = 0.5  # as a cosine; 2:4 pruning leaves about 0.9, and another model about 0
 _READ_BANDS = 2  # of a weight at a time, so that its temporaries stay small
 
 
@@ -71,7 +71,7 @@ def _check_probe(layer: CalibratedLayer) -> None:
     own, probe = next(finite_bands(layer.probed)), layer.samples.origin.probe
     own, probe = (rows[: min(len(own), len(probe))].astype(np.float64) for rows in (own, probe))
     is_alike = own.shape == probe.shape and (
-        np.vdot(own, probe) > _LEAST_LIKENESS * np.linalg.norm(own) * np.linalg.norm(probe)
+        np.vdot(own, probe) > LEAST_LIKENESS * np.linalg.norm(own) * np.linalg.norm(probe)
         or (len(own) and np.array_equal(own, probe))
     )
     if not is_alike:

@@ -62,7 +62,7 @@ class ModelFolder:
             rank=_rank_of(path, parallel),
             config=None if own.exists() else Config(own, config),
         )
-        self._is_quantized = any(weight.quantization for weight in self._source.weights.values())
+        self._is_quantized = self._source.is_quantized
         self._arranged = Arrangement(self._source, layout)
         self._check_layout()
         self._blocks: dict[str, list[str]] = defaultdict(list)

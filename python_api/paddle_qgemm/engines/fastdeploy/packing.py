@@ -11,9 +11,9 @@ from ... import formats
 from ...formats import QuantizedWeight
 from ...formats.tiling import pad
 from ...operators.joining import join_weights
-from ...operators.packing import download, pack_weight, upload
+from ...operators.packing import pack_weight
 from ...operators.tensors import to_paddle
-from ...operators.weight import PackedWeight
+from ...operators.weight import PackedWeight, download, upload
 from ...sources.weight import Weight
 from ...storage.shards import padded_size
 from .matrix import Contents, Matrix

@@ -101,7 +101,7 @@ def eight_bit(format: str) -> str:
     mixture. Fewer bits there would cost much quality and save little.
     """
     activations = formats.get(format).x_granularity
-    whole = (each for each in map(formats.get, formats.NAMES) if each.bits == 8 and not each.sparse)
+    whole = (each for each in formats.ALL if each.bits == 8 and not each.sparse)
     return next(each.name for each in whole if each.x_granularity == activations)
 
 

@@ -10,10 +10,10 @@ from paddleformers.utils.log import logger
 
 from ...layers.linear import QuantLinear
 from ...layers.moe import QuantMoE
-from ...models.recording import TOKENS, Recording, choose
+from ...models.recording import Recording, choose
 from ...models.rows import origin_of, routed_rows, rows_of
 from ...operators.tensors import to_numpy
-from ...storage.samples import is_recording
+from ...storage.samples import TOKENS, is_recording
 from .settings import Record
 
 

@@ -68,8 +68,8 @@ def resolve(flag: Any, folder: Path) -> dict[str, Any] | None:
     methods = Settings.parse(flag).recipe.methods
     if not is_converted(folder):
         # The engine's first process comes here, and its errors reach the terminal.
-        weights = open_source(str(folder)).weights.values()
-        if not (methods or any(weight.quantization for weight in weights)):
+        source = open_source(str(folder))
+        if not (methods or source.is_quantized):
             raise ValueError(
                 f"{folder} is in floating point, so --quantization must name a format: "
                 f"{', '.join(NAMES[1:])}"
