@@ -5,28 +5,17 @@ import json
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from typer.testing import CliRunner
 
 import paddle_qgemm as pq
 from paddle_qgemm import formats
-from paddle_qgemm.cli.main import app
 from paddle_qgemm.cli.measure import layers, timing
 from paddle_qgemm.cli.measure.folder import read_rank
 from paddle_qgemm.operators.tensors import to_numpy, to_paddle
 from paddle_qgemm.storage.manifest import read_manifest
+from support.command import report_of, run
 
 EXPERTS, HIDDEN, INNER = 6, 160, 384
 BLOCK, LINEAR = "model.layers.*.mlp.experts", "model.layers.*.self_attn.o_proj"
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
-def report_of(*arguments):
-    result = run(*arguments, "--json")
-    assert result.exit_code == 0, result.output
-    return json.loads(result.stdout)
 
 
 def write_source(folder, **config):

@@ -11,7 +11,7 @@ import paddle_qgemm as pq
 from paddle_qgemm import formats
 from paddle_qgemm.storage.formula import ACTIVATIONS
 from support.accuracy import assert_same_bits
-from support.layer_cases import routing
+from support.layer_cases import random_weight, routing
 from support.numbers import BF16, FP16, FP32
 from support.tensors import download, upload
 
@@ -20,11 +20,6 @@ NAMES = "mlp", "experts", "gate", "w1", "qkv_proj", "lm_head", "norm", "scale", 
 
 def pick(rng, choices):
     return choices[rng.integers(len(choices))]
-
-
-def packed(rng, format, *shape):
-    prune = {"prune": "magnitude"} if format in formats.SPARSE_NAMES else {}
-    return pq.pack_weight(rng.standard_normal(shape, FP32) / 8, format, **prune)
 
 
 def maybe_bias(rng, *shape):
@@ -53,11 +48,11 @@ class Drawn(NamedTuple):
 def draw_linear(rng, format):
     n, k = (pick(rng, [1, 24, 128, 136]) for _ in range(2))
     bias = maybe_bias(rng, n)
-    layer = pq.QuantLinear(packed(rng, format, n, k), bias, **some_options(rng))
+    layer = pq.QuantLinear(random_weight(rng, format, n, k), bias, **some_options(rng))
     blanks = [
         lambda: nn.Linear(k, n, bias_attr=bias is not None),
         lambda: pq.QuantLinear.empty((n, k), pick(rng, formats.NAMES), bias=bias is not None),
-        lambda: pq.QuantLinear(packed(rng, pick(rng, formats.NAMES), n, k)),
+        lambda: pq.QuantLinear(random_weight(rng, pick(rng, formats.NAMES), n, k)),
     ]
     return Drawn(layer, pick(rng, blanks)())
 
@@ -66,8 +61,8 @@ def draw_block(rng, format):
     e, h, i = pick(rng, [1, 3]), pick(rng, [24, 128, 136]), pick(rng, [8, 64, 128])
     other = pick(rng, formats.NAMES)
     layer = pq.QuantMoE(
-        packed(rng, format, e, 2 * i, h),
-        packed(rng, other, e, h, i),
+        random_weight(rng, format, e, 2 * i, h),
+        random_weight(rng, other, e, h, i),
         gate_up_bias=maybe_bias(rng, e, 2 * i),
         down_bias=maybe_bias(rng, e, h),
         **some_options(
@@ -81,7 +76,9 @@ def draw_block(rng, format):
     blanks = [
         lambda: Stacks(e, h, i),
         lambda: pq.QuantMoE.empty((e, h, i), other),
-        lambda: pq.QuantMoE(packed(rng, other, e, 2 * i, h), packed(rng, format, e, h, i), limit=3),
+        lambda: pq.QuantMoE(
+            random_weight(rng, other, e, 2 * i, h), random_weight(rng, format, e, h, i), limit=3
+        ),
     ]
     return Drawn(layer, pick(rng, blanks)())
 
@@ -142,7 +139,9 @@ def test_a_model_may_be_one_layer(rng, tmp_path, draw):
 
 
 def test_a_block_that_is_built_from_saved_weights_holds_the_same_ids(rng, tmp_path):
-    saved = pq.QuantMoE(packed(rng, "fp8", 2, 16, 8), packed(rng, "fp8", 2, 8, 8), first_expert=2)
+    saved = pq.QuantMoE(
+        random_weight(rng, "fp8", 2, 16, 8), random_weight(rng, "fp8", 2, 8, 8), first_expert=2
+    )
     pq.save_model(saved, tmp_path)
     gate_up, down = pq.load(tmp_path).values()
     for block in pq.QuantMoE(gate_up, down), pq.ParallelQuantMoE(gate_up, down, down.shard):
@@ -155,7 +154,7 @@ def test_a_quantized_layer_is_filled_in_place_and_keeps_the_tuning_that_it_was_g
         def forward(self, x):
             return super().forward(x) * 2
 
-    saved = pq.QuantLinear(packed(rng, "fp8", 8, 16), promote=False)
+    saved = pq.QuantLinear(random_weight(rng, "fp8", 8, 16), promote=False)
     own, x = Doubling.empty((8, 16), "fp8", batch_invariant=True), paddle.randn([2, 16])
     pq.save_model(nn.Sequential(saved), tmp_path)
     pq.load_model(nn.Sequential(own), tmp_path)
@@ -176,7 +175,7 @@ def test_a_quantized_layer_is_filled_in_place_and_keeps_the_tuning_that_it_was_g
     ],
 )
 def test_a_model_that_does_not_fit_is_refused_and_left_alone(rng, tmp_path, blank, complaint):
-    first = pq.QuantLinear(packed(rng, "fp8", 8, 16), paddle.ones([8]))
+    first = pq.QuantLinear(random_weight(rng, "fp8", 8, 16), paddle.ones([8]))
     pq.save_model(nn.Sequential(first, nn.Linear(8, 8)), tmp_path)
     model = nn.Sequential(*blank())
     with pytest.raises(ValueError, match=complaint):
@@ -188,7 +187,7 @@ def test_stacked_biases_are_never_dropped(rng, tmp_path):
     """One stack alone is not a block, so its experts would go to the model's linear layers."""
     name = "experts.down_proj"
     pq.save(
-        {f"{name}.weight": packed(rng, "fp8", 2, 8, 8), f"{name}.bias": paddle.ones([2, 8])},
+        {f"{name}.weight": random_weight(rng, "fp8", 2, 8, 8), f"{name}.bias": paddle.ones([2, 8])},
         tmp_path,
     )
     experts = [nn.LayerDict({"down_proj": nn.Linear(8, 8, bias_attr=False)}) for _ in range(2)]
@@ -200,4 +199,6 @@ def test_a_tensor_that_was_never_initialized_is_not_saved(rng, tmp_path):
     with paddle.LazyGuard():
         lazy = nn.LayerNorm(8)
     with pytest.raises(ValueError, match=r"1\.weight has no value yet"):
-        pq.save_model(nn.Sequential(pq.QuantLinear(packed(rng, "fp8", 8, 8)), lazy), tmp_path)
+        pq.save_model(
+            nn.Sequential(pq.QuantLinear(random_weight(rng, "fp8", 8, 8)), lazy), tmp_path
+        )

@@ -5,17 +5,12 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
-from typer.testing import CliRunner
 
 from paddle_qgemm import __version__
 from paddle_qgemm.cli import selftest
-from paddle_qgemm.cli.main import app
 from paddle_qgemm.operators import native
+from support.command import run
 from support.tensors import download, overwrite, upload
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
 def test_a_sound_installation_passes(device):

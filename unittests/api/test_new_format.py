@@ -28,7 +28,7 @@ def test_no_code_compares_with_a_formats_name():
         nodes = ast.walk(ast.parse(file.read_text()))
         if any(isinstance(node, ast.Constant) and node.value in formats.NAMES for node in nodes):
             naming.add(file.relative_to(PACKAGE).as_posix())
-    adapters = "formats/", "compat/", "sources/", "engines/fastdeploy/settings.py"
+    adapters = "formats/", "compat/", "sources/"
     assert "formats/fp8.py" in naming
     assert [file for file in naming if not file.startswith(adapters)] == []
 

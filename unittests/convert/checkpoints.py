@@ -8,12 +8,11 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
-from typer.testing import CliRunner
 
 from paddle_qgemm import formats
-from paddle_qgemm.cli.main import app
 from paddle_qgemm.storage.manifest import read_manifest
 from paddle_qgemm.storage.parts import read_parts
+from support.command import report_of, run, succeed
 
 DATA = Path(__file__).parent / "data"
 COMMAND = [sys.executable, "-m", "paddle_qgemm.cli"]
@@ -81,21 +80,14 @@ def format_options(format):
     return ["--format", format, *(["--prune", "magnitude"] if format == "sparse_fp8" else [])]
 
 
-def run(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
 def convert(source, dest, *options):
     """Returns the report."""
-    result = run("convert", source, dest, "--json", *options)
-    assert result.exit_code == 0, result.stderr
-    return json.loads(result.stdout)
+    return report_of("convert", source, dest, *options)
 
 
 def warnings_of(source, dest, *options):
     """Returns what a conversion that succeeds warns of."""
-    result = run("convert", source, dest, *options)
-    assert result.exit_code == 0, result.stderr
+    result = succeed("convert", source, dest, *options)
     return "\n".join(line for line in result.stderr.splitlines() if line.startswith("warning: "))
 
 

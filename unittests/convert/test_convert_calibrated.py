@@ -17,7 +17,6 @@ from checkpoints import (
     read,
     reassemble,
     refusal,
-    run,
     stacked,
     write_source,
 )
@@ -32,6 +31,7 @@ from paddle_qgemm.storage import samples as sample_files
 from paddle_qgemm.storage.names import layer_of, parent_of
 from paddle_qgemm.storage.samples import Origin, Writer, read_samples
 from paddle_qgemm.storage.selection import Selection
+from support.command import run
 
 pytestmark = pytest.mark.host
 

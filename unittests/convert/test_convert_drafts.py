@@ -13,13 +13,13 @@ from checkpoints import (
     reassemble,
     refusal,
     rounded,
-    run,
     warnings_of,
     write_source,
 )
 from four_bits import GPTQ, gptq_layer
 
 import paddle_qgemm as pq
+from support.command import run
 
 pytestmark = pytest.mark.host
 

@@ -32,18 +32,14 @@ from safetensors.numpy import load_file
 
 import paddle_qgemm as pq
 from paddle_qgemm import formats
-from paddle_qgemm.convert import slabs
 from paddle_qgemm.storage.formula import Formula
+
+pytestmark = pytest.mark.usefixtures("many_slabs")
 
 MXFP4 = "--format", "mxfp4"
 FORMULA = Formula("swiglu_oai", 7.0, ("gate_up", "down"))
 # Rounding the tokens and the activation to FP8 costs about 2.7% each.
 TOLERANCE = 0.06
-
-
-@pytest.fixture(autouse=True)
-def many_slabs(monkeypatch):
-    monkeypatch.setattr(slabs, "SLAB_WEIGHTS", 1)
 
 
 def formulas(x, ids, weights, tensors, dense, limit=7):

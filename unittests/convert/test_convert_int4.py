@@ -25,19 +25,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import paddle_qgemm as pq
-from paddle_qgemm.convert import slabs
 from paddle_qgemm.sources.source import open_source
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("many_slabs")]
 
 WRITTEN = DATA / "gptq"
 DIGESTS = json.loads((WRITTEN / "dequantized_sha256.json").read_text())
 W4A8 = "--format", "w4a8"
-
-
-@pytest.fixture(autouse=True)
-def many_slabs(monkeypatch):
-    monkeypatch.setattr(slabs, "SLAB_WEIGHTS", 1)
 
 
 def without_config(tmp_path, source):

@@ -17,22 +17,16 @@ from checkpoints import (
     read,
     reassemble,
     refusal,
-    run,
     warnings_of,
     write_source,
 )
 from four_bits import E8M0, MODELS, deepseek_v4, mxfp4, mxfp4_numbers
 
-from paddle_qgemm.convert import slabs
+from support.command import run
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("many_slabs")]
 
 MXFP4 = "--format", "mxfp4"
-
-
-@pytest.fixture(autouse=True)
-def many_slabs(monkeypatch):
-    monkeypatch.setattr(slabs, "SLAB_WEIGHTS", 1)
 
 
 def inspected(folder):

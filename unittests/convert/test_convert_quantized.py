@@ -23,25 +23,19 @@ from checkpoints import (
     read,
     refusal,
     rounded,
-    run,
     stacked,
     write_source,
 )
 
 from paddle_qgemm import formats
-from paddle_qgemm.convert import slabs
 from paddle_qgemm.sources.source import open_source
+from support.command import run
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("many_slabs")]
 
 COMPRESSED = DATA / "compressed_tensors"
 DIGESTS = json.loads((COMPRESSED / "decompressed_sha256.json").read_text())
 Q = f"{LAYER}.self_attn.q_proj.weight"
-
-
-@pytest.fixture(autouse=True)
-def many_slabs(monkeypatch):
-    monkeypatch.setattr(slabs, "SLAB_WEIGHTS", 1)
 
 
 def block_fp8(rng, name, n, k):

@@ -20,7 +20,6 @@ from checkpoints import (
     normal,
     read,
     refusal,
-    run,
     stacked,
     write_source,
 )
@@ -28,6 +27,7 @@ from checkpoints import (
 from paddle_qgemm import formats
 from paddle_qgemm.cli import progress
 from paddle_qgemm.storage.selection import Selection
+from support.command import run
 
 pytestmark = pytest.mark.host
 

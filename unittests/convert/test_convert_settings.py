@@ -17,7 +17,6 @@ from checkpoints import (
     read,
     refusal,
     rounded,
-    run,
     write_source,
 )
 from four_bits import GPTQ, compressed_config, compressed_layer, gptq_layer
@@ -25,6 +24,7 @@ from hypothesis import strategies as st
 
 from paddle_qgemm.sources import settings
 from paddle_qgemm.storage.files import open_safetensors
+from support.command import run
 
 pytestmark = pytest.mark.host
 

@@ -12,7 +12,6 @@ from checkpoints import (
     read,
     reassemble,
     refusal,
-    run,
     warnings_of,
     write_source,
 )
@@ -22,6 +21,7 @@ from hypothesis import strategies as st
 from paddle_qgemm import formats
 from paddle_qgemm.convert import slabs
 from paddle_qgemm.storage.shards import deal
+from support.command import run
 
 pytestmark = pytest.mark.host
 

@@ -20,13 +20,13 @@ from checkpoints import (
     read,
     refusal,
     rounded,
-    run,
     stacked,
     write_source,
 )
 
 from paddle_qgemm import formats
 from paddle_qgemm.convert import slabs
+from support.command import run
 
 pytestmark = pytest.mark.host
 

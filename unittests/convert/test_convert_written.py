@@ -28,11 +28,10 @@ from checkpoints import (
 from paddle.nn.quant import weight_quantize
 
 import paddle_qgemm as pq
-from paddle_qgemm.convert import slabs
 from paddle_qgemm.sources.source import open_source
 from paddle_qgemm.storage import files
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("many_slabs")]
 
 WRITTEN = DATA / "written"
 # The formats of attention and of the experts' down projection.
@@ -52,11 +51,6 @@ OWN_FORMATS = {
     "ct_nvfp4": ("nvfp4", "nvfp4"),
     "modelopt_nvfp4": ("nvfp4", "nvfp4"),
 }
-
-
-@pytest.fixture(autouse=True)
-def many_slabs(monkeypatch):
-    monkeypatch.setattr(slabs, "SLAB_WEIGHTS", 1)
 
 
 def assert_read_back(name, matrices):

@@ -13,7 +13,6 @@ from checkpoints import (
     assert_same_weights,
     contents,
     normal,
-    run,
 )
 from safetensors import safe_open
 
@@ -24,6 +23,7 @@ from paddle_qgemm.models import checkpoint
 from paddle_qgemm.operators.weight import upload as upload_weight
 from paddle_qgemm.storage.manifest import read_manifest
 from paddle_qgemm.storage.shards import Shard
+from support.command import run
 from support.tensors import download, upload
 
 # Written by the first release, with --tensor-parallel 2 --expert-parallel 2. Never regenerate it.

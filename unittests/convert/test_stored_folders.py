@@ -22,7 +22,6 @@ from checkpoints import (
     normal,
     read,
     refusal,
-    run,
     write_source,
 )
 from hypothesis import given, settings
@@ -31,6 +30,7 @@ from hypothesis import strategies as st
 import paddle_qgemm as pq
 from paddle_qgemm.models import checkpoint
 from paddle_qgemm.storage.manifest import MANIFEST, read_manifest
+from support.command import run
 
 pytestmark = pytest.mark.host
 

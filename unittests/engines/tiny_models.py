@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from safetensors.numpy import save_file
-from typer.testing import CliRunner
 
-from paddle_qgemm.cli.main import app
 from paddle_qgemm.formats import block_fp8
+from support.command import succeed
 from support.numbers import BF16, FP32
 
 HIDDEN, HEAD, EXPERTS, TOP_K, VOCABULARY = 256, 128, 4, 2, 128
@@ -89,9 +88,7 @@ class Model:
 def convert(source, destination, format, *options):
     prune = ["--prune", "magnitude"] if format == "sparse_fp8" else []
     named = ["--format", format] if format else []
-    arguments = source, destination, *named, "--jobs", 1, *prune, *options
-    result = CliRunner().invoke(app, ["convert", *map(str, arguments)])
-    assert result.exit_code == 0, result.output
+    succeed("convert", source, destination, *named, "--jobs", 1, *prune, *options)
     return destination
 
 

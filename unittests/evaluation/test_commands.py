@@ -14,13 +14,11 @@ import torch
 from tiny_families import (
     MIXTURES,
     WINDOW,
-    command,
     convert,
     evaluate,
     load,
     perplexity,
     save,
-    succeed,
     windows_of,
     write_text,
 )
@@ -28,6 +26,7 @@ from tiny_families import (
 from paddle_qgemm.cli import progress
 from paddle_qgemm.evaluation.text import read_windows
 from paddle_qgemm.storage.samples import read_samples
+from support.command import run, succeed
 
 pytestmark = pytest.mark.host
 
@@ -142,7 +141,7 @@ def test_patterns_are_the_converters(saved, text, tmp_path, family, patterns, na
 
 
 def refusal(*arguments):
-    result = command(*arguments)
+    result = run(*arguments)
     assert (result.exit_code, result.stdout) == (1, "")
     return result.stderr
 

@@ -8,9 +8,10 @@ import pytest
 
 pytest.importorskip("paddle_qgemm.evaluation")
 
-from tiny_families import WINDOW, load, perplexity, succeed, windows_of, write_text
+from tiny_families import WINDOW, load, perplexity, windows_of, write_text
 
 from paddle_qgemm import formats
+from support.command import succeed
 
 pytestmark = pytest.mark.host
 

@@ -14,12 +14,13 @@ pytest.importorskip("paddle_qgemm.evaluation")
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
-from tiny_families import FAMILIES, convert, load, succeed, windows_of
+from tiny_families import FAMILIES, convert, load, windows_of
 
 from paddle_qgemm.evaluation import architecture, matching, streaming
 from paddle_qgemm.evaluation.stored import open_model
 from paddle_qgemm.formats import QuantizedWeight
 from paddle_qgemm.storage.names import role_of
+from support.command import succeed
 
 pytestmark = pytest.mark.host
 

@@ -7,9 +7,8 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
-from typer.testing import CliRunner
 
-from paddle_qgemm.cli.main import app
+from support.command import succeed
 
 WORDS, WINDOW = 96, 32
 TEMPLATE = "{% for m in messages %}{{ m['role'] }} {{ m['content'] }} end {% endfor %}"
@@ -107,16 +106,6 @@ def load(folder):
 def perplexity(logits, windows):
     predicted, following = logits[:, :-1].flatten(0, 1), windows[:, 1:].flatten()
     return math.exp(torch.nn.functional.cross_entropy(predicted, following))
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
-def succeed(*arguments):
-    result = command(*arguments)
-    assert result.exit_code == 0, result.output
-    return result
 
 
 def convert(source, folder, format, *options):

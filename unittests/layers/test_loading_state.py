@@ -17,25 +17,20 @@ from paddle.static import InputSpec
 import paddle_qgemm as pq
 from paddle_qgemm import formats
 from support.accuracy import assert_same_bits
-from support.layer_cases import relative_error, routing
+from support.layer_cases import random_weight, relative_error, routing
 from support.numbers import BF16, FP32
 from support.tensors import download, upload
 
 E, H, INNER = 3, 136, 48
 
 
-def packed(rng, format, *shape):
-    prune = {"prune": "magnitude"} if format in formats.SPARSE_NAMES else {}
-    return pq.pack_weight(rng.standard_normal(shape, FP32) / 8, format, **prune)
-
-
 def full_model(rng, format, **options):
     return nn.LayerList(
         [
-            pq.QuantLinear(packed(rng, format, 24, H), upload(rng.random(24).astype(BF16))),
+            pq.QuantLinear(random_weight(rng, format, 24, H), upload(rng.random(24).astype(BF16))),
             pq.QuantMoE(
-                packed(rng, format, E, 2 * INNER, H),
-                packed(rng, format, E, H, INNER),
+                random_weight(rng, format, E, 2 * INNER, H),
+                random_weight(rng, format, E, H, INNER),
                 gate_up_bias=upload(rng.random((E, 2 * INNER), FP32)),
                 down_bias=upload(rng.random((E, H), FP32)),
                 **options,
@@ -108,7 +103,7 @@ def test_bad_empty_layers(build, complaint):
 
 @pytest.mark.parametrize("format", formats.NAMES)
 def test_paddle_saves_a_packed_weight(rng, tmp_path, format):
-    weight = packed(rng, format, 24, H)
+    weight = random_weight(rng, format, 24, H)
     paddle.save({"weight": weight}, str(tmp_path / "weight"))
     again = paddle.load(str(tmp_path / "weight"))["weight"]
     np.testing.assert_array_equal(again.dequantize(), weight.dequantize())
@@ -126,7 +121,7 @@ def test_a_filled_layer_owns_its_memory_and_joins_a_graph(rng, tmp_path):
 
 def test_layers_that_were_built_from_one_weight_each_get_their_own_state(rng):
     saved = nn.LayerList([full_model(rng, "fp8")[0] for _ in range(3)])
-    weight, bias = packed(rng, "fp8", 24, H), upload(np.zeros(24, BF16))
+    weight, bias = random_weight(rng, "fp8", 24, H), upload(np.zeros(24, BF16))
     first = pq.QuantLinear(weight, bias)
     model = nn.LayerList([first, pq.QuantLinear(weight, bias), pq.QuantLinear(first.weight, bias)])
     model.set_state_dict(saved.state_dict())
@@ -147,7 +142,9 @@ def test_a_layer_with_memory_of_its_own_loads_in_place(rng):
 @pytest.mark.parametrize("as_arrays", [False, True])
 @pytest.mark.parametrize("shape", [(128, 128), (200, 384)])
 def test_no_format_loads_into_another(rng, tmp_path, shape, as_arrays):
-    models = {f: nn.Sequential(pq.QuantLinear(packed(rng, f, *shape))) for f in formats.NAMES}
+    models = {
+        f: nn.Sequential(pq.QuantLinear(random_weight(rng, f, *shape))) for f in formats.NAMES
+    }
     states = {name: through_a_file(model, tmp_path) for name, model in models.items()}
     for source, target in permutations(formats.NAMES, 2):
         before, state = models[target][0].weight.dequantize(), states[source]
@@ -160,7 +157,7 @@ def test_no_format_loads_into_another(rng, tmp_path, shape, as_arrays):
 @pytest.mark.parametrize(("n", "has_bias"), [(512, False), (24, True)])
 def test_a_state_that_does_not_fit_the_last_layer_changes_none(rng, form, n, has_bias):
     def build(n, bias):
-        weights = packed(rng, "fp8", 24, H), packed(rng, "fp8", n, H)
+        weights = random_weight(rng, "fp8", 24, H), random_weight(rng, "fp8", n, H)
         return nn.LayerList(map(pq.QuantLinear, weights, (None, bias)))
 
     model, state = build(24, None), build(n, paddle.ones([n]) if has_bias else None).state_dict()
@@ -206,9 +203,9 @@ def test_the_state_of_another_formula_is_refused(rng, state_of, options):
 
 def test_the_state_of_another_shape_or_with_a_bias_is_refused(rng):
     """The packed arrays are padded to one shape, and Paddle ignores a key that is left over."""
-    weight = packed(rng, "w4a8", 100, 128)
+    weight = random_weight(rng, "w4a8", 100, 128)
     for other in (
-        pq.QuantLinear(packed(rng, "w4a8", 100, 120)),
+        pq.QuantLinear(random_weight(rng, "w4a8", 100, 120)),
         pq.QuantLinear(weight, paddle.ones([100])),
     ):
         with pytest.raises(ValueError, match="build the layer as the saved one was"):

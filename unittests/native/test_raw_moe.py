@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 from paddle_qgemm.operators import native
-from support.numbers import BF16, FP8, FP32
+from support.numbers import BF16, FP8, FP32, misshapen
 from support.tensors import download, upload
 
 E, TOKENS, H, INNER = 3, 6, 384, 256
@@ -76,19 +76,13 @@ def moe(call):
     return download(native.run("qgemm_moe", *tensors, " ".join(words))[0])
 
 
-def one_off(array):
-    for axis in range(array.ndim):
-        # One row of scales would rightly broadcast, so take a row too many there.
-        yield np.delete(array, 0, axis) if array.shape[axis] > 2 else array.repeat([2, 1], axis)
-
-
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_tensor_is_needed_whole_and_in_its_dtype(format, form):
     call = call_of(format, form)
     assert (moe(call) == RESULT).all()
     for name in (name for name in INPUTS if call[name] is not None):
-        for wrong in one_off(call[name]):
+        for wrong in misshapen(call[name]):
             with pytest.raises(ValueError, match=r"\) .*must"):
                 moe(call | {name: wrong})
         with pytest.raises(TypeError, match="got float64"):

@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 from paddle_qgemm.operators import native as _native
-from support.numbers import BF16, FP8, bits
+from support.numbers import BF16, FP8, bits, misshapen
 from support.tensors import download, upload
 
 E, ROWS, N, K = 2, 6, 256, 384
@@ -98,19 +98,13 @@ def matmul(call, out=None, options=named):
     return download(_native.run("qgemm_matmul_out", *values)[0])
 
 
-def one_shorter(array):
-    for axis in range(array.ndim):
-        # One row of a bias or of scales would rightly broadcast, so take a row too many there.
-        yield np.delete(array, 0, axis) if array.shape[axis] > 2 else array.repeat([2, 1], axis)
-
-
 @pytest.mark.parametrize("grouping", GROUPS)
 @pytest.mark.parametrize("format", WEIGHTS)
 def test_every_tensor_is_needed_whole_and_in_its_dtype(format, grouping):
     call = FP8_CALL | WEIGHTS[format] | GROUPS[grouping] | {"format": format, "grouping": grouping}
     assert (matmul(call) == K).all()
     for name in (name for name in INPUTS if call[name] is not None):
-        for wrong in one_shorter(call[name]):
+        for wrong in misshapen(call[name]):
             with pytest.raises(ValueError, match=r"\) .*must"):
                 matmul(call | {name: wrong})
         with pytest.raises(TypeError, match="got float64"):
@@ -252,7 +246,7 @@ def test_every_tensor_of_the_quantizer_must_fit(name):
     assert (download(quantize_out(QUANTIZE_CALL)[0])[0] == 448).all()
     array = QUANTIZE_CALL[name]
     # A shorter x is fine: q may be wider than K.
-    for wrong in list(one_shorter(array))[: 2 if name == "x" else None]:
+    for wrong in list(misshapen(array))[: 2 if name == "x" else None]:
         with pytest.raises(ValueError, match=r"\) .*must"):
             quantize_out(QUANTIZE_CALL | {name: wrong})
     with pytest.raises(TypeError, match=f"{name} must be .*, got float64"):

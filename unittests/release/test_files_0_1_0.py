@@ -10,7 +10,7 @@ from frozen_0_1_0 import DATA, FIRST_EXPERT, FORMATS, INPUTS, SHAPES, Model
 import paddle_qgemm as pq
 from support.accuracy import assert_same_bits
 from support.layer_cases import mixture, relative_error
-from support.predictor import predictor_of
+from support.predictor import predict
 from support.tensors import download, upload
 
 every_format = pytest.mark.parametrize("format", FORMATS)
@@ -50,12 +50,9 @@ def test_a_saved_model_runs(format):
 
 @every_format
 def test_a_saved_model_runs_in_the_predictor(device, format):
-    stored, predictor = stored_arrays(format), predictor_of(DATA / format, device)
-    for name in INPUTS:
-        predictor.get_input_handle(name).copy_from_cpu(stored[name])
-    predictor.run()
-    handles = map(predictor.get_output_handle, predictor.get_output_names())
-    assert_as_released([handle.copy_to_cpu() for handle in handles], stored)
+    stored = stored_arrays(format)
+    inputs = {name: stored[name] for name in INPUTS}
+    assert_as_released(predict(DATA / format, device, inputs), stored)
 
 
 @every_format

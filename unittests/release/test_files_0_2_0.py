@@ -20,14 +20,13 @@ from frozen_0_2_0 import (
     block,
     facts_of,
 )
-from typer.testing import CliRunner
 
 import paddle_qgemm as pq
-from paddle_qgemm.cli.main import app
 from paddle_qgemm.storage.samples import read_samples
 from support.accuracy import assert_same_bits
+from support.command import report_of
 from support.layer_cases import relative_error
-from support.predictor import predictor_of
+from support.predictor import predict
 from support.tensors import download, upload
 
 every_format = pytest.mark.parametrize("format", OPTIONS)
@@ -71,12 +70,6 @@ def assert_weights_restored(model, stored):
     assert_same_arrays(weights, {name: stored[name] for name in weights})
 
 
-def report_of(*arguments):
-    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return json.loads(result.stdout)
-
-
 def assert_holds(actual, released):
     """A later release may add keys."""
     if isinstance(released, dict):
@@ -97,12 +90,9 @@ def test_a_static_model_runs(format):
 
 @every_format
 def test_a_static_model_runs_in_the_predictor(device, format):
-    stored, predictor = stored_arrays(format), predictor_of(DATA / format, device)
-    for name in INPUTS:
-        predictor.get_input_handle(name).copy_from_cpu(stored[name])
-    predictor.run()
-    handles = map(predictor.get_output_handle, predictor.get_output_names())
-    assert_as_released([handle.copy_to_cpu() for handle in handles], stored)
+    stored = stored_arrays(format)
+    inputs = {name: stored[name] for name in INPUTS}
+    assert_as_released(predict(DATA / format, device, inputs), stored)
 
 
 def test_a_static_model_of_the_operators_runs():

@@ -9,11 +9,10 @@ import numpy as np
 import paddle
 import pytest
 from safetensors.numpy import save_file
-from typer.testing import CliRunner
 
 import paddle_qgemm as pq
-from paddle_qgemm.cli.main import app
 from paddle_qgemm.compat import deep_gemm, fastdeploy, flashinfer, sglang
+from support.command import succeed
 from support.layer_cases import integer_input, mixture, relative_error, routing
 from support.numbers import BF16, FP8, FP16, FP32
 from support.tensors import download, upload
@@ -280,9 +279,7 @@ def test_deep_gemms_calls():
 
 
 def command(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
+    return succeed(*arguments).stdout
 
 
 @pytest.mark.host

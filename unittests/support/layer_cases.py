@@ -81,3 +81,8 @@ def relative_error(actual, expected):
     assert actual.shape == expected.shape
     expected = expected.astype(np.float64)
     return np.linalg.norm(actual.astype(np.float64) - expected) / np.linalg.norm(expected)
+
+
+def random_weight(rng, format, *shape):
+    prune = {"prune": "magnitude"} if format == "sparse_fp8" else {}
+    return pq.pack_weight(rng.standard_normal(shape, FP32) / 8, format, **prune)

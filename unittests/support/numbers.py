@@ -75,3 +75,10 @@ def exact_scales(rng, shape):
     """Powers of two of both signs, and now and then a zero."""
     choices = np.array([0, *[0.25, 0.5, 1, 2, -0.25, -0.5, -1, -2] * 4], np.float32)
     return rng.choice(choices if np.prod(shape) > 32 else choices[1:], shape)
+
+
+def misshapen(array):
+    """Yields the array with the wrong length on each axis in turn."""
+    for axis in range(array.ndim):
+        # One row of a bias or of scales would rightly broadcast, so take a row too many there.
+        yield np.delete(array, 0, axis) if array.shape[axis] > 2 else array.repeat([2, 1], axis)
