@@ -104,3 +104,25 @@ def test_layers_that_never_ran_are_named(tmp_path):
 def test_bad_options_are_refused(tmp_path, options, message):
     with pytest.raises(ValueError, match=message), pq.record(Toy(), tmp_path, **options):
         pass
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_strided_inputs_still_follow_their_buffers(tmp_path, rng, is_masked):
+    gate_up, down = (pq.pack_weight(rng.normal(size=(2, 256, k)), "block_fp8") for k in (256, 128))
+    moe, x = pq.QuantMoE(gate_up, down), paddle.randn([2, 4, 256] if is_masked else [4, 256])
+    values, scales = pq.quantize(x, "block")
+    buffer = scales.mT.clone().contiguous()
+    view = buffer.mT
+
+    def call():
+        if is_masked:
+            return moe.masked(values, paddle.to_tensor([4, 4], "int32"), view)
+        return moe(values, paddle.zeros([4, 1], "int32"), paddle.ones([4, 1]), x_scale=view)
+
+    with pq.record(nn.LayerDict({"mlp": moe}), tmp_path):
+        assert call().numpy().any()
+    recorded = read_samples(tmp_path)["mlp"].read("x").astype("float32")
+    wanted = x.numpy().swapaxes(0, -2).reshape(-1, 256)  # masked experts take turns
+    np.testing.assert_allclose(recorded, wanted, rtol=0.07, atol=1e-4)
+    buffer.zero_()
+    assert not call().astype("float32").numpy().any()

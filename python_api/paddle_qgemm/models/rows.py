@@ -15,6 +15,7 @@ from ..layers.moe import QuantMoE
 from ..layers.packed import PackedLayer
 from ..layers.parallel import ParallelQuantMoE, RowParallelQuantLinear, shard_of
 from ..layers.shards import from_every_rank
+from ..operators.arguments import contiguous
 from ..operators.tensors import to_numpy
 from ..storage.samples import PROBE_ROWS, Origin
 
@@ -76,7 +77,7 @@ def _tokens(layer: QuantMoE, x: Any, x_scale: Any, used: Any = slice(None)) -> n
     rows = to_numpy(x).reshape(-1, x.shape[-1])[:, :hidden]
     if x_scale is None:
         return rows[used]
-    scales = to_numpy(x_scale.contiguous()).reshape(len(rows), -1)[used]
+    scales = to_numpy(x_scale).reshape(len(rows), -1)[used]
     scales = scales if scales.shape[1] == 1 else scales.repeat(TILE, axis=1)[:, :hidden]
     return rows[used].astype(np.float32) * scales
 
@@ -89,7 +90,7 @@ def origin_of(layer: nn.Layer) -> Origin:
         shard = shard_of(layer)
         shape = shard.full_shape if shard else layer.shape
         return Origin(shape, _all_channels(layer, _probe(layer)))
-    probe = to_numpy(layer.weight[:, :PROBE_ROWS].astype("float32").contiguous()).T
+    probe = to_numpy(contiguous("weight", layer.weight[:, :PROBE_ROWS].astype("float32"))).T
     return Origin(tuple(layer.weight.shape[::-1]), probe)
 
 
