@@ -13,6 +13,7 @@ $(FOLDER)/%.cc.o: %.cc
 	@$(CXX) $(FLAGS) -MMD -MP -MF $@.d -c $< -o $@
 
 # ptxas merely mentions a spill or a serialized wgmma, though either costs a kernel its speed.
+# Its whole report stays beside the object, in build/libqgemm-*/.
 $(FOLDER)/%.cu.o: %.cu
 	@echo "compiling $<"
 	@mkdir -p $(@D)

@@ -88,10 +88,18 @@ def convert(
     tensor_parallel: Annotated[int, typer.Option(min=1, help="Ranks that split channels.")] = 1,
     expert_parallel: Annotated[int, typer.Option(min=1, help="Ranks that split experts.")] = 1,
     jobs: Annotated[
-        int | None, typer.Option(min=1, max=1024, help="Worker processes. Default: all cores.")
+        int | None,
+        typer.Option(
+            min=1,
+            max=1024,
+            help="Worker processes. Default: one a core, as memory allows; one to calibrate.",
+        ),
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only show each decision and its reason.")
+        bool,
+        typer.Option(
+            "--dry-run", help="Only show each decision and its reason. A hub model is downloaded."
+        ),
     ] = False,
     force: Annotated[
         bool, typer.Option("--force", help="Replace the weights in an existing DEST.")

@@ -44,7 +44,8 @@ def prepare(plan: Plan) -> tuple[str, list[Checked]]:
     """Return the fingerprint of all that decides the packed files, and the layers to solve.
 
     Calibration takes hours, so all is read and checked first, and is known by its content. Without
-    it, that would double the time, so the source's files are known by their stamps.
+    it, that would double the time, so the source's files are known by their stamps. Those change
+    with a chmod too, which only the content could tell from a new file with the old dates.
     """
     source, calibration, layers = plan.source, plan.options.calibration, []
     inputs: list[object]

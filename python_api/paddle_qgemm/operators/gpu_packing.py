@@ -2,6 +2,9 @@
 
 The kernels only say that they refuse a weight. It is then copied to the host, where `formats/`
 finds the place and words the error, so that an error does not depend on the device.
+
+A transposed view is read in place. Any other view and float64 are copied first, and unsigned
+integers are left to the host.
 """
 
 from typing import Any

@@ -36,7 +36,7 @@ class Entry:
     order: str | None = None  # of a fused q, k and v, if it is known
     options: dict[str, Any] | None = None  # the keywords of the layer that `save_model` saved
     output_error: float | None = None  # of its calibrated layer, on rows that were held out
-    refused_error: float | None = None  # the same, if it was too large and the layer stayed FP8
+    refused_error: float | None = None  # the same, if it was so large that the layer got 8 bits
     rounded_groups: int = 0  # of the source's MXFP4, whose scales lay too far below their channel's
     formula: Formula | None = None  # of its block, if it is a stack of experts
 
