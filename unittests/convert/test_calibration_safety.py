@@ -19,7 +19,7 @@ from checkpoints import (
     write_source,
 )
 
-from paddle_qgemm.convert.calibrated import stage
+from paddle_qgemm.convert.calibrated import checks, stage
 from paddle_qgemm.convert.targets import Target
 from paddle_qgemm.storage.manifest import UNFINISHED
 from paddle_qgemm.storage.samples import Origin, Writer
@@ -167,6 +167,14 @@ def test_a_change_is_refused_and_force_solves_again_only_what_it_touches(case, c
     case.convert(*options, "--force")
     assert case.solved == [*again, 2, 3]
     case.assert_as_if_never_stopped(*options)
+
+
+def test_no_resume_takes_the_work_of_another_solver(case, monkeypatch):
+    case.write().interrupt()
+    monkeypatch.setattr(checks, "REVISION", checks.REVISION + 1)
+    assert "--force" in case.refusal(*W4A8)
+    case.convert(*W4A8, "--force")
+    assert case.solved == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-1] + b"?"])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import __version__
-from ...calibration.methods import ADMM
+from ...calibration.methods import ADMM, REVISION
 from ...calibration.routing import is_routed
 from ...formats.tiling import tiles
 from ...sources.weight import Weight
@@ -46,7 +46,8 @@ def check(layer: CalibratedLayer, steps: int, pool: Executor) -> Checked:
     bias = _read_bias(layer)
     formats = {key: layer.targets[key].format for key in layer.methods}
     effort = steps if ADMM in layer.methods.values() else None
-    shared = __version__, samples, layer.methods, formats, effort, layer.activation, layer.limit
+    solver = __version__, REVISION
+    shared = solver, samples, layer.methods, formats, effort, layer.activation, layer.limit
 
     def name_file(expert: int) -> str:
         own = (m for target in layer.targets.values() for m in target.stack.experts[expert])
