@@ -1,7 +1,7 @@
 """Checks and times every plan that the cost model weighs, on seeded random GEMMs.
 
 benchmarks.fit_costs fits the model to the JSON that this writes. The method is that of
-benchmarks.gemms, with fewer rounds.
+benchmarks.linears for dense GEMMs and of benchmarks.gemms for the others, with fewer rounds.
 """
 
 import argparse
@@ -17,49 +17,62 @@ import torch
 
 from build_support.c_interface import describe
 
-from .harness.cases import FORMATS, GemmCase
-from .harness.costs.problems import Shape, plan_members, shapes, sizes_of
+from .harness.cases import FORMATS, GemmCase, LinearCase
+from .harness.contender import Call, Checked
+from .harness.costs.problems import Shape, arguments, is_layer, plan_members, shapes, sizes_of
 from .harness.gemm import ours
 from .harness.gemm.problem import GemmProblem
 from .harness.launch import multiprocessors, our_library
+from .harness.linear import ours as our_layers
+from .harness.linear.problem import LinearProblem
 from .harness.results import OURS
-from .harness.timing import Rotation, median_us
+from .harness.timing import Rotation, Run, median_us, small_kernel
 from .harness.weights import Packed
 
 ROUNDS = 3
 
 
-def time_plans(shape: Shape, p: GemmProblem, copies: list[Packed]) -> dict[str, Any]:
-    def launches(weights: list[Packed]) -> list[Any]:
-        return [ours.matmul(p, each, shape.grouping, fast_sum=shape.fast_sum) for each in weights]
-
-    timed = [ours.launch_of(call) for call in launches(copies)]
-    args, rotations, plans, failed = timed[0].args, {}, {}, {}
-    sizes = sizes_of(shape, args.rows, args.expected_rows)
-    for plan in our_library().list_plans(args, multiprocessors()):
-        name, (checked,) = describe(plan), launches(copies[:1])  # its output starts as NaN
-        for launch in (ours.launch_of(checked), *timed):
+def time_plans(
+    sizes: dict[str, Any], p: Checked, calls: list[Call], between: Run = small_kernel
+) -> dict[str, Any]:
+    launches, checked = [ours.launch_of(call) for call in calls], calls[-1]
+    rotations, plans, failed = {}, {}, {}
+    assert checked.out is not None
+    for plan in our_library().list_plans(arguments(sizes), multiprocessors(), is_layer(sizes)):
+        name = describe(plan)
+        for launch in launches:
             launch.plan = plan
+        checked.out.fill_(math.nan)
         try:
             p.check(OURS, checked.finish(checked.run()))
         except ValueError as failure:
             failed[name] = str(failure)
             continue
-        plans[name], rotations[name] = plan_members(plan), Rotation(timed)
+        plans[name], rotations[name] = plan_members(plan), Rotation(launches, between)
     times = median_us(rotations, ROUNDS)
     timed_plans = [plan | {"us": times[name]} for name, plan in plans.items()]
     return {"sizes": sizes, "plans": timed_plans, "failed": failed}
 
 
-def time_shape(shape: Shape) -> Iterator[dict[str, Any]]:
-    experts = 0 if shape.grouping == "dense" else shape.experts
+def time_layers(shape: Shape) -> Iterator[dict[str, Any]]:
+    for rows in shape.rows:
+        p = LinearProblem(LinearCase(shape.format, shape.n, shape.k, rows))
+        calls = our_layers.calls(p, our_library(), fast_sum=shape.fast_sum)
+        yield time_plans(sizes_of(shape, rows), p, calls, p.rewrite_input)
+
+
+def time_grouped(shape: Shape) -> Iterator[dict[str, Any]]:
     rows_each = math.ceil(max(shape.rows) / shape.experts)
-    whole = GemmProblem(GemmCase(shape.format, experts, rows_each, shape.n, shape.k), shape.skewed)
+    case = GemmCase(shape.format, shape.experts, rows_each, shape.n, shape.k)
+    whole = GemmProblem(case, shape.skewed)
     copies: list[Packed] = []
     for rows in shape.rows:
         p = whole.sample(rows)
         copies += [ours.copy_of_weights(p, shape.grouping) for _ in range(p.copies - len(copies))]
-        yield time_plans(shape, p, copies[: p.copies])
+        weights = copies[: p.copies]
+        calls = [ours.matmul(p, w, shape.grouping, fast_sum=shape.fast_sum) for w in weights]
+        args = ours.launch_of(calls[0]).args
+        yield time_plans(sizes_of(shape, args.rows, args.expected_rows), p, calls)
 
 
 def main() -> None:
@@ -79,7 +92,7 @@ def main() -> None:
     result |= {"multiprocessors": multiprocessors(), "problems": problems}
     for shape in itertools.islice(shapes(args.seed, args.formats), args.weights):
         print(shape, flush=True)
-        problems += time_shape(shape)
+        problems += time_layers(shape) if shape.grouping == "dense" else time_grouped(shape)
         args.json.write_text(json.dumps(result))
         torch.cuda.empty_cache()
     print(f"{sum(len(each['plans']) for each in problems)} plans of {len(problems)} problems")

@@ -138,10 +138,10 @@ class Library:
         names = map(self.function("variant_name"), itertools.count())
         return [name.decode() for name in itertools.takewhile(bool, names)]
 
-    def list_plans(self, args: Any, multiprocessors: int) -> list[Any]:
+    def list_plans(self, args: Any, multiprocessors: int, as_layer: bool = False) -> list[Any]:
         plans = (type(structure("plan")) * MAX_PLANS)()
         count = ctypes.c_int32(MAX_PLANS)
-        self.call("list_plans", args, multiprocessors, plans, count)
+        self.call("list_plans", args, as_layer, multiprocessors, plans, count)
         return plans[: count.value]
 
     def workspace_bytes(self, function: str, args: Any) -> int:

@@ -8,7 +8,8 @@ extern "C" {
 #endif
 
 // out = x weight^T + bias. x is first made what the format takes: FP8 with a scale for each row or
-// each 1 x 128, or 16 bits, which are bf16 if x is FP32.
+// each 1 x 128, or 16 bits, which are bf16 if x is FP32. Without batch_invariant, up to 16 rows of
+// 16 bits may be multiplied as they are in any format.
 typedef struct {
   int32_t rows, n, k;
   const void* x;  // [rows, k]

@@ -1,7 +1,8 @@
 // What the benchmarks and the tests need in order to look into plans. Unlike the other headers,
-// this one changes with the kernels. Only qgemm_moe_planned needs a GPU.
+// this one changes with the kernels. Only the functions that take a stream need a GPU.
 #pragma once
 
+#include "qgemm_linear.h"
 #include "qgemm_moe.h"
 
 #ifdef __cplusplus
@@ -9,9 +10,14 @@ extern "C" {
 #endif
 
 // The plans that the cost model weighs for these sizes on `multiprocessors` SMs, fastest first.
-// `count` is the room in `plans` before the call, and the number written after it.
-const char* qgemm_list_plans(const qgemm_matmul_args* args, int32_t multiprocessors,
-                             qgemm_plan* plans, int32_t* count);
+// `count` is the room in `plans` before the call, and the number written after it. With
+// `as_layer`, the GEMM is that of qgemm_linear for an aligned x of a_dtype.
+const char* qgemm_list_plans(const qgemm_matmul_args* args, int32_t as_layer,
+                             int32_t multiprocessors, qgemm_plan* plans, int32_t* count);
+
+// The limit on SMs is that of `args`.
+const char* qgemm_linear_planned(const qgemm_linear_args* args, const qgemm_plan* plan,
+                                 void* stream);
 
 // The cost model's constants. Times are in nanoseconds, and rates in bytes a nanosecond.
 typedef struct {
@@ -27,6 +33,9 @@ typedef struct {
   double crowding;  // of SMs by CTAs that could each have had their own
   // The kernel for few rows saves the first, and a warp of it waits the second for its loads.
   double set_up, round_trip;
+  // What a layer's quantizer adds. It adds the other two before the kernel for few rows, which has
+  // nothing to hide the late rows behind.
+  double quantizer, late_quantizer, late_row;
 } qgemm_machine_cost;
 
 // Of one variant. Each pair is a time, and more for each token.
@@ -41,7 +50,7 @@ const char* qgemm_fitted_costs(const char* variant, qgemm_machine_cost* machine,
                                qgemm_variant_cost* block);
 
 // The time of a plan from qgemm_list_plans under other constants, less what every launch costs.
-const char* qgemm_estimate(const qgemm_matmul_args* args, int32_t multiprocessors,
+const char* qgemm_estimate(const qgemm_matmul_args* args, int32_t as_layer, int32_t multiprocessors,
                            const qgemm_plan* plan, const qgemm_machine_cost* machine,
                            const qgemm_variant_cost* block, double* nanoseconds);
 

@@ -25,7 +25,7 @@ def listed(weights):
         for rows in shape.rows:
             hint = -(-rows // shape.experts) if shape.grouping == "masked" else 0
             sizes = problems.sizes_of(shape, shape.experts * 2 * hint or rows, hint)
-            plans = library().list_plans(problems.arguments(sizes), SMS)
+            plans = library().list_plans(problems.arguments(sizes), SMS, problems.is_layer(sizes))
             timed = [problems.plan_members(plan) | {"us": 1} for plan in plans]
             found.append({"sizes": sizes, "plans": timed})
     return found

@@ -54,14 +54,13 @@ struct IntegerLayout : WeightOnly<Mma> {
   };
 
   // Of a thread's two channels: a word for each group, or two if they are FP32.
-  template <class Words, class Source>
-  __device__ __forceinline__ static OfGroups<Words> read_scales(const Source& in, int slab,
+  template <class Words>
+  __device__ __forceinline__ static OfGroups<Words> read_scales(const Operands& in, int slab,
                                                                 int line) {
     return of_line<OfGroups<Words>>(in, slab, line, kDataBytes);
   }
 
-  template <class Source>
-  __device__ __forceinline__ static OfGroups<uint2> read_any_scales(const Source& in, int slab,
+  __device__ __forceinline__ static OfGroups<uint2> read_any_scales(const Operands& in, int slab,
                                                                     int line) {
     if (in.scale_dtype == QGEMM_FP32) return read_scales<uint2>(in, slab, line);
     const auto pairs = read_scales<uint32_t>(in, slab, line);
@@ -99,6 +98,13 @@ struct IntegerLayout : WeightOnly<Mma> {
     }
   }
 
+  // For a loop that scales the sums.
+  __device__ __forceinline__ static void decode_unscaled(const Values& values, Fragments& out) {
+#pragma unroll
+    for (int g = 0; g < kLineGroups; ++g)
+      decode_group<kLeastShift>(values, g, out, [](Pair steps, int) { return steps; });
+  }
+
  private:
   static constexpr uint32_t kAnchor = kFp16 ? 0x64006400 : 0;
 
@@ -117,6 +123,7 @@ struct IntegerLayout : WeightOnly<Mma> {
 // A few tokens have fewer sums than a group has weights, so the sums are scaled instead.
 template <class Layout, int kGroups_>
 struct IntegerStrips : FewRows<Layout> {
+  static constexpr Order kOrder = Order::kFragments;
   static constexpr int kGroups = kGroups_;
 
   // Those of a lane's two channels fill one of these, or two if they are FP32.
@@ -144,11 +151,7 @@ struct IntegerStrips : FewRows<Layout> {
 
   __device__ __forceinline__ static void decode(const Weights& weights, int line,
                                                 const typename Layout::Table&, Fragments& out) {
-#pragma unroll
-    for (int g = 0; g < Layout::kLineGroups; ++g) {
-      Layout::template decode_group<Layout::kLeastShift>(weights.lines[line], g, out,
-                                                         [](auto steps, int) { return steps; });
-    }
+    Layout::decode_unscaled(weights.lines[line], out);
   }
 
   __device__ __forceinline__ static void read_scales(const Weights& weights,

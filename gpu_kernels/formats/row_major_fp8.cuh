@@ -44,9 +44,9 @@ struct RowMajorFp8 : FormatDefaults {
 };
 
 // A lane reads 16 bytes of a row at once, and the tokens' bytes in the same order.
-template <class Format>
-struct RowMajorStrips : FewRows<Format> {
-  static constexpr bool kInFragmentOrder = false;
+template <class Format, class Mma>
+struct RowMajorStrips : FewRows<Format, Mma> {
+  static constexpr Order kOrder = Order::kRows;
 
   struct Weights {
     uint4 codes[2][2];  // by line of 64 and channel
@@ -72,7 +72,8 @@ struct RowMajorStrips : FewRows<Format> {
                                                 const typename Format::Table&, Fragments& out) {
     const uint4 codes[] = {weights.codes[line][0], weights.codes[line][1]};
 #pragma unroll
-    for (int step = 0; step < 4; ++step) widen((&codes[0].x)[step], (&codes[1].x)[step], out[step]);
+    for (int step = 0; step < 4; ++step)
+      widen<Mma>((&codes[0].x)[step], (&codes[1].x)[step], out[step]);
   }
 };
 

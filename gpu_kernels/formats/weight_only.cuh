@@ -12,7 +12,7 @@ struct WeightOnly : FormatDefaults {
   static constexpr Activations kActivations = Activations::k16Bit;
   static constexpr bool kFp16 = Mma::kDtype == QGEMM_FP16;
 
-  static bool serves(const Problem& problem) { return problem.fp16 == kFp16; }
+  static bool serves(const Problem& problem) { return problem.has_rows_of(Mma::kDtype); }
   static void describe(Params&) {}
 
   __device__ static Pair as_pair(uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }
@@ -73,9 +73,6 @@ struct TileRows {
   int wide;    // 256 channels
 };
 
-// CUDA 12's ptxas needs more registers, and so gets smaller tiles.
-constexpr bool kCuda12 = __CUDACC_VER_MAJOR__ < 13;
-
 // A short tile has 256 channels and one chunk of tokens, with two CTAs on an SM.
 template <class Format>
 Variants short_tiles(const std::string& name, const std::string& like) {
@@ -99,12 +96,6 @@ Variants large_tiles(const std::string& name, const std::string& like) {
   if constexpr (!Format::kFp16)
     variants.push_back(instantiate<Format, 128, kRows.tall, 1>(name + " tall", like + " tall"));
   return variants;
-}
-
-// `tiles(mma, name)` lists the kernels of one dtype. Those of fp16 have the costs of bf16's.
-template <class Tiles>
-Variants in_both_dtypes(const std::string& name, Tiles tiles) {
-  return tiles(Bf16Mma{}, name) + tiles(Fp16Mma{}, name + " fp16");
 }
 
 template <template <class> class Format, const TileRows& kRows>

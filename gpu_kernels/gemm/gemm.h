@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gemm/epilogue/activation.cuh"
-#include "gemm/kernel/lookahead.cuh"
+#include "gemm/kernel/lookahead.h"
 #include "gemm/tokens/slots.cuh"
 
 namespace qgemm {
@@ -24,6 +24,8 @@ struct Gemm : qgemm_matmul_args {
   bool in_moe;
   bool followed;      // by another kernel of the same call
   bool block_scaled;  // `a` has a scale for each 1 x 128, though the format does not ask for that
+  // `a` is yet to be quantized from aligned rows of a_dtype, which a kernel may read instead.
+  bool quantized_first;
   Fusion fusion;
   Activation activation;
 

@@ -4,6 +4,7 @@
 // nothing: one launch, no atomics, no scratch memory, and the same order in every run.
 #include <algorithm>
 
+#include "gemm/kernel/lookahead.cuh"
 #include "launch.cuh"
 #include "moe/steps.h"
 
@@ -80,7 +81,7 @@ __global__ void __launch_bounds__(32 * kMostWarps, 1)
     });
   }
   if (kLooksAhead && warp == warps - 1) {
-    args.lookahead.prefetch(args.experts, [&](int expert) { return used[expert] ? expert : -1; });
+    prefetch(args.lookahead, args.experts, [&](int expert) { return used[expert] ? expert : -1; });
   }
 }
 

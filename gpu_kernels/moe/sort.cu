@@ -25,7 +25,11 @@ struct RoutedRows {
 }  // namespace
 
 void sort_tokens(const Encoding& encoding, const int32_t* rows, int top_k, void* stream) {
-  encode_stored_rows(encoding, RoutedRows{rows, top_k}, stream);
+  with_stored_rows(encoding, [&](auto target, auto row) {
+    using Row = typename decltype(row)::type;
+    launch(encode_rows_kernel<decltype(target), Row, RoutedRows>, rows_shape<Row>(encoding), stream,
+           encoding, RoutedRows{rows, top_k}, 0);
+  });
 }
 
 }  // namespace qgemm

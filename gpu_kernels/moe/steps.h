@@ -4,7 +4,7 @@
 #include <cutlass/fast_math.h>
 
 #include "gemm/epilogue/activation.cuh"
-#include "gemm/kernel/lookahead.cuh"
+#include "gemm/kernel/lookahead.h"
 #include "gemm/tokens/slots.cuh"
 #include "moe/step_arguments.h"
 #include "quantize/encoding.h"

@@ -34,6 +34,43 @@ void quantize_tensor(const qgemm_quantize_args& args, void* stream) {
          SameRow{}, partials);
 }
 
+// An SM trades L1 for shared memory only while it is empty. Without this choice, a GEMM that has
+// two CTAs to an SM would crowd onto those that this kernel leaves idle, and take up to half as
+// long again.
+template <class Row, class Target>
+void launch_rows(Target, const Encoding& args, void* stream) {
+  constexpr auto kernel = encode_rows_kernel<Target, Row, SameRow>;
+  once_for_device([&] {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared),
+          "reserving shared memory");
+    return true;
+  });
+  launch(kernel, rows_shape<Row>(args), stream, args, SameRow{}, 0);
+}
+
+template <class Row>
+struct HalfHeld : Row {
+  using Row::Row;
+  static constexpr int kHeld = (Row::kHeld + 1) / 2;
+};
+
+// Each block's scale costs a thread a division, so an input that leaves memory idle gets twice the
+// threads.
+template <class Row>
+void launch_rows(ToFp8<QGEMM_PER_BLOCK> target, const Encoding& args, void* stream) {
+  using Target = decltype(target);
+  constexpr int64_t kMostSpreadValues = 8 << 20;
+  const int rows = args.experts * args.capacity;
+  if (int64_t{rows} * args.k > kMostSpreadValues) {
+    return launch(encode_rows_kernel<Target, Row, SameRow>, rows_shape<Row>(args), stream, args,
+                  SameRow{}, 0);
+  }
+  launch(encode_rows_kernel<Target, HalfHeld<Row>, SameRow>,
+         team_shape(rows, args.q_pitch, HalfHeld<Row>::kHeld, 2 * kUsualBlock), stream, args,
+         SameRow{}, 0);
+}
+
 void check_sizes(const qgemm_quantize_args& args) {
   require(args.experts >= 0 && args.capacity >= 0 &&
               int64_t{args.experts} * args.capacity <= QGEMM_MAX_ROWS,
@@ -58,7 +95,9 @@ void quantize(const qgemm_quantize_args& args, void* stream) {
 }  // namespace
 
 void encode_rows(const Encoding& encoding, void* stream) {
-  encode_stored_rows(encoding, SameRow{}, stream);
+  with_stored_rows(encoding, [&](auto target, auto row) {
+    launch_rows<typename decltype(row)::type>(target, encoding, stream);
+  });
 }
 
 }  // namespace qgemm

@@ -187,16 +187,14 @@ LaunchShape rows_shape(const qgemm_quantize_args& args) {
   return team_shape(args.experts * args.capacity, args.q_pitch, Row::kHeld);
 }
 
-template <class Placement>
-void encode_stored_rows(const Encoding& args, const Placement& placement, void* stream) {
+// Calls `body` with the Target, and the type of Row, for rows that are stored; unless there are
+// none.
+template <class Body>
+void with_stored_rows(const Encoding& args, Body body) {
   if (args.experts == 0 || args.capacity == 0) return;
   with_dtype(args.x_dtype, [&](auto element) {
-    with_alignment<StoredRow, decltype(element)>(args, [&](auto tag) {
-      with_target(args.activations, [&](auto target) {
-        using Row = typename decltype(tag)::type;
-        launch(encode_rows_kernel<decltype(target), Row, Placement>, rows_shape<Row>(args), stream,
-               args, placement, 0);
-      });
+    with_alignment<StoredRow, decltype(element)>(args, [&](auto row) {
+      with_target(args.activations, [&](auto target) { body(target, row); });
     });
   });
 }

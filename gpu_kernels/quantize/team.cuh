@@ -10,14 +10,13 @@
 namespace qgemm {
 
 constexpr int kHalfWarp = 16;
-constexpr int kMaxTeam = 1024;
+constexpr int kMaxTeam = 1024, kUsualBlock = 256;
 
 // Teams just large enough to hold a row in registers, at `held` vectors a thread.
-inline LaunchShape team_shape(int rows, int length, int held) {
-  constexpr int kUsualBlock = 256;
+inline LaunchShape team_shape(int rows, int length, int held, int block = kUsualBlock) {
   const int needed = (length + held * kVectorWidth - 1) / (held * kVectorWidth);
   const int team = needed <= kHalfWarp ? kHalfWarp : std::min((needed + 31) / 32 * 32, kMaxTeam);
-  const int teams = std::max(kUsualBlock / team, 1);
+  const int teams = std::max(block / team, 1);
   return {dim3(std::max((rows + teams - 1) / teams, 1)), dim3(team, teams)};
 }
 

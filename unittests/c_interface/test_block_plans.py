@@ -142,6 +142,9 @@ def test_every_kernel_is_forced_in_a_gemm_or_in_a_block(rng):
     alone |= set(variants.names(variants.VERY_LONG))
     for family in variants.FEW_ROWS_FAMILIES:
         alone |= set(variants.names(variants.few_rows_case(family, 3, 5)))
+    for family in variants.UNQUANTIZED_FAMILIES:
+        plans = variants.unquantized_plans(variants.few_rows_case(family, 3, 5), [2])
+        alone |= {plan.variant.decode() for plan in plans}
     in_blocks = {
         getattr(plan, gemm).variant.decode()
         for family in variants.FAMILIES

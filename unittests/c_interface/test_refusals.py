@@ -175,7 +175,7 @@ impossible_plans = cases(
 def test_an_impossible_plan_has_no_estimate(case):
     message, plan, changes = case
     costs = structure("machine_cost"), structure("variant_cost"), ctypes.c_double()
-    refuses(message, "estimate", spoilt(gemm(), changes), 132, structure("plan", **plan), *costs)
+    refuses(message, "estimate", spoilt(gemm(), changes), 0, 132, structure("plan", **plan), *costs)
 
 
 @pytest.mark.gpu
@@ -188,8 +188,9 @@ def test_an_impossible_plan_is_not_launched(gpu, case):
 @pytest.mark.host
 def test_questions_about_plans():
     room = structure("plan"), ctypes.c_int32(1)
-    refuses("an empty GEMM has no plan", "list_plans", spoilt(gemm(), {"rows": 0}), 132, *room)
-    refuses("multiprocessors must be positive", "list_plans", gemm(), 0, *room)
+    refuses("an empty GEMM has no plan", "list_plans", spoilt(gemm(), {"rows": 0}), 0, 132, *room)
+    refuses("a layer's GEMM is dense", "list_plans", gemm(), 1, 132, *room)
+    refuses("multiprocessors must be positive", "list_plans", gemm(), 0, 0, *room)
     for name in (None, b"fp8"):
         costs = structure("machine_cost"), structure("variant_cost")
         refuses("variant must be a name", "fitted_costs", name, *costs)

@@ -30,6 +30,13 @@ def test_any_k(rng, granularity, dtype):
         quantize_and_check(activations(rng, (5, k), dtype), granularity)
 
 
+@pytest.mark.gpu
+@every_dtype
+@pytest.mark.parametrize("k", [4096, 4099])
+def test_the_kernel_for_blocks_of_a_large_input(rng, dtype, k):
+    quantize_and_check(activations(rng, (2049, k), dtype), "block")
+
+
 @every_granularity
 def test_any_number_of_rows(rng, granularity):
     for shape in [

@@ -5,10 +5,10 @@ import paddle
 import pytest
 
 import paddle_qgemm as pq
-from support.accuracy import EXACT, assert_close, assert_same_bits, bound_for
+from support.accuracy import EXACT, PROMOTED, assert_close, assert_same_bits, bound_for
 from support.layer_cases import as_operand, integer_input, integer_weight
 from support.numbers import BF16, FP16, FP32
-from support.problems import FORMATS, SUMS
+from support.problems import FORMATS, FP8_FORMATS, SUMS
 from support.tensors import captured, download, left_part, overwrite, refusable, shifted, upload
 
 every_format = pytest.mark.parametrize("format", FORMATS)
@@ -35,6 +35,17 @@ def test_random_input_is_within_the_formats_bound(rng, format, promote, dtype):
     x = rng.standard_normal((33, 4096)).astype(dtype)
     y = download(pq.QuantLinear(weight, promote=promote)(upload(x)))
     assert_close(y, as_operand(x, format) @ w.T, bound_for(format, promote))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FP8_FORMATS)
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_one_row_is_not_rounded_to_fp8_unless_it_must_match_a_batch(rng, format, dtype):
+    weight, w = integer_weight(rng, format, 2048, 2048)
+    x = rng.standard_normal((1, 2048)).astype(dtype)
+    assert_close(download(pq.QuantLinear(weight)(upload(x))), x.astype(np.float64) @ w.T, PROMOTED)
+    y = download(pq.QuantLinear(weight, batch_invariant=True)(upload(x)))
+    assert_close(y, as_operand(x, format) @ w.T, bound_for(format))
 
 
 @every_format

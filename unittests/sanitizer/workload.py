@@ -58,6 +58,13 @@ def few_rows(gpu, rng, family):
         variants.run_each(Gemm(gpu, draw(rng, case)), variants.few_rows_plans(case, (2, 11)))
 
 
+def unquantized(gpu, rng, family):
+    for rows in 3, 9:
+        case = variants.few_rows_case(family, rows, 11, n=41)
+        plans = variants.unquantized_plans(case, (2, 11))
+        variants.run_each(variants.layer_of(gpu, rng, case), plans)
+
+
 def scale_columns(gpu, rng):
     problem = Gemm(gpu, draw(rng, variants.WORTH_SCRATCH))
     problem.run_and_check(problem.plan_with_scratch())
@@ -126,6 +133,8 @@ def steps(tool):
 
     for family in variants.FEW_ROWS_FAMILIES:
         yield partial(few_rows, family=family)
+    for family in variants.UNQUANTIZED_FAMILIES:
+        yield partial(unquantized, family=family)
     for family in variants.FAMILIES:
         yield partial(kernels_of_blocks, family=family)
     for format, options in itertools.product((*FORMATS, SGLANG), BLOCKS):

@@ -14,13 +14,18 @@ from .reference import unquantized
 
 
 class Linear:
-    """An exact problem on the device. `members` are those of qgemm_linear_args."""
+    """A problem on the device. `members` are those of qgemm_linear_args.
 
-    def __init__(self, gpu, rng, format, rows=19, n=136, k=272, dtype=BF16, misalign=0, **members):
+    The reference takes x as it is, so only an exact problem suits a plan that quantizes.
+    """
+
+    def __init__(
+        self, gpu, rng, format, rows=19, n=136, k=272, dtype=BF16, misalign=0, exact=True, **members
+    ):
         self.gpu, self.dtype = gpu, dtype
-        case = Case(format, sizes=(rows,), n=n, k=k, bias="shared")
+        case = Case(format, sizes=(rows,), n=n, k=k, bias="shared", exact=exact)
         case = replace(case, dtype=FP16 if dtype == FP16 else BF16)
-        x = fp8_integers(rng, rows, k).astype(dtype)
+        x = (fp8_integers(rng, rows, k) if exact else rng.standard_normal((rows, k))).astype(dtype)
         self.problem = replace(draw(rng, case), a=unquantized(x))
         self.args = structure(
             "linear_args",
@@ -36,13 +41,17 @@ class Linear:
         size = self.args.workspace_bytes = library().workspace_bytes("linear", self.args)
         self.args.workspace = self._workspace = gpu.blank(size, np.uint8) if size else None
 
-    def enqueue(self, stream=None):
-        library().call("linear", self.args, stream)
+    def enqueue(self, stream=None, plan=None):
+        if plan is None:
+            library().call("linear", self.args, stream)
+        else:
+            library().call("linear_planned", self.args, plan, stream)
 
-    def run_and_check(self):
+    def run_and_check(self, plan=None):
         __tracebackhide__ = True
-        self.enqueue()
+        self.enqueue(plan=plan)
         out = self.out.read()
+        self.args.out = self.out = self.gpu.blank(out.shape, self.dtype)
         if self._workspace:
             self._workspace.read()  # this checks its guards
         if self.dtype == FP32:

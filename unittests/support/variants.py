@@ -10,13 +10,17 @@ from build_support.c_interface import Refusal, combinations_of_choices, describe
 from . import problems
 from .c_blocks import BlockCase
 from .c_interface import library, sizes_of
+from .c_linear import Linear
 from .driver import NoGpu
-from .problems import SGLANG, Case
+from .numbers import BF16, FP16
+from .problems import FP8_FORMATS, SGLANG, Case
 
 FAMILIES = [*problems.FAMILIES, Case(SGLANG)]
 FEW_ROWS_FAMILIES = [
     family for family in problems.FAMILIES if family.promote and family.format != "sparse_fp8"
 ]
+# The kernels of a layer that multiply its input as it is, in a format that would quantize it.
+UNQUANTIZED_FAMILIES = [Case(each, x_dtype=dtype) for each in FP8_FORMATS for dtype in (BF16, FP16)]
 
 LONGER_THAN_ANY_RING = 17  # blocks of K
 SPLITS = range(1, 9)
@@ -56,16 +60,31 @@ def few_rows_plans(case, warps):
     return [each for each in plans if allows(case, each)]
 
 
+def is_unquantized(name):
+    return "unquantized" in name
+
+
+def unquantized_plans(case, warps):
+    kernels = filter(is_unquantized, library().variant_names)
+    plans = (plan(name, 0, each) for name in kernels for each in warps)
+    return [each for each in plans if allows(case, each, as_layer=True)]
+
+
+def layer_of(gpu, rng, case, **members):
+    sizes = case.rows, case.n, case.k
+    return Linear(gpu, rng, case.format, *sizes, case.x_dtype, exact=case.exact, **members)
+
+
 def block_case(family, **options):
     return BlockCase(family.format, promote=family.promote, x=family.x_dtype, **options)
 
 
-def allows(case, plan, multiprocessors=NoGpu.multiprocessors):
+def allows(case, plan, multiprocessors=NoGpu.multiprocessors, as_layer=False):
     machine, block = structure("machine_cost"), structure("variant_cost")
     library().call("fitted_costs", plan.variant, machine, block)
     try:
-        arguments = sizes_of(case), multiprocessors, plan, machine, block, ctypes.c_double()
-        library().call("estimate", *arguments)
+        problem = sizes_of(case), as_layer, multiprocessors
+        library().call("estimate", *problem, plan, machine, block, ctypes.c_double())
     except Refusal as refusal:
         assert "no kernel fits" in str(refusal)
         return False
@@ -118,7 +137,7 @@ def in_block(block, spacings=(0,), splits=(0,)):
 
 
 def run_each(problem, plans):
-    """Checks a Gemm or a Block under every plan, and then fails with all that were wrong."""
+    """Checks a Gemm, Linear or Block under every plan, and then fails with all that were wrong."""
     __tracebackhide__ = True
     assert plans
     failures = []

@@ -11,7 +11,7 @@ from scipy.optimize import least_squares
 
 from build_support.c_interface import Library, Refusal, members, structure
 
-from .problems import arguments
+from .problems import arguments, is_layer
 
 MACHINE, VARIANT = members("machine_cost", "double"), members("variant_cost", "double")
 LAUNCH_NS = 2500  # a first guess at what every launch costs, which the model leaves out
@@ -97,10 +97,10 @@ class Timings:
     """The timed plans of some problems, as benchmarks.time_plans writes them."""
 
     def __init__(self, library: Library, problems: list[dict[str, Any]], sms: int) -> None:
-        self.constants, self._sms = Constants(library), sms
+        self.constants = Constants(library)
         self._estimate, self._plans = library.function("estimate"), []
         for problem in problems:
-            args = arguments(problem["sizes"])
+            args = arguments(problem["sizes"]), is_layer(problem["sizes"]), sms
             for each in problem["plans"]:
                 if (name := each["variant"]) not in self.constants.group_of:
                     raise Refusal(f"this build has no variant '{name}', so time the plans again")
@@ -119,7 +119,7 @@ class Timings:
         blocks = [structure("variant_cost", **each) for each in block_members]
         result, times = ctypes.c_double(), []
         for args, plan, group in self._plans:
-            if message := self._estimate(args, self._sms, plan, machine, blocks[group], result):
+            if message := self._estimate(*args, plan, machine, blocks[group], result):
                 raise Refusal(f"{message.decode()}, so time the plans again with this build")
             times.append(result.value)
         return np.array(times) + values[-1]

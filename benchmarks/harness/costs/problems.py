@@ -80,6 +80,11 @@ def sizes_of(shape: Shape, rows: int, expected_rows: int = 0) -> dict[str, Any]:
     return sizes | {"expected_rows": expected_rows, "fast_sum": shape.fast_sum}
 
 
+def is_layer(sizes: dict[str, Any]) -> bool:
+    """Most dense GEMMs are those of linear layers, so they are timed with their quantizer."""
+    return bool(sizes["grouping"] == "dense")
+
+
 def arguments(sizes: dict[str, Any]) -> Any:
     named = {name: enumerator(sizes[name]) for name in ("format", "grouping")}
     return structure("matmul_args", **sizes | named)

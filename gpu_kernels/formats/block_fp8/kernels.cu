@@ -144,15 +144,17 @@ struct EitherFp8Gated : EitherFp8<kSlab> {
   using Scales = GatedScales<2 * kSlabs>;
 };
 
-struct BlockFp8Strips : RowMajorStrips<BlockFp8<>> {
+template <class Mma>
+struct BlockFp8Strips : RowMajorStrips<BlockFp8<>, Mma> {
+  using Codes = RowMajorStrips<BlockFp8<>, Mma>;
   static constexpr int kGroups = 1;
 
-  struct Weights : RowMajorStrips::Weights {
+  struct Weights : Codes::Weights {
     float scale;
   };
 
   __device__ __forceinline__ static Weights load(const CommonParams& p, const Strip& at) {
-    return {RowMajorStrips::load(p, at),
+    return {Codes::load(p, at),
             p.w_scale(0, at.channel / kBlockN)[at.k_block * p.args.w_scale.block_stride]};
   }
 
@@ -181,7 +183,7 @@ const Variants& compiled_variants<QGEMM_BLOCK_FP8>() {
       each_width<BlockFp8AnyWidth<64>, 64, 128>("block_fp8 ") +
       each_width<BlockFp8AnyWidth<128>, 128, 128>("block_fp8 ") +
       each_width<BlockFp8AnyWidth<160>, 160, 128>("block_fp8 ") + largest_block_fp8_tiles() +
-      few_rows_variants<BlockFp8Strips>("block_fp8", "block_fp8");
+      fp8_few_rows_variants<BlockFp8Strips>("block_fp8");
   return variants;
 }
 

@@ -30,6 +30,9 @@ struct Fp8 : RowMajorFp8<kBlockChannels> {
 template <int kBlockChannels = kBlockN>
 using FastFp8 = Fast<Fp8<kBlockChannels>, AccumulateInTensorCore>;
 
+template <class Mma>
+using Fp8Strips = RowMajorStrips<Fp8<>, Mma>;
+
 // For a block whose first GEMM stores FP8, with a scale for each 1 x 128.
 Variants borrowed_from_block_fp8() {
   Variants variants = largest_block_fp8_tiles();
@@ -60,7 +63,7 @@ const Variants& compiled_variants<QGEMM_FP8>() {
           instantiate<InTurns<Gated<FastFp8<kSlab>>>, 128, 192, 1>("fp8 fast gated turns 128x192",
                                                                    "fp8 fast turns 128x192"),
       } +
-      borrowed_from_block_fp8() + few_rows_variants<RowMajorStrips<Fp8<>>>("fp8", "fp8");
+      borrowed_from_block_fp8() + fp8_few_rows_variants<Fp8Strips>("fp8");
   return variants;
 }
 

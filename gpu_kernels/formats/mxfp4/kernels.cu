@@ -76,22 +76,26 @@ struct Mxfp4 : FourBit<Mxfp4> {
   }
 };
 
-struct Mxfp4Strips : FewRows<Mxfp4> {
+template <class Mma>
+struct Mxfp4Strips : FewRows<Mxfp4, Mma> {
+  static constexpr Order kOrder = Order::kFp8Fragments;
+
   struct Weights : Words<2> {
     uint32_t exponents;
   };
 
   __device__ __forceinline__ static Weights load(const CommonParams& p, const Strip& at) {
     const PackedStrip<Mxfp4> in(p, at);
-    return {{in, 0}, of_quad<uint32_t>(in, 0, kValueBytes)};
+    return {{in, 0}, of_quad<uint32_t>(in, 0, Mxfp4::kValueBytes)};
   }
 
   __device__ __forceinline__ static void decode(const Weights& weights, int line,
-                                                const Table& table, Fragments& out) {
+                                                const Mxfp4::Table& table, Fragments& out) {
     Fragments codes;
-    Mxfp4::decode(look_up(weights, weights.exponents, reinterpret_cast<const uint8_t*>(&table)),
-                  codes);
-    widen(codes, line, out);
+    Mxfp4::decode(
+        Mxfp4::look_up(weights, weights.exponents, reinterpret_cast<const uint8_t*>(&table)),
+        codes);
+    widen<Mma>(codes, line, out);
   }
 };
 
@@ -113,7 +117,7 @@ const Variants& compiled_variants<QGEMM_MXFP4>() {
           instantiate<Gated<FastMxfp4>, 256, 176, 1>("mxfp4 fast gated 256x176",
                                                      "mxfp4 fast 256x176"),
       } +
-      few_rows_variants<Mxfp4Strips>("mxfp4", "mxfp4");
+      fp8_few_rows_variants<Mxfp4Strips>("mxfp4");
   return variants;
 }
 

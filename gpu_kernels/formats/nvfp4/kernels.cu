@@ -85,6 +85,7 @@ struct Nvfp4 : WeightOnly<Mma> {
 template <class Mma>
 struct Nvfp4Strips : FewRows<Nvfp4<Mma>> {
   using Format = Nvfp4<Mma>;
+  static constexpr Order kOrder = Order::kFragments;
 
   struct Weights {
     typename Format::Packed lines[2];

@@ -2,7 +2,7 @@
 //
 // A block is 64 lines of 128 bytes: line r holds the kept values of channels r and r + 64, so each
 // half of a line is one slab. Its 512 words of positions are [K step, slab, thread].
-#include "gemm/kernel/instantiate.cuh"
+#include "formats/sparse_fp8/strips.cuh"
 #include "gemm/kernel/long_sums.cuh"
 
 namespace qgemm {
@@ -75,7 +75,7 @@ struct SparseFp8 : FormatDefaults {
 
   // Each 16 channels are stored as 0, 8, 1, 9, ... 7, 15.
   static constexpr bool kChannelScales = true;
-  __device__ static const float* channel_scale(const Params& p, int expert, int channel) {
+  __device__ static const float* channel_scale(const CommonParams& p, int expert, int channel) {
     const float* scales =
         static_cast<const float*>(p.args.w_scale.data) + int64_t{expert} * p.n_blocks * kBlockN;
     return scales + ((channel & ~15) + (channel & 7) * 2 + (channel >> 3 & 1));
@@ -104,22 +104,28 @@ struct PromotedSparseFp8 : SparseFp8 {
   }
 };
 
+template <class Mma>
+using SparseFp8Strips = SparseStrips<SparseFp8, Mma>;
+
 }  // namespace
 
 template <>
 const Variants& compiled_variants<QGEMM_SPARSE_FP8>() {
-  static const Variants variants = {
-      instantiate<SparseFp8, 128, 96, 2>("sparse_fp8 128x96"),
-      instantiate<SparseFp8, 128, 256, 1>("sparse_fp8 128x256"),
-      instantiate<SparseFp8, 256, 128, 1>("sparse_fp8 256x128"),
-      instantiate<Gated<SparseFp8>, 256, 128, 1>("sparse_fp8 gated 256x128", "sparse_fp8 256x128"),
-      instantiate<BySlot<SparseFp8>, 128, 16, 2>("sparse_fp8 by slot", "sparse_fp8 128x96"),
-      instantiate<FastSparseFp8, 256, 192, 1>("sparse_fp8 fast 256x192"),
-      instantiate<Gated<FastSparseFp8>, 256, 192, 1>("sparse_fp8 fast gated 256x192",
-                                                     "sparse_fp8 fast 256x192"),
-      instantiate<PromotedSparseFp8, 128, 128, 1>("sparse_fp8 promoted 128x128",
-                                                  "sparse_fp8 128x256"),
-  };
+  static const Variants variants =
+      Variants{
+          instantiate<SparseFp8, 128, 96, 2>("sparse_fp8 128x96"),
+          instantiate<SparseFp8, 128, 256, 1>("sparse_fp8 128x256"),
+          instantiate<SparseFp8, 256, 128, 1>("sparse_fp8 256x128"),
+          instantiate<Gated<SparseFp8>, 256, 128, 1>("sparse_fp8 gated 256x128",
+                                                     "sparse_fp8 256x128"),
+          instantiate<BySlot<SparseFp8>, 128, 16, 2>("sparse_fp8 by slot", "sparse_fp8 128x96"),
+          instantiate<FastSparseFp8, 256, 192, 1>("sparse_fp8 fast 256x192"),
+          instantiate<Gated<FastSparseFp8>, 256, 192, 1>("sparse_fp8 fast gated 256x192",
+                                                         "sparse_fp8 fast 256x192"),
+          instantiate<PromotedSparseFp8, 128, 128, 1>("sparse_fp8 promoted 128x128",
+                                                      "sparse_fp8 128x256"),
+      } +
+      unquantized_variants<SparseFp8Strips>("sparse_fp8");
   return variants;
 }
 

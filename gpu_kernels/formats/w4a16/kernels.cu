@@ -17,8 +17,7 @@ struct Unscaled : IntegerLayout<Mma, 4, 1> {
   }
 
   __device__ __forceinline__ static void decode(const Packed& packed, Fragments& out) {
-    Layout::template decode_group<Layout::kLeastShift>(packed, 0, out,
-                                                       [](auto steps, int) { return steps; });
+    Layout::decode_unscaled(packed, out);
   }
 };
 

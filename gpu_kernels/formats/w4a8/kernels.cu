@@ -47,7 +47,9 @@ struct W4a8 : FourBit<W4a8> {
   }
 };
 
-struct W4a8Strips : FewRows<W4a8> {
+template <class Mma>
+struct W4a8Strips : FewRows<W4a8, Mma> {
+  static constexpr Order kOrder = Order::kFp8Fragments;
   static constexpr int kGroups = 1;
 
   struct Weights : Words<2> {
@@ -60,17 +62,17 @@ struct W4a8Strips : FewRows<W4a8> {
     const bool wide = in.scale_dtype == QGEMM_FP32;
     const auto scale = [&](int h) {
       const int channel = at.channel % kBlockN + lane() / 4;
-      return wide ? in.read<uint32_t>(0, kValueBytes + 32 * h, channel)
-                  : in.read<uint16_t>(0, kValueBytes + 16 * h, channel);
+      return wide ? in.read<uint32_t>(0, W4a8::kValueBytes + 32 * h, channel)
+                  : in.read<uint16_t>(0, W4a8::kValueBytes + 16 * h, channel);
     };
     return {{in, 0}, {scale(0), scale(1)}, wide};
   }
 
-  __device__ __forceinline__ static void decode(const Weights& weights, int line, const Table&,
-                                                Fragments& out) {
+  __device__ __forceinline__ static void decode(const Weights& weights, int line,
+                                                const W4a8::Table&, Fragments& out) {
     Fragments codes;
     W4a8::decode(weights, codes);
-    widen(codes, line, out);
+    widen<Mma>(codes, line, out);
   }
 
   __device__ static void read_scales(const Weights& weights, float2 (&scales)[kGroups]) {
@@ -96,7 +98,7 @@ const Variants& compiled_variants<QGEMM_W4A8>() {
           instantiate<Gated<W4a8>, 256, 112, 1>("w4a8 gated 256x112", "w4a8 256x112"),
           instantiate<BySlot<W4a8>, 128, 16, 2>("w4a8 by slot", "w4a8 128x48"),
       } +
-      few_rows_variants<W4a8Strips>("w4a8", "w4a8");
+      fp8_few_rows_variants<W4a8Strips>("w4a8");
   return variants;
 }
 

@@ -13,6 +13,11 @@ struct alignas(8) Affine {
   __device__ float operator()(float sum) const { return fmaf(sum, scale, bias); }
 };
 
+// A format's kDecodingScale stands in for its channels' scales. If they have their own, it goes
+// with the tokens'.
+template <class Format>
+constexpr float kTokenFactor = Format::kChannelScales ? Format::kDecodingScale : 1;
+
 template <int kChannels, int kRows>
 struct Output {
   RingBarriers stores;

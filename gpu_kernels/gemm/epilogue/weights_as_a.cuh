@@ -63,8 +63,6 @@ struct WeightsAsA : PlainChannels {
   template <int kRows, bool kFp16, int kInputs, class Tile, class Merge>
   __device__ __forceinline__ static void store_rows(Accumulators& acc, Store<Tile>& to,
                                                     Merge merge) {
-    // Without scales of their own, the channels have been given this factor.
-    constexpr float kFactor = Tile::Format::kChannelScales ? Tile::Format::kDecodingScale : 1;
     const float* token_scales = to.output().token_scales + fragment_column();
     const int offset = store_offset(lane() / 16 * 8 + lane() % 8,
                                     warpgroup_thread() / 32 * 16 + lane() / 8 % 2 * 8);
@@ -72,7 +70,7 @@ struct WeightsAsA : PlainChannels {
     for (int first = 0; first < kRows; first += kStoreRows) {
       const unsigned own = chunks_of_buffer(to.chunks, first);
       if (own == 0) continue;
-      scale_tokens<kRows>(acc, first, token_scales, kFactor);
+      scale_tokens<kRows>(acc, first, token_scales, kTokenFactor<typename Tile::Format>);
 
 #pragma unroll
       for (int slab = 0; slab < kSlabs; slab += kInputs) {

@@ -12,6 +12,7 @@
 namespace qgemm {
 
 __device__ inline float read_bias(const qgemm_matmul_args& args, int expert, int channel) {
+  if (!args.bias) return -0.f;  // adding this changes no bit, so an orientation may leave it out
   const int64_t i = expert * args.bias_expert_stride + channel;
   if (args.bias_dtype == QGEMM_FP32) return static_cast<const float*>(args.bias)[i];
   const uint16_t bits = static_cast<const uint16_t*>(args.bias)[i];
@@ -34,8 +35,7 @@ __device__ __forceinline__ void fetch_scales(const Params& p, const Work& work, 
     } else {
       output.channels[i].scale = Format::kDecodingScale;
     }
-    // Adding -0 changes no bit, so an orientation may leave it out.
-    output.channels[i].bias = p.args.bias ? read_bias(p.args, work.expert, channel) : -0.f;
+    output.channels[i].bias = read_bias(p.args, work.expert, channel);
   }
   const float* token_scales = p.a_scales(work.expert);
 #pragma unroll 1
@@ -54,17 +54,17 @@ __device__ __forceinline__ void fetch_scales(const Params& p, const Work& work, 
 // Where a store buffer's columns go.
 struct Columns {
   int first, end;  // of the output
-  bool by_tma;
+  bool cut;        // by N, in a tile of any width
   int map_column, map_plane;
 
   template <class Tile>
   __device__ static Columns of(const Params& p, int tile_start, int channel) {
     const int first = tile_start + channel;
-    if constexpr (!Tile::kAnyWidth) return {first, p.out_columns, p.out_aligned, first, 0};
-    // Each tile is a plane of the tensor map, so that TMA stops at its edge.
+    if constexpr (!Tile::kAnyWidth) return {first, p.out_columns, false, first, 0};
+    // Each whole tile is a plane of the tensor map, so that TMA stops at its edge.
     const int end = tile_start + p.tile_channels;
-    return {first, min(end, p.out_columns), p.out_aligned && end <= p.out_columns, channel,
-            p.by_tile_channels.div(tile_start)};
+    if (end > p.out_columns) return {first, p.out_columns, true, first, 0};
+    return {first, end, false, channel, p.by_tile_channels.div(tile_start)};
   }
 };
 
@@ -94,7 +94,7 @@ __device__ __forceinline__ void store_buffer(const Params& p, const uint8_t* buf
     cute::SM90_TMA_STORE_3D::copy(&box, buffer + store_offset(first, 0), columns.map_column,
                                   row + first, columns.map_plane);
   };
-  if (columns.by_tma && rows >= kStoreRows && chunks == kWholeBuffer) {
+  if (p.out_aligned && !columns.cut && rows >= kStoreRows && chunks == kWholeBuffer) {
     store(p.out_buffer, 0);
   } else {
 #pragma unroll 1
@@ -102,10 +102,10 @@ __device__ __forceinline__ void store_buffer(const Params& p, const uint8_t* buf
       const int first = (__ffs(chunks) - 1) * kChunkRows, count = min(rows - first, kChunkRows);
       if (!p.out_aligned) {
         store_by_lanes<uint16_t>(p, buffer + store_offset(first, 0), row + first, count, columns);
-      } else if (count < kChunkRows || !columns.by_tma) {
+      } else if (count < kChunkRows) {
         store_by_lanes<uint4>(p, buffer + store_offset(first, 0), row + first, count, columns);
       } else {
-        store(p.out_chunk, first);
+        store(columns.cut ? p.cut_chunk : p.out_chunk, first);
       }
     }
   }

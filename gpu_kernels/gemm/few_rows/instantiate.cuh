@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm/few_rows/kernel.cuh"
-#include "gemm/plan/fitted_costs.h"
+#include "gemm/kernel/instantiate.cuh"
 
 namespace qgemm {
 
@@ -30,7 +30,7 @@ Variant instantiate_few_rows(const std::string& name, const std::string& like) {
           .max_rows = kRows,
           .row_step = kRows,
           .max_splits = std::min(kResidentWarps, kMostWarps),
-          .takes_block_scales = Format::kActivations == Activations::kFp8ByBlock,
+          .activations = Format::kActivations,
           .token_lines = Format::Mma::kLines,
           .weight_bytes = Format::kWeightBytes,
           .few_rows = FewRowsShape{kStages, Tile::kWarpBytes, kResidentWarps},
@@ -44,10 +44,26 @@ Variant instantiate_few_rows(const std::string& name, const std::string& like) {
 template <class Format>
 Variants few_rows_variants(const std::string& name, const std::string& like) {
   constexpr bool kEightBits = Format::kWeightBytes >= kBlockN * kBlockK;
-  constexpr bool kFp8 = kEightBits && Format::kActivations != Activations::k16Bit;
-  return {instantiate_few_rows<Format, 16, 8, kEightBits ? 2 : 1, kEightBits ? 80 : 64>(name, like),
-          instantiate_few_rows<Format, 16, 16, 2, 128>(name, like),
-          instantiate_few_rows<Format, 32, 16, kFp8 ? 2 : 1, kFp8 ? 168 : 128>(name, like)};
+  constexpr bool kRowMajor = Format::kOrder == Order::kRows;
+  constexpr int kRegisters = !kEightBits ? 64 : kCuda12 ? 96 : 80;
+  return {
+      instantiate_few_rows<Format, 16, 8, kEightBits ? 2 : 1, kRegisters>(name, like),
+      instantiate_few_rows<Format, 16, 16, 2, 128>(name, like),
+      instantiate_few_rows<Format, 32, 16, kRowMajor ? 2 : 1, kRowMajor ? 168 : 128>(name, like)};
+}
+
+// Those of an FP8 format for a layer's own input.
+template <template <class> class Strips>
+Variants unquantized_variants(const std::string& format) {
+  const std::string like = format + " unquantized";
+  return in_both_dtypes(like, [&](auto mma, const std::string& name) {
+    return few_rows_variants<Strips<decltype(mma)>>(name, like);
+  });
+}
+
+template <template <class> class Strips>
+Variants fp8_few_rows_variants(const std::string& format) {
+  return few_rows_variants<Strips<Fp8Mma>>(format, format) + unquantized_variants<Strips>(format);
 }
 
 }  // namespace qgemm

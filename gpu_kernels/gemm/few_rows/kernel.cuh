@@ -3,9 +3,12 @@
 // A CTA takes a few strips of channels. Its warps take the K blocks in turn, and add up through
 // shared memory in a fixed order. A format plugs in as a FewRows<Format> with:
 //
+//   kOrder                                   in which its weights give K
 //   load(p, strip)                           starts reading a strip's K block, as its Weights
 //   decode(weights, line, table, fragments)  makes 16-bit operand A of 64 of K
 //   read_scales(weights, scales)             if it has groups: those of a lane's two channels
+//
+// and whatever else it overrides of FewRows.
 #pragma once
 
 #include "gemm/epilogue/writer.cuh"
@@ -13,10 +16,27 @@
 
 namespace qgemm {
 
-template <class Format>
+// The mmas are of 16 bits in any case. So with a 16-bit Mma an FP8 format takes a layer's input as
+// it is, which saves the quantizer's launch and its rounding.
+template <class Format, class Mma_ = typename Format::Mma>
 struct FewRows : Format {
+  using Mma = Mma_;
+  static constexpr Activations kActivations =
+      std::is_same_v<Mma, Fp8Mma> ? Format::kActivations : Activations::k16Bit;
   static constexpr int kGroups = 0;  // of a K block, whose sums are scaled apart
-  static constexpr bool kInFragmentOrder = true;
+
+  static bool serves(const Problem& problem) {
+    if constexpr (kActivations == Activations::k16Bit) return problem.has_rows_of(Mma::kDtype);
+    return true;
+  }
+
+  using Decoded = Fragments;
+  static constexpr int kSteps = kLineSteps;
+
+  __device__ __forceinline__ static void multiply(const Decoded& weights, const TokenLine& tokens,
+                                                  int step, Sums& sums) {
+    mma<Mma>(weights[step], tokens[step], sums);
+  }
 };
 
 // A warp has kStages K blocks on their way, and kRegisters for each lane.
@@ -102,34 +122,33 @@ class FewRowsTile {
 
   __device__ __forceinline__ static Affine read_affine(const CommonParams& p) {
     const int channel = min(own_channel(), p.args.n - 1);
-    Affine affine = {Format::kDecodingScale, p.args.bias ? read_bias(p.args, 0, channel) : -0.f};
+    Affine affine = {Format::kDecodingScale, read_bias(p.args, 0, channel)};
     if constexpr (Format::kChannelScales) affine.scale = *Format::channel_scale(p, 0, channel);
     return affine;
   }
 
   __device__ __forceinline__ static void multiply(const Weights& weights, const Block& block,
                                                   const Table& table, Accumulators& sums) {
-    constexpr int kGroups = Format::kGroups;
+    constexpr int kGroups = Format::kGroups, kSteps = Format::kSteps;
     Accumulators products = {};
 #pragma unroll
     for (int line = 0; line < 2; ++line) {
-      uint2 tokens[kEights][kLineSteps];
+      TokenLine tokens[kEights];
 #pragma unroll
       for (int e = 0; e < kEights; ++e) block.read(8 * e, line, tokens[e]);
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         float2 scales[std::max(kGroups, 1)];
         if constexpr (kGroups > 0) Format::read_scales(weights[strip], scales);
-        Fragments fragments;
-        Format::decode(weights[strip], line, table, fragments);
+        typename Format::Decoded decoded;
+        Format::decode(weights[strip], line, table, decoded);
 #pragma unroll
-        for (int i = 0; i < kLineSteps * kEights; ++i) {
+        for (int i = 0; i < kSteps * kEights; ++i) {
           const int step = i / kEights, e = i % kEights;
-          mma<typename Format::Mma>(fragments[step], tokens[e][step],
-                                    kGroups ? products[strip][e] : sums[strip][e]);
+          Format::multiply(decoded, tokens[e], step, kGroups ? products[strip][e] : sums[strip][e]);
           if constexpr (kGroups > 0) {
-            constexpr int kGroupSteps = 2 * kLineSteps / kGroups;
-            if (const int done = line * kLineSteps + step + 1; done % kGroupSteps == 0)
+            constexpr int kGroupSteps = 2 * kSteps / kGroups;
+            if (const int done = line * kSteps + step + 1; done % kGroupSteps == 0)
               add_scaled(products[strip][e], scales[done / kGroupSteps - 1], block, 8 * e,
                          sums[strip][e]);
           }
@@ -172,9 +191,7 @@ class FewRowsTile {
 #pragma unroll
       for (int warp = first; warp < first + 4; ++warp) sum += warp < p.plan.splits ? part(warp) : 0;
     }
-    // Without scales of their own, the channels have been given this factor.
-    constexpr float kFactor = Format::kChannelScales ? Format::kDecodingScale : 1;
-    const float value = affine(sum * (token_scale * kFactor));
+    const float value = affine(sum * (token_scale * kTokenFactor<Format>));
     if (lane() >= kChannels || own_channel() >= p.args.n) return;
     static_cast<uint16_t*>(p.args.out)[token * p.args.n + own_channel()] =
         p.args.out_dtype == QGEMM_FP16 ? round_pair<true>(value, 0) : round_pair<false>(value, 0);

@@ -10,6 +10,9 @@
 
 namespace qgemm {
 
+// CUDA 12's ptxas needs more registers, and so gets smaller tiles or fewer warps.
+constexpr bool kCuda12 = __CUDACC_VER_MAJOR__ < 13;
+
 inline Params make_params(const Gemm& args, const Plan& plan, bool any_width) {
   Params p = {{args, plan}};
   const Array tokens = {args.a,      CU_TENSOR_MAP_DATA_TYPE_UINT8, 1, args.rows, p.a_row_bytes,
@@ -24,6 +27,7 @@ inline Params make_params(const Gemm& args, const Plan& plan, bool any_width) {
   // Single rows, and rows of FP8, are stored by the writers' lanes.
   if (p.out_aligned && args.fusion != Fusion::kBySlot && !args.out_scales) {
     Array out = {args.out, CU_TENSOR_MAP_DATA_TYPE_UINT16, 1, args.rows, columns, 2 * columns};
+    if (any_width && columns % p.tile_channels) p.cut_chunk = tensor_map(out, kChunkRows, kSlab);
     if (any_width && p.tile_channels < columns) {
       out.planes = columns / p.tile_channels;
       out.columns = p.tile_channels, out.plane_bytes = 2 * p.tile_channels;
@@ -72,8 +76,8 @@ Variant instantiate(const std::string& name, const std::string& like = "",
           .max_splits = Shape::kSplitsK ? kMaxSplits : 1,
           .ctas_per_sm = kCtasPerSm,
           .takes_turns = Shape::kTakesTurns,
-          .takes_block_scales = Shape::kBlockScales,
           .stores_fp8 = Shape::kStoresFp8,
+          .activations = Format::kActivations,
           .control_bytes = sizeof(Shape),
           .stage_head_bytes = Shape::kTokensOffset,
           .token_lines = Format::Mma::kLines,
@@ -81,6 +85,12 @@ Variant instantiate(const std::string& name, const std::string& like = "",
           .cost = variant_costs().at(like.empty() ? name : like),
           .serves = Format::serves,
           .launch = launch_gemm<Shape>};
+}
+
+// `tiles(mma, name)` lists the kernels of one dtype. Those of fp16 have the costs of bf16's.
+template <class Tiles>
+Variants in_both_dtypes(const std::string& name, Tiles tiles) {
+  return tiles(Bf16Mma{}, name) + tiles(Fp16Mma{}, name + " fp16");
 }
 
 }  // namespace qgemm

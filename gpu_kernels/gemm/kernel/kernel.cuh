@@ -21,6 +21,7 @@
 #include "gemm/epilogue/weights_as_a.cuh"
 #include "gemm/epilogue/writer.cuh"
 #include "gemm/kernel/consumer.cuh"
+#include "gemm/kernel/lookahead.cuh"
 #include "gemm/kernel/weight_loader.cuh"
 #include "gemm/kernel/wgmma.cuh"
 #include "gemm/tokens/gathered.cuh"
@@ -149,8 +150,8 @@ __device__ __forceinline__ void produce(const Params& p, Tile& shared, int role)
   // With the last weights on their way, the next kernel may start on its own.
   if (role == kWeightLoader) {
     if (p.plan.starts_next) start_next_kernel();
-    p.args.lookahead.prefetch(Scheduler::groups(p),
-                              [&](int i) { return Scheduler::expert_of(p, i); });
+    prefetch(p.args.lookahead, Scheduler::groups(p),
+             [&](int i) { return Scheduler::expert_of(p, i); });
   } else if (role == kTokenLoader) {
     // Even a launch with no work must not end before the one that it follows.
     wait_for_previous_kernel();

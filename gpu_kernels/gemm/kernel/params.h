@@ -80,6 +80,7 @@ struct Params : CommonParams {
   bool out_aligned;                // every row of the output starts on 16 bytes
   bool a_scales_in_columns;        // those of one K block lie side by side
   CUtensorMap weights, weight_scales, tokens[kTokenMaps], out_chunk, out_buffer;
+  CUtensorMap cut_chunk;  // for a tile of any width that N cuts short
 };
 
 // One output tile. No rows means that there is no more work.

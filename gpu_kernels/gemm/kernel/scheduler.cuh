@@ -40,8 +40,8 @@ __device__ inline Group read_group(const Params& p, int i) {
   }
 }
 
-// Exact while the quotient is at most 2^16 and the divisor at most 16, in a fifth of the usual
-// time.
+// In a fifth of the usual time. A quotient of up to 2^16 is off by at most 2^-6, and with a divisor
+// of up to 16 the added half keeps it 2^-5 from a whole number.
 __device__ inline unsigned small_quotient(unsigned dividend, unsigned divisor) {
   static_assert(QGEMM_MAX_CHANNELS / kChannelStep <= 1 << 16, "a quotient is a channel tile");
   return uniform(int(__fdividef(dividend + 0.5f, divisor)));

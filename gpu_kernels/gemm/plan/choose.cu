@@ -76,7 +76,7 @@ void visit_plans(const Problem& problem, const qgemm_plan& wish, Visit visit) {
   for (const Variant& variant : variants_of(problem.format)) {
     if (variant.fusion != problem.fusion || !variant.serves(problem)) continue;
     if (variant.stores_fp8 != problem.stores_fp8) continue;
-    if (problem.block_scales() && !variant.takes_block_scales) continue;
+    if (problem.block_scales() && variant.activations == Activations::kFp8ByToken) continue;
     if (named ? &variant != named : problem.gpu.leaves_others() && variant.ctas_per_sm > 1)
       continue;
     const auto weigh = [&](int spacing, int splits) {

@@ -19,10 +19,6 @@ constexpr double kGatedEpilogue = 1.5;  // times the plain one; also from timed 
 // a short K.
 constexpr double kWriterTile = 800, kWriterRow = 20;
 
-// After a quantizer, the kernel for few rows reads each row only once its weights have landed, with
-// nothing to hide that behind. This is from timed layers.
-constexpr double kLateRow = 100;
-
 // The model cannot tell closer plans apart, and the unsplit one has the same bits in any batch.
 constexpr double kSplitMargin = 1.02;
 
@@ -173,12 +169,22 @@ double few_rows_time(const Problem& problem, const Plan& plan, const qgemm_machi
   const int own_blocks = ceil_div(blocks, warps);
   const double of_warp = machine.round_trip * ceil_div(own_blocks, plan.stages) +
                          own_blocks * (cost.serial + cost.serial_row * rows);
-  const double of_sm = ctas * (blocks * (cost.block + cost.block_row * rows) +
-                               warps * (cost.tile + cost.tile_row * rows));
+  // An SM's four quarters take the warps in turn, and the fullest decides.
+  const double uneven = 4.0 * ceil_div(ctas * warps, 4) / (ctas * warps);
+  const double of_sm =
+      uneven * ctas *
+      (blocks * (cost.block + cost.block_row * rows) + warps * (cost.tile + cost.tile_row * rows));
   const double memory =
       double(problem.n) / kBlockN * blocks * variant.weight_bytes / machine.memory_rate;
-  const double saved = machine.set_up - (problem.settled ? kLateRow * rows : 0);
-  return hindering(std::hypot(ceil_div(ctas, resident) * of_warp, of_sm), memory) - saved;
+  return hindering(std::hypot(ceil_div(ctas, resident) * of_warp, of_sm), memory) - machine.set_up;
+}
+
+double quantizer_time(const Problem& problem, const Variant& variant,
+                      const qgemm_machine_cost& machine) {
+  const bool skipped = problem.quantized_first && variant.activations == Activations::k16Bit;
+  if (!problem.settled || problem.in_moe || skipped) return 0;
+  if (variant.few_rows) return machine.late_quantizer + machine.late_row * problem.rows;
+  return machine.quantizer + 3.0 * problem.rows * problem.k / machine.memory_rate;
 }
 
 }  // namespace
@@ -203,13 +209,14 @@ double usable_sms(const Variant& variant, int multiprocessors, int splits) {
 
 double estimate(const Problem& problem, const Workload& load, const Plan& plan,
                 const qgemm_machine_cost& machine) {
-  if (plan.variant->few_rows) return few_rows_time(problem, plan, machine);
+  const double before = quantizer_time(problem, *plan.variant, machine);
+  if (plan.variant->few_rows) return before + few_rows_time(problem, plan, machine);
   const Tiling tiles = tile(problem, load, plan);
   const double traffic = traffic_time(problem, load, plan, tiles, machine);
   const auto with_more_ctas = [&](double more) {
     Tiling those = tiles;
     those.ctas = std::max(tiles.ctas + more, 1.0);
-    return launch_time(problem, plan, those, traffic, machine);
+    return before + launch_time(problem, plan, those, traffic, machine);
   };
   // A count that is expected just short of another wave will often be just past it.
   if (tiles.spread == 0) return with_more_ctas(0);

@@ -46,7 +46,8 @@ struct Variant {
   std::string name;
   Fusion fusion;
   int channels, max_rows, row_step, max_splits, ctas_per_sm;
-  bool takes_turns, takes_block_scales, stores_fp8;
+  bool takes_turns, stores_fp8;
+  Activations activations;
   int control_bytes;                     // shared memory before the rings
   int stage_head_bytes;                  // a stage without its tokens
   int token_lines;                       // of each token in a stage

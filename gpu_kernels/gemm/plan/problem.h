@@ -28,11 +28,12 @@ struct Problem {
   qgemm_grouping grouping;
   Fusion fusion;
   Activations activations;
+  qgemm_dtype a_dtype;  // if a kernel may multiply rows of 16 bits
   int experts, rows, n, k;
   int expected_rows;
   Gpu gpu;
 
-  bool fp16;  // the wgmmas' operands, in a weight-only format
+  bool quantized_first;
   bool fast_sum, batch_invariant;
   bool gathers, stores_fp8;
   bool in_moe, settled, followed;
@@ -42,13 +43,14 @@ struct Problem {
         grouping(gemm.grouping),
         fusion(gemm.fusion),
         activations(gemm.block_scaled ? Activations::kFp8ByBlock : traits_of(format).activations),
+        a_dtype(gemm.a_dtype),
         experts(gemm.experts),
         rows(gemm.rows),
         n(gemm.n),
         k(gemm.k),
         expected_rows(gemm.expected_rows),
         gpu(gpu),
-        fp16(traits_of(format).weight_only() && gemm.a_dtype == QGEMM_FP16),
+        quantized_first(gemm.quantized_first),
         fast_sum(gemm.fast_sum && !gemm.batch_invariant),
         batch_invariant(gemm.batch_invariant),
         gathers(gemm.source_rows),
@@ -65,6 +67,10 @@ struct Problem {
   }
 
   bool block_scales() const { return activations == Activations::kFp8ByBlock; }
+
+  bool has_rows_of(qgemm_dtype dtype) const {
+    return (activations == Activations::k16Bit || quantized_first) && a_dtype == dtype;
+  }
 
   bool operator<(const Problem& other) const { return std::memcmp(this, &other, sizeof other) < 0; }
 };

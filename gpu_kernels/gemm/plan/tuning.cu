@@ -11,19 +11,23 @@ using namespace qgemm;
 
 namespace {
 
-void check_problem(const qgemm_matmul_args& args, int multiprocessors) {
+Problem problem_of(const qgemm_matmul_args& args, bool as_layer, const Gpu& gpu) {
   check_sizes(args);
   require(args.rows > 0 && args.n > 0, "an empty GEMM has no plan");
-  require(multiprocessors > 0, "multiprocessors must be positive");
+  require(gpu.multiprocessors > 0, "multiprocessors must be positive");
+  require(!as_layer || args.grouping == QGEMM_DENSE, "a layer's GEMM is dense");
+  Gemm gemm = {args};
+  gemm.settled = gemm.quantized_first = as_layer && !traits_of(args.format).weight_only();
+  return {gemm, gpu};
 }
 
 }  // namespace
 
-const char* qgemm_list_plans(const qgemm_matmul_args* args, int32_t multiprocessors,
-                             qgemm_plan* plans, int32_t* count) {
+const char* qgemm_list_plans(const qgemm_matmul_args* args, int32_t as_layer,
+                             int32_t multiprocessors, qgemm_plan* plans, int32_t* count) {
   return report([&] {
-    check_problem(*args, multiprocessors);
-    const std::vector<TimedPlan> ranked = rank_plans({{*args}, {multiprocessors}});
+    const std::vector<TimedPlan> ranked =
+        rank_plans(problem_of(*args, as_layer, {multiprocessors}));
     *count = std::clamp<int>(*count, 0, ranked.size());
     for (int i = 0; i < *count; ++i) {
       const Plan& plan = ranked[i].plan;
@@ -37,13 +41,12 @@ const char* qgemm_fitted_costs(const char* variant, qgemm_machine_cost* machine,
   return report([&] { *block = variant_named(variant).cost, *machine = kMachineCost; });
 }
 
-const char* qgemm_estimate(const qgemm_matmul_args* args, int32_t multiprocessors,
+const char* qgemm_estimate(const qgemm_matmul_args* args, int32_t as_layer, int32_t multiprocessors,
                            const qgemm_plan* wish, const qgemm_machine_cost* machine,
                            const qgemm_variant_cost* block, double* nanoseconds) {
   return report([&] {
-    check_problem(*args, multiprocessors);
+    const Problem problem = problem_of(*args, as_layer, {multiprocessors, wish->max_sms});
     check_wish(*wish);
-    const Problem problem({*args}, {multiprocessors, wish->max_sms});
     Plan plan = choose_plan(problem, *wish).plan;
     require(plan.variant, "no kernel fits this problem and plan");
     Variant variant = *plan.variant;
