@@ -20,16 +20,6 @@ def formats_of(chosen):
     return {name: FORMAT_OF[method] for name, method in chosen.items()}
 
 
-def solve_int4(expert, x, format="w4a16", names=("gate_up", "down")):
-    group = [(expert, routing.Rows(np.arange(len(x)), np.ones(len(x), np.float32)))]
-    own, chosen = (dict.fromkeys(names, each) for each in (format, "gptq"))
-    return mixtures.compress(group, own, chosen, lambda tokens: x[tokens], 0)[0]
-
-
-def output_error(expert, outcomes, x):
-    return np.linalg.norm(mixtures._solved(expert, outcomes)(x) - expert(x))
-
-
 def expert_of(rng, hidden=32, inner=24, dtype=np.float32, **options):
     gate_up, down = (
         rng.normal(0, 0.2, s).astype(dtype) for s in ((2 * inner, hidden), (hidden, inner))
@@ -212,75 +202,9 @@ def test_the_refit_undoes_a_linear_change_of_the_activations(rng):
 @pytest.mark.parametrize("format", ["w4a8", "w4a16", "w4a16_g32"])
 def test_an_integer_expert_keeps_the_norm_of_its_outputs_in_scales_of_16_bits(rng, format):
     expert, x = expert_of(rng, 128, 128), rng.normal(size=(1024, 128)).astype(np.float32)
-    outcomes = solve_int4(expert, x, format)
+    group = [(expert, routing.Rows(np.arange(len(x)), np.ones(len(x), np.float32)))]
+    own, chosen = (dict.fromkeys(("gate_up", "down"), each) for each in (format, "gptq"))
+    (outcomes,) = mixtures.compress(group, own, chosen, lambda tokens: x[tokens], 0)
     got = mixtures._solved(expert, outcomes)(x)
     assert np.linalg.norm(got) == pytest.approx(np.linalg.norm(expert(x)), rel=2**-9)  # bfloat16
-    assert all(each.weight.pack()["scale"].itemsize == 2 for each in outcomes.values())
-
-
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_gate_makes_up_for_the_errors_of_up(rng, monkeypatch, activation):
-    bias = np.float32([3, 2]).repeat(64)  # with one sign, gate and up can stand in for each other
-    expert = expert_of(rng, 128, 64, bias=bias, activation=activation)
-    seen, unseen = rng.normal(0, 0.2, (2, 2048, 128)).astype(np.float32)
-    coupled = solve_int4(expert, seen, names=["gate_up"])
-    monkeypatch.setattr(mixtures, "_coupling", lambda *_: None)
-    apart = solve_int4(expert, seen, names=["gate_up"])
-    np.testing.assert_allclose(*(e["gate_up"].dequantize()[64:] for e in (coupled, apart)))
-    assert output_error(expert, coupled, unseen) < 0.9 * output_error(expert, apart, unseen)
-
-
-def uneven(rng, **options):
-    """An expert in which the columns of down differ in size."""
-    expert = expert_of(rng, 128, 128, **options)
-    return replace(expert, down=expert.down * rng.lognormal(0, 0.4, 128).astype(np.float32))
-
-
-@pytest.mark.parametrize("activation", ["swiglu", "geglu_tanh"])
-@pytest.mark.parametrize("format", ["w4a8", "w4a16", "w4a16_g32"])
-def test_scale_moves_from_the_columns_of_down_to_the_rows_of_up(
-    rng, monkeypatch, format, activation
-):
-    expert = uneven(rng, activation=activation)
-    seen, unseen = rng.normal(size=(2, 2048, 128)).astype(np.float32)
-    moved = solve_int4(expert, seen, format)
-    monkeypatch.setattr(mixtures, "_MAX_BALANCE", 1)
-    kept = solve_int4(expert, seen, format)
-    np.testing.assert_array_equal(*(each["gate_up"].weight.values for each in (moved, kept)))
-    assert output_error(expert, moved, unseen) < 0.97 * output_error(expert, kept, unseen)
-
-
-@pytest.mark.parametrize(
-    ("options", "names"),
-    [
-        ({"bias": np.ones(256, np.float32)}, ["gate_up", "down"]),
-        ({"limit": 1.0}, ["gate_up", "down"]),
-        ({"activation": "swiglu_oai"}, ["gate_up", "down"]),
-        ({}, ["down"]),
-    ],
-    ids=["bias", "limit", "shift", "fixed up"],
-)
-def test_no_scale_moves_where_that_would_change_the_outputs(rng, monkeypatch, options, names):
-    expert, x = uneven(rng, **options), rng.normal(size=(2048, 128)).astype(np.float32)
-    down = solve_int4(expert, x, names=names)["down"].dequantize()
-    monkeypatch.setattr(mixtures, "_MAX_BALANCE", 1)
-    np.testing.assert_array_equal(down, solve_int4(expert, x, names=names)["down"].dequantize())
-
-
-@pytest.mark.parametrize("format", ["w4a8", "w4a16", "w4a16_g32"])
-def test_an_expert_that_was_trained_for_int4_keeps_its_weights(rng, format):
-    gate_up, down = (rng.integers(-6, 7, (n, 128)).astype(np.float32) / 32 for n in (256, 128))
-    gate_up[:, ::32] = down[:, ::32] = 7 / 32
-    outcomes = solve_int4(Expert(gate_up, down), correlated(rng, 1024, 128), format)
-    np.testing.assert_array_equal(outcomes["gate_up"].dequantize(), gate_up)
-    np.testing.assert_array_equal(outcomes["down"].dequantize(), down)
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("dead", [slice(20, None), slice(None)], ids=["some", "all"])
-def test_channels_of_padding_stay_zero(rng, dead):
-    expert = expert_of(rng)
-    expert.gate_up.reshape(2, 24, 32)[:, dead] = expert.down[:, dead] = 0
-    solved = mixtures._solved(expert, solve_int4(expert, correlated(rng, 512, 32)))
-    assert np.isfinite(solved.gate_up).all() and np.isfinite(solved.down).all()
-    assert not solved.gate_up.reshape(2, 24, 32)[:, dead].any() and not solved.down[:, dead].any()
+    assert outcomes["down"].weight.pack()["scale"].itemsize == 2

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 from checkpoints import BF16, EXPERTS, LAYER, convert, moe_model, read, refusal, write_source
 
-from paddle_qgemm.calibration import methods, mixtures
+from paddle_qgemm.calibration import methods
 from paddle_qgemm.calibration.expert import Expert
-from paddle_qgemm.calibration.routing import Rows
 from paddle_qgemm.convert import workers
 from paddle_qgemm.convert.calibrated import devices, solving, stage
 from paddle_qgemm.storage.samples import Origin, Writer
@@ -111,24 +110,6 @@ def test_a_gpu_finds_zero_points_as_the_cpu_does(cupy, rng):
         inputs = methods.Inputs(100, cupy.asarray(hessian))
         got = methods.calibrate(weight, "w4a16_g32", "gptq", inputs).dequantize(cupy).get()
     np.testing.assert_array_equal(got, expected.weight.dequantize(), strict=True)
-
-
-def test_a_gpu_moves_scale_from_down_to_up_as_the_cpu_does(cupy, rng):
-    gate_up = rng.normal(0, 0.05, (2 * INNER, HIDDEN)).astype(np.float32)
-    down = (rng.normal(size=(HIDDEN, INNER)) * rng.lognormal(0, 0.4, INNER)).astype(np.float32)
-    x = inputs(rng, TOKENS).astype(np.float32)
-    rows = Rows(np.arange(TOKENS), np.ones(TOKENS, np.float32))
-    chosen = [dict.fromkeys(("gate_up", "down"), each) for each in ("w4a16", "gptq")]
-
-    def solved(xp):
-        group = [(Expert(xp.asarray(gate_up), xp.asarray(down)), rows)]
-        (own,) = mixtures.compress(group, *chosen, lambda tokens: xp.asarray(x[tokens]), 0)
-        expert = Expert(own["gate_up"].dequantize(), own["down"].dequantize())
-        error = np.linalg.norm(expert(x) - Expert(gate_up, down)(x))
-        return np.append(np.linalg.norm(expert.down, axis=0), error)
-
-    with devices.own_device(devices.find_gpus("gpu")):
-        np.testing.assert_allclose(solved(cupy), solved(np), rtol=0.1)
 
 
 def test_a_gpu_falls_back_as_the_cpu_does(cupy, rng):

@@ -27,29 +27,20 @@ class Expert:
         gate, up = self._gate_and_up(x)
         return gate * self._sigmoid(gate) * self._shifted(up)
 
-    @property
-    def is_linear_in_up(self) -> bool:
-        """Whether scaling a row of up scales that input of down alike."""
-        return self.bias is None and self.limit is None and self.activation != "swiglu_oai"
-
-    def slopes(self, x: Array) -> tuple[Array, Array, Array]:
-        """Return the inputs of down, and their derivatives by gate's and by up's outputs."""
+    def gradients(self, x: Array, wanted: Array) -> dict[str, Array]:
+        """Return each matrix's, of half the squared error of the output."""
         gate, up = self._gate_and_up(x)
         sigmoid, shifted = self._sigmoid(gate), self._shifted(up)
         gated = gate * sigmoid
         inner = gated * shifted
-        by_gate, by_up = shifted * (sigmoid + gated * (1 - sigmoid) * self._slope(gate)), gated
-        if self.limit is not None:
-            by_gate *= gate < self.limit
-            by_up *= abs(up) < self.limit
-        return inner, by_gate, by_up
-
-    def gradients(self, x: Array, wanted: Array) -> dict[str, Array]:
-        """Return each matrix's, of half the squared error of the output."""
-        inner, by_gate, by_up = self.slopes(x)
         error = inner @ self.down.T - wanted
         back = error @ self.down
-        to_both = library_of(x).concatenate([back * by_gate, back * by_up], axis=1)
+        to_gate = back * shifted * (sigmoid + gated * (1 - sigmoid) * self._slope(gate))
+        to_up = back * gated
+        if self.limit is not None:
+            to_gate *= gate < self.limit
+            to_up *= abs(up) < self.limit
+        to_both = library_of(x).concatenate([to_gate, to_up], axis=1)
         return {"gate_up": to_both.T @ x, "down": error.T @ inner}
 
     def _gate_and_up(self, x: Array) -> tuple[Array, Array]:

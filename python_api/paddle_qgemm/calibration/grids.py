@@ -1,16 +1,13 @@
 """What the solver may round to. Weights are [E, K, N] here: a row for each input channel."""
 
-from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
 
 from ..formats import Format, QuantizedWeight, e4m3, sparse_fp8, w4a8, wna16
-from ..formats.scales import round_up_to
 from .arrays import Array, library_of, round_mantissa, to_host
 
 _QUAD = 4
-_REACHES = 14.5, 15, 15.5, 16, 16.75, 17.5  # the steps that a group's range may span
 _SUBNORMAL_STEP = 2.0**-9  # e4m3 is evenly spaced below eight of these
 # An e4m3 number is a bfloat16 too, so the upper half of its float32 finds its code.
 _CODES = e4m3.encode((np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)).view(np.uint8)
@@ -43,43 +40,30 @@ class IntegerGrid:
         self._xp = xp = library_of(channels)
         members, k, n = channels.shape
         self._values = xp.empty(channels.shape, np.int8)
-        self._scales = xp.zeros((members, k // span_of(format), n), np.float32)
+        self._scales = xp.empty((members, k // span_of(format), n), np.float32)
         self._zeros = xp.zeros_like(self._scales)
 
     def begin_span(self, first: int, channels: Array, pivots: Array) -> None:
-        """Take the candidate whose errors cost the output least: each counts over its pivot."""
-        xp, group = self._xp, first // self._integers.group
-        scales, zeros = self._scales[:, group], self._zeros[:, group]
-        costs, least = xp.square(1 / pivots)[:, None], xp.full_like(scales, np.inf)
-        amax = xp.maximum(abs(channels).max(axis=1), e4m3.MIN_AMAX)
-        candidates = _asymmetric_grids if self._format.zero_points else _symmetric_grids
-        for scale, points in candidates(channels, amax):
-            steps = channels / scale[:, None]
-            whole = xp.rint(steps)
-            for zero in points:
-                errors = whole.clip(w4a8.MIN - zero[:, None], w4a8.MAX - zero[:, None])
-                errors -= steps
-                errors *= errors
-                cost = (costs @ errors)[:, 0] * xp.square(scale / amax)  # lest it underflow
-                scales[:] = xp.where(cost < least, scale, scales)
-                zeros[:] = xp.where(cost < least, zero, zeros)
-                least = xp.minimum(cost, least)
+        group = first // self._integers.group
+        if self._format.zero_points:
+            grid = self._integers.choose_grid(channels, xp=self._xp)
+            self._scales[:, group], self._zeros[:, group] = grid
+        else:
+            self._scales[:, group] = _symmetric_scales(channels)
 
     def round(self, index: int, channel: Array) -> Array:
-        group = index // self._integers.group
-        scale, zero = self._scales[:, group], self._zeros[:, group]
+        """A channel may be rounded again, to the same grid."""
+        scale, zero = self._grid_of(index)
         self._values[:, index] = values = self._integers.nearest(channel / scale, zero, self._xp)
         return (values - zero) * scale
 
-    def room(self, block: slice) -> tuple[Array, Array, Array]:
-        """Return the step of each of these rounded weights, and how many it may go down and up."""
-        values = self._values[:, block].astype(np.float32)
-        size = self._integers.group
-        steps = self._scales[:, block.start // size : block.stop // size].repeat(size, axis=1)
-        return steps, w4a8.MIN - values, w4a8.MAX - values
+    def rounded(self, index: int) -> Array:
+        scale, zero = self._grid_of(index)
+        return (self._values[:, index] - zero) * scale
 
-    def move(self, block: slice, steps: Array) -> None:
-        self._values[:, block] += self._xp.rint(steps).astype(np.int8)
+    def _grid_of(self, index: int) -> tuple[Array, Array]:
+        group = index // self._integers.group
+        return self._scales[:, group], self._zeros[:, group]
 
     def result(self, member: int, places: np.ndarray) -> QuantizedWeight:
         groups = places[:: self._integers.group] // self._integers.group
@@ -89,29 +73,20 @@ class IntegerGrid:
         return QuantizedWeight(self._format, values, scales, points)
 
 
-def _symmetric_grids(channels: Array, amax: Array) -> Iterator[tuple[Array, list[Array]]]:
-    """Yield the candidates of `w4a8.choose_scales`, on the weights' device."""
-    xp = library_of(channels)
-    extreme = xp.where(channels.max(axis=1) > -channels.min(axis=1), -amax, amax)
+def _symmetric_scales(channels: Array) -> Array:
+    """Search the candidates of `w4a8.choose_scales`, on the weights' device."""
+    xp, high, low = library_of(channels), channels.max(axis=1), channels.min(axis=1)
+    amax = xp.maximum(xp.maximum(high, -low), e4m3.MIN_AMAX)
+    extreme = xp.where(high > -low, -amax, amax)
+    best, least = extreme, xp.full_like(amax, np.inf)
     for reach in w4a8._REACHES:
-        yield round_mantissa(extreme / reach, 7), [xp.zeros_like(amax)]
-
-
-def _asymmetric_grids(channels: Array, amax: Array) -> Iterator[tuple[Array, list[Array]]]:
-    """Yield scales, each with the zero points to try.
-
-    Both that are next to the range's centre are tried, since one end may hold the costlier weights.
-    The last two grids recover weights that were symmetric integers.
-    """
-    xp = library_of(channels)
-    high, low = xp.maximum(channels.max(axis=1), e4m3.MIN_AMAX), xp.minimum(channels.min(axis=1), 0)
-    radius, centre = high / 2 - low / 2, high / 2 + low / 2
-    for reach in _REACHES:
-        scale = round_up_to(radius / (reach / 2), "bfloat16")
-        above = xp.rint(-centre / scale)
-        yield scale, [zero.clip(w4a8.MIN, w4a8.MAX) for zero in (above - 1, above)]
-    yield round_up_to(amax / w4a8.MAX, "bfloat16"), [xp.zeros_like(amax)]
-    yield round_up_to(amax / -w4a8.MIN, "bfloat16"), [-(high > -low).astype(np.float32)]
+        scale = round_mantissa(extreme / reach, 7)
+        steps = channels / scale[:, None]
+        steps -= xp.rint(steps).clip(w4a8.MIN, w4a8.MAX)
+        steps *= steps
+        error = steps.sum(axis=1) * xp.square(scale / amax)
+        best, least = xp.where(error < least, scale, best), xp.minimum(error, least)
+    return best
 
 
 class SparseFp8Grid:

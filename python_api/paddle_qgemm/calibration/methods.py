@@ -15,7 +15,7 @@ from .grids import dequantize, span_of, to_fp8
 from .solver import Problem, pose, solve
 
 # Raise this whenever the same inputs give other weights, so that no resume mixes the two.
-REVISION = 2
+REVISION = 1
 
 PRUNING = ("magnitude", "wanda", "sparsegpt")
 CALIBRATED = ("wanda", "sparsegpt", "gptq")
@@ -39,8 +39,6 @@ class Inputs:
 
     rows: int
     moments: Array
-    # For gate and up, [I, I]: how gate's rows should move to make up for W - Q in up's.
-    coupling: Array | None = None
 
     @property
     def energy(self) -> np.ndarray:
@@ -116,7 +114,7 @@ def _start(weight: Array, format: Format, method: str, inputs: Inputs) -> Proble
     try:
         if method == ADMM:
             return Outcome(to_fp8(admm.prune(weight, inputs.moments)), method)
-        return pose(weight, inputs.moments, span_of(format))._replace(coupling=inputs.coupling)
+        return pose(weight, inputs.moments, span_of(format))
     except np.linalg.LinAlgError:
         return _fall_back(weight, format, method, inputs, "could not factor the inputs' Hessian")
 

@@ -16,11 +16,6 @@ from .tuning import tune
 _SHRINKAGE = 2  # times the channels for each row; on Granite, 1 to 3 do about equally well
 _FLOOR = 0.5  # of the median diagonal; on Granite, it takes 6% off the squared error on other text
 _NORM_ROWS = 1024
-_COUPLING_ROWS = 4096
-_COUPLING_SHRINKAGE = 0.1  # of the diagonal
-_RANGE_NORM = 8  # a group's range grows about as this norm of its weights does
-_MAX_BALANCE = 2  # either way, so that down's inputs keep nearly all their room in float16
-_ON_GRID = 1e-3  # as a relative squared error; int4 leaves ten times that in other weights
 
 Solved = Mapping[str, Outcome]  # of an expert's "gate_up" and "down"
 Take = Callable[[np.ndarray], Array]  # returns these tokens' inputs, in a new float32 array
@@ -45,26 +40,15 @@ def compress(
     outcomes: list[dict[str, Outcome]] = [{} for _ in group]
 
     def gate_up_problem(original: Expert, rows: Rows, _own: object) -> tuple[Array, Inputs]:
-        inputs = _inputs(_weigh(take(rows.tokens), rows), rows, methods["gate_up"])
-        if methods["gate_up"] == "gptq" and inputs.rows:
-            x = take(rows.tokens[draw(rows.weights, _COUPLING_ROWS)])
-            inputs = replace(inputs, coupling=_coupling(original, x))
-        return original.gate_up, inputs
+        return original.gate_up, _inputs(_weigh(take(rows.tokens), rows), rows, methods["gate_up"])
 
-    def down_problem(original: Expert, rows: Rows, own: dict[str, Outcome]) -> tuple[Array, Inputs]:
-        """This may also change the scales of up, in `own`."""
-        x, solved = take(rows.tokens), _solved(original, own)
+    def down_problem(original: Expert, rows: Rows, own: Solved) -> tuple[Array, Inputs]:
+        x = take(rows.tokens)
         wanted = original.inner(x)
-        inner = solved.inner(x) if own else wanted
+        inner = _solved(original, own).inner(x) if own else wanted
         missing, inner = _weigh(wanted - inner, rows), _weigh(inner, rows)
         inputs = _inputs(inner, rows, methods["down"])
-        down = _refit(original.down, inner, inputs.moments, missing)
-        if methods.get("gate_up") == methods["down"] == "gptq" and _may_balance(original, solved):
-            gains = _balance(down, inputs.energy)
-            own["gate_up"] = _scaled(own["gate_up"], np.r_[np.ones_like(gains), 1 / gains][:, None])
-            gains = library_of(down).asarray(gains)
-            return down * gains, Inputs(inputs.rows, inputs.moments / (gains * gains[:, None]))
-        return down, inputs
+        return _refit(original.down, inner, inputs.moments, missing), inputs
 
     for name, problem in ("gate_up", gate_up_problem), ("down", down_problem):
         if name in methods:
@@ -83,46 +67,6 @@ def compress(
     return outcomes
 
 
-def _coupling(expert: Expert, x: Array) -> Array:
-    """Return the least-squares moves of gate's outputs that undo an error in each of up's."""
-    xp, (_, by_gate, by_up) = library_of(x), expert.slopes(x)
-    overlaps = expert.down.T @ expert.down
-    own, cross = ((by_gate.T @ each).astype(np.float64) * overlaps for each in (by_gate, by_up))
-    if not 0 < (size := float(own.diagonal().mean())) < np.inf:
-        return xp.zeros_like(overlaps)
-    add_to_diagonal(own, _COUPLING_SHRINKAGE * own.diagonal() + DAMPING * size)
-    return xp.linalg.solve(own, cross).astype(np.float32)
-
-
-def _may_balance(original: Expert, solved: Expert) -> bool:
-    """Weights that were trained for int4 lie on its grids, and would be moved off them."""
-    xp, weight = library_of(original.down), original.gate_up
-    error, norm = (float(xp.square(each).sum()) for each in (solved.gate_up - weight, weight))
-    return original.is_linear_in_up and error > _ON_GRID * norm
-
-
-def _balance(down: Array, energy: np.ndarray) -> np.ndarray:
-    """Return a gain for each column of down. Up's rows take the inverse, in their scales.
-
-    A gain g divides the cost of a column's errors by g², but widens the step of its whole group.
-    The product of the two is least where g ** (p + 2) goes as energy / size ** p, for the p-norm.
-    """
-    sizes = np.sqrt(to_host(library_of(down).square(down).mean(axis=0)))
-    if not (live := (sizes > 0) & (energy > 0) & np.isfinite(sizes + energy)).any():
-        return np.ones_like(sizes)
-    logs = np.zeros_like(sizes)
-    logs[live] = (np.log(energy[live]) - _RANGE_NORM * np.log(sizes[live])) / (_RANGE_NORM + 2)
-    logs[live] -= np.median(logs[live])
-    return np.exp(logs).clip(1 / _MAX_BALANCE, _MAX_BALANCE)
-
-
-def _scaled(outcome: Outcome, gains: np.ndarray | np.float32) -> Outcome:
-    scales = outcome.weight.scales * gains
-    if outcome.weight.format.group_size:  # these are stored in bfloat16
-        scales = round_mantissa(scales, 7)
-    return outcome._replace(weight=replace(outcome.weight, scales=scales))
-
-
 def _restore_norm(original: Expert, own: Solved, rows: Rows, take: Take) -> Outcome:
     """Return down, scaled so that the expert's outputs are as large as they were.
 
@@ -132,7 +76,12 @@ def _restore_norm(original: Expert, own: Solved, rows: Rows, take: Take) -> Outc
     xp, x = library_of(original.down), take(rows.tokens[draw(rows.weights, _NORM_ROWS)])
     experts = original, _solved(original, own)
     before, after = (float(xp.square(each(x).astype(np.float64)).sum()) for each in experts)
-    return _scaled(own["down"], np.float32((before / after) ** 0.5 if after else 1))
+    gain = np.float32((before / after) ** 0.5 if after else 1)
+    down = own["down"].weight
+    scales = down.scales * gain
+    if down.format.group_size:  # these are stored in bfloat16
+        scales = round_mantissa(scales, 7)
+    return own["down"]._replace(weight=replace(down, scales=scales))
 
 
 def _solved(original: Expert, own: Solved) -> Expert:

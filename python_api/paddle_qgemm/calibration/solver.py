@@ -20,7 +20,7 @@ from .arrays import Array, add_to_diagonal, library_of, pad_to, to_host
 from .grids import Grid, IntegerGrid, SparseFp8Grid, span_of
 
 DAMPING = 0.01  # of H's mean diagonal, as in both papers
-DESCENTS = 2
+DESCENTS = 1
 
 
 class Problem(NamedTuple):
@@ -29,7 +29,6 @@ class Problem(NamedTuple):
     channels: Array  # [K, N]
     factor: Array  # R
     places: np.ndarray  # of the weight's own channels in that order
-    coupling: Array | None = None  # see `methods.Inputs`
 
 
 def pose(weight: Array, hessian: Array, span: int) -> Problem:
@@ -49,23 +48,10 @@ def pose(weight: Array, hessian: Array, span: int) -> Problem:
 
 
 def solve(problems: Sequence[Problem], format: Format) -> list[QuantizedWeight]:
-    """Round weights of one shape to a format's grid. Either all are coupled, or none is.
+    """Round weights of one shape to a format's grid.
 
     They go in step: a channel of one weight is far too little work for a GPU.
     """
-    if problems[0].coupling is None:
-        return _solve(problems, format)[0]
-    half = len(problems[0].coupling)
-    ups, errors = _solve([p._replace(channels=p.channels[:, half:]) for p in problems], format)
-    for member, (channels, _, _, coupling) in enumerate(problems):
-        assert coupling is not None
-        channels[:, :half] += errors[member] @ coupling.T
-    gates, _ = _solve([p._replace(channels=p.channels[:, :half]) for p in problems], format)
-    return [QuantizedWeight.join(pair) for pair in zip(gates, ups, strict=True)]
-
-
-def _solve(problems: Sequence[Problem], format: Format) -> tuple[list[QuantizedWeight], Array]:
-    """Also return W - Q, as [E, K, N]."""
     xp = library_of(problems[0].channels)
     channels = xp.stack([problem.channels for problem in problems])
     grid: Grid = (SparseFp8Grid if format.sparse else IntegerGrid)(format, channels)
@@ -79,7 +65,7 @@ def _solve(problems: Sequence[Problem], format: Format) -> tuple[list[QuantizedW
     if isinstance(grid, IntegerGrid):
         for _ in range(DESCENTS):
             _descend([problem.factor for problem in problems], channels, grid)
-    return [grid.result(member, p.places) for member, p in enumerate(problems)], channels
+    return [grid.result(member, problem.places) for member, problem in enumerate(problems)]
 
 
 def _strongest_first(energy: np.ndarray, span: int) -> np.ndarray:
@@ -118,9 +104,9 @@ def _descend(factors: Sequence[Array], errors: Array, grid: IntegerGrid) -> None
         rows = xp.stack([factor[start:, block].T @ factor[start:] for factor in factors])  # of H
         rows /= rows[:, :, block].diagonal(0, 1, 2).copy()[:, :, None]
         pulls, near = rows @ errors, rows[:, :, block]
-        moves, (steps, down, up) = xp.empty_like(pulls), grid.room(block)
+        moves = xp.empty_like(pulls)
         for j in range(pulls.shape[1]):
-            wanted = pulls[:, j] - (near[:, j : j + 1, :j] @ moves[:, :j])[:, 0]
-            moves[:, j] = xp.rint(wanted / steps[:, j]).clip(down[:, j], up[:, j]) * steps[:, j]
-        grid.move(block, moves / steps)
+            before = grid.rounded(start + j)
+            wanted = before + pulls[:, j] - (near[:, j : j + 1, :j] @ moves[:, :j])[:, 0]
+            moves[:, j] = grid.round(start + j, wanted) - before
         errors[:, block] -= moves
