@@ -51,6 +51,12 @@ def random_values(rng, kind, shape):
     return _table(kind).take(rng.integers(0, 1 << 16, shape, np.uint16))
 
 
+def correlated(rng, rows, k):
+    """Inputs like a transformer's: correlated channels, of very different sizes."""
+    mixing = np.eye(k) + rng.normal(size=(k, 16)) @ rng.normal(size=(16, k)) / 8
+    return (rng.normal(size=(rows, k)) @ mixing * rng.lognormal(0, 0.7, k)).astype(np.float32)
+
+
 def fp8_integers(rng, *shape):
     """Float32 rows that quantizing does not change, since every scale is a power of two."""
     x = rng.integers(-3, 4, shape).astype(FP32)

@@ -7,17 +7,12 @@ import pytest
 from paddle_qgemm import formats
 from paddle_qgemm.calibration import methods, solver
 from paddle_qgemm.formats import QuantizedWeight, w4a8, wna16
+from support.numbers import correlated
 
 pytestmark = pytest.mark.host
 
 WEIGHT_ONLY = "w4a16", "w4a16_g64", "w4a16_g32"
 FORMAT_OF = {"gptq": "w4a8", "sparsegpt": "sparse_fp8", "wanda": "sparse_fp8"}
-
-
-def correlated(rng, rows, k):
-    """Inputs like a transformer's: correlated channels, of very different sizes."""
-    mixing = np.eye(k) + rng.normal(size=(k, 16)) @ rng.normal(size=(16, k)) / 8
-    return (rng.normal(size=(rows, k)) @ mixing * rng.lognormal(0, 0.7, k)).astype(np.float32)
 
 
 def inputs_of(x):

@@ -9,6 +9,7 @@ import pytest
 from paddle_qgemm.calibration import arrays, grids, methods, mixtures, routing
 from paddle_qgemm.calibration.expert import ACTIVATIONS, Expert
 from paddle_qgemm.formats import e4m3, fp8, sparse_fp8, two_four, w4a8
+from support.numbers import correlated
 
 pytestmark = pytest.mark.host
 
@@ -74,11 +75,6 @@ def test_a_matrix_is_inverted_by_halves_though_one_direction_dominates(rng):
     matrix = (x.T @ x / 300 + np.eye(601)).astype(np.float32)
     inverse = arrays.invert_definite(matrix.copy())
     np.testing.assert_allclose(inverse, np.linalg.inv(matrix), atol=1e-3)
-
-
-def correlated(rng, rows, k):
-    mixing = np.eye(k) + rng.normal(size=(k, 16)) @ rng.normal(size=(16, k)) / 8
-    return (rng.normal(size=(rows, k)) @ mixing * rng.lognormal(0, 0.7, k)).astype(np.float32)
 
 
 @pytest.mark.parametrize("k", [190, 256])

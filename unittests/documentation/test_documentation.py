@@ -10,7 +10,7 @@ import pytest
 
 pytestmark = pytest.mark.host
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.host
 @pytest.fixture(scope="module")
 def example():
     pytest.importorskip("paddleformers")
-    return runpy.run_path(str(Path(__file__).parents[1] / "examples" / "smollm2.py"))
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "smollm2.py"))
 
 
 def test_the_example_answers_and_fp8_predicts_as_well(example, tmp_path, capsys):
