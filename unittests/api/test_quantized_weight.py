@@ -8,7 +8,7 @@ from paddle_qgemm import formats
 from paddle_qgemm.formats import QuantizedWeight
 from paddle_qgemm.formats.tiling import pad
 from paddle_qgemm.formats.weight import cut_packed
-from paddle_qgemm.storage.shards import Shard
+from paddle_qgemm.storage.shards import PADDING, Shard
 from support.numbers import FP32
 
 pytestmark = pytest.mark.host
@@ -103,6 +103,13 @@ def test_a_shard_finds_its_rows_among_the_padding():
     assert (shard.padded_shape(), shard.padded_shape(128)) == ((88, 256), (256, 256))
     assert shard.fits((256, 256))
     assert not shard.fits((128, 256))
-    assert shard.locate(range(560, 600), range(128, 256), 256) == (range(132, 172), range(128, 256))
-    assert shard.locate(range(256, 600), range(256), 256) is None
+    assert (shard.padding(88), shard.padding(256)) == (0, 84)
+    zeros = [PADDING] * 84
+    assert_array_equal(shard.channels(256), [*range(256, 300), *zeros, *range(556, 600), *zeros])
     assert Shard((600, 256), range(1), (range(0),) * 2, range(256)).padded_shape() == (256, 256)
+
+
+def test_a_shard_of_down_names_the_gate_and_up_that_it_reads():
+    down = Shard((8, 200, 300), range(4, 8), (range(200),), range(256, 300))
+    halves = range(256, 300), range(556, 600)
+    assert down.matching_gate_up() == Shard((8, 600, 200), range(4, 8), halves, range(200))

@@ -14,6 +14,7 @@ from ..sources.source import open_source
 from ..storage.destination import Destination, open_destination
 from ..storage.manifest import is_converted
 from ..storage.parts import Entry, write_part
+from ..storage.shards import deal
 from .calibrated.stage import calibrate
 from .model.cuts import Cut
 from .plan import Batch, Options, Plan, make_plan
@@ -136,16 +137,15 @@ def _gather(
 ) -> tuple[list[Arrays], float, int]:
     """Return each cut's arrays, and the relative error and rounded groups of the whole weight."""
     pieces: list[list[Arrays]] = [[] for _ in target.cuts]
-    count, size = sum(1 for _ in slabs_of(target)), target.packing_bytes
     error, norm, rounded = 0.0, 0.0, 0
-    for index in range(count):
+    for share in deal(target.packing_bytes, 1, sum(1 for _ in slabs_of(target))):
         result = next(results)
         for cut, arrays in result.arrays.items():
             pieces[cut].append(arrays)
         error += result.squared_error
         norm += result.squared_norm
         rounded += result.rounded_groups
-        progress(size * (index + 1) // count - size * index // count)
+        progress(len(share))
     joined = [
         {
             key: concatenate([piece.pop(key) for piece in own], spec)

@@ -4,6 +4,7 @@ Every format packs each band of 128 rows on its own, so a weight's arrays are th
 joined end to end.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from ..formats import QuantizedWeight, e4m3, two_four
 from ..formats.tiling import TILE, row_chunks, tiles
 from ..sources.weight import Weight, as_floats
 from ..storage.files import FileTensor
+from ..storage.shards import Shard, overlap
 from .targets import Target
 
 SLAB_WEIGHTS = 1 << 20
@@ -49,10 +51,10 @@ class Slab:
 
 def slabs_of(target: Target) -> Iterator[Slab]:
     """Cuts that differ only in their columns share slabs: a channel's scale needs its whole row."""
-    sharing: dict[tuple, dict[int, tuple[range, int]]] = {}
+    sharing: dict[tuple[Shard, int], dict[int, tuple[range, int]]] = defaultdict(dict)
     for index, cut in enumerate(target.cuts):
-        key = cut.shard.experts, cut.shard.rows, cut.shape[-2]
-        sharing.setdefault(key, {})[index] = cut.shard.columns, cut.shape[-1]
+        whole_rows = replace(cut.shard, columns=range(target.stack.shape[-1]))
+        sharing[whole_rows, cut.shape[-2]][index] = cut.shard.columns, cut.shape[-1]
     matrices = target.solved.experts if target.solved else target.stack.experts
     format = formats.get(target.format)
     # The other formats must see the numbers, to check that they are 2:4 or to round their scales.
@@ -62,27 +64,24 @@ def slabs_of(target: Target) -> Iterator[Slab]:
     size = SLAB_WEIGHTS * (16 // format.bits if is_exact else 1)
     step = max(1, size // target.stack.shape[-1] // TILE) * TILE
     seen: set[tuple[range, range]] = set()
-    for (experts, sections, n), columns in sharing.items():
-        repeats = {section for section in sections if (experts, section) in seen}
-        seen |= {(experts, section) for section in sections}
-        for expert in experts:
-            runs = list(_runs(matrices[expert], sections, repeats, n))
+    for (shard, n), columns in sharing.items():
+        repeats = {section for section in shard.rows if (shard.experts, section) in seen}
+        seen |= {(shard.experts, section) for section in shard.rows}
+        for expert in shard.experts:
+            runs = list(_runs(matrices[expert], shard, n, repeats))
             for start in range(0, n, step):
                 window = _window(runs, start, step)
                 yield Slab(target.format, target.prune, window, columns, is_exact)
 
 
-def _runs(
-    matrices: tuple[Weight, ...], sections: tuple[range, ...], repeats: set[range], n: int
-) -> Iterator[Run]:
-    padding = (n - sum(map(len, sections))) // len(sections)
-    height = matrices[0].shape[0]
-    for section in sections:
+def _runs(matrices: tuple[Weight, ...], shard: Shard, n: int, repeats: set[range]) -> Iterator[Run]:
+    height, padding = matrices[0].shape[0], shard.padding(n)
+    for section in shard.rows:
         if not section:
             yield Run(matrices[0], range(0), padding)
         for index, matrix in enumerate(matrices):
             top = index * height
-            if rows := range(max(section.start - top, 0), min(section.stop - top, height)):
+            if rows := overlap(range(section.start - top, section.stop - top), range(height)):
                 yield Run(matrix, rows, len(rows) + padding, section in repeats)
 
 
@@ -120,8 +119,7 @@ def _quantize(run: Run, slab: Slab) -> tuple[QuantizedWeight, np.ndarray | None]
     """Return the run's rows in the slab's format, and the source's as floats if they may differ."""
     matrix, rows, format = run.matrix, run.rows, formats.get(slab.format)
     if not rows:
-        zeros = np.zeros((run.height, matrix.shape[1]), np.float32)
-        return QuantizedWeight.quantize(format, zeros), zeros
+        return QuantizedWeight.zero(format, (run.height, matrix.shape[1])), None
     source = matrix.read(range(rows.start // TILE, tiles(rows.stop)))
     wanted = range(rows.start % TILE, rows.start % TILE + len(rows))
     if slab.is_exact and isinstance(source, QuantizedWeight) and _is_surely_finite(source):

@@ -9,7 +9,7 @@ import paddle
 from ..operators.moe import activation_options
 from ..operators.weight import PackedWeight
 from ..storage.formula import Formula
-from .shards import channels_of, part_of_bias
+from .shards import part_of_bias
 
 
 class Recorded(Enum):
@@ -91,5 +91,4 @@ def bias_of(
         return bias
     if 0 not in shard.columns:  # the ranks' sums are added, and one of them has it
         return None
-    channels = channels_of(shard, weight.shape[1])
-    return part_of_bias(f"{role}_bias", bias, shard.full_shape[:2], channels, shard.experts)
+    return part_of_bias(f"{role}_bias", bias, shard, weight.shape[1])

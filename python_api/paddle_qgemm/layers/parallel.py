@@ -14,12 +14,12 @@ from paddle.distributed.communication.group import Group
 from ..operators.static import untranslated
 from ..operators.tensors import to_paddle
 from ..operators.weight import PackedWeight
-from ..storage.shards import Shard
+from ..storage.shards import PADDING, Shard
 from .formula import RECORDED, Recorded, saved_first_expert
 from .linear import QuantLinear
 from .moe import QuantMoE
 from .packed import UncastLayer, weight_shape
-from .shards import PADDING, channels_of, checked_shard, from_every_rank, is_partial, part_of_bias
+from .shards import checked_shard, from_every_rank, is_partial, part_of_bias
 
 
 class ColumnParallelQuantLinear(QuantLinear):
@@ -47,10 +47,8 @@ class ColumnParallelQuantLinear(QuantLinear):
         full_n, full_k = checked_shard(shard, weight).full_shape
         if len(shard.columns) != full_k:
             raise ValueError(f"shard is cut along K, to {k}: use RowParallelQuantLinear")
-        channels = channels_of(shard, n)
-        bias = part_of_bias("bias", bias, (full_n,), channels)
-        super().__init__(weight, bias, **options)
-        self.shard, self.group = shard, group
+        super().__init__(weight, part_of_bias("bias", bias, shard, n), **options)
+        self.shard, self.group, channels = shard, group, shard.channels(n)
         self.gather = _Gather(channels, full_n, group, self.data.place) if gather_output else None
 
     @untranslated
@@ -123,17 +121,11 @@ class ParallelQuantMoE(QuantMoE):
             raise ValueError(f"shard must be that of down, with all {hidden} rows; got {shard}")
         weight_shape("gate_up", gate_up, "E", "2 I", "H")
         first, (total, _, full_inner) = saved_first_expert(gate_up, down) or 0, shard.full_shape
-        padding = [PADDING] * (inner - len(shard.columns))
-        up_channels = [full_inner + channel for channel in shard.columns]
-        channels = np.array([*shard.columns, *padding, *up_channels, *padding])
         if gate_up_bias is not RECORDED:
-            whole = total, 2 * full_inner
-            gate_up_bias = part_of_bias(
-                "gate_up_bias", gate_up_bias, whole, channels, shard.experts
-            )
+            halves = shard.matching_gate_up()
+            gate_up_bias = part_of_bias("gate_up_bias", gate_up_bias, halves, 2 * inner)
         if down_bias is not RECORDED:
-            own = np.arange(hidden)
-            down_bias = part_of_bias("down_bias", down_bias, (total, hidden), own, shard.experts)
+            down_bias = part_of_bias("down_bias", down_bias, shard, hidden)
         super().__init__(
             gate_up,
             down,

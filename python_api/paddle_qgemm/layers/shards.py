@@ -11,9 +11,7 @@ from paddle.distributed.communication.group import Group
 from ..operators.arguments import check_shape
 from ..operators.tensors import to_numpy, to_paddle
 from ..operators.weight import PackedWeight
-from ..storage.shards import Shard
-
-PADDING = -1
+from ..storage.shards import PADDING, Shard, overlap
 
 
 def checked_shard(shard: Any, weight: PackedWeight) -> Shard:
@@ -24,24 +22,15 @@ def checked_shard(shard: Any, weight: PackedWeight) -> Shard:
     return shard
 
 
-def channels_of(shard: Shard, n: int) -> np.ndarray:
-    """Say which of the whole weight's channels each of a shard's `n` is, or that it is padding."""
-    channels = np.full(n, PADDING)
-    for rows, start in shard.sections(n):
-        channels[start : start + len(rows)] = rows
-    return channels
-
-
-def part_of_bias(
-    name: str, bias: Any, shape: tuple[int, ...], channels: np.ndarray, experts: range | None = None
-) -> paddle.Tensor | None:
-    """Cut a rank's part from the whole layer's bias. Channels that are padding get zeros."""
+def part_of_bias(name: str, bias: Any, shard: Shard, n: int) -> paddle.Tensor | None:
+    """Cut the whole layer's bias to a shard of `n` channels. Those that are padding get zeros."""
     if bias is None:
         return None
-    check_shape(name, bias, *shape)
+    check_shape(name, bias, *shard.full_shape[:-1])
+    channels = shard.channels(n)
     own = to_numpy(bias)[..., channels]
     own[..., channels == PADDING] = 0
-    return to_paddle(np.ascontiguousarray(own if experts is None else own[experts]), bias.place)
+    return to_paddle(np.ascontiguousarray(own[shard.experts] if own.ndim > 1 else own), bias.place)
 
 
 def from_every_rank(value: Any, group: Group | None) -> list[Any]:
@@ -59,14 +48,10 @@ def is_partial(shard: Shard, group: Group | None) -> bool:
     if all(part == (whole.experts, whole.columns) for part in parts):
         return False
     covered = sum(len(experts) * len(columns) for experts, columns in parts)
-    repeated = any(all(map(_overlap, a, b)) for a, b in combinations(parts, 2))
+    repeated = any(all(map(overlap, a, b)) for a, b in combinations(parts, 2))
     if repeated or covered != len(whole.experts) * len(whole.columns):
         raise ValueError(
             f"group must hold each part of a weight of shape {list(shard.full_shape)} once; "
             f"its ranks hold these experts and input channels: {parts}"
         )
     return True
-
-
-def _overlap(a: range, b: range) -> bool:
-    return max(a.start, b.start) < min(a.stop, b.stop)

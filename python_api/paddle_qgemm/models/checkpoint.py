@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 import numpy as np
 import paddle
 
-from ..layers.shards import PADDING, channels_of, checked_shard
 from ..operators.tensors import to_numpy, to_paddle
 from ..operators.weight import Loading, PackedWeight
 from ..sources import listing
@@ -20,7 +19,7 @@ from ..storage.manifest import LAYOUTS, MANIFEST, Manifest, is_converted, read_m
 from ..storage.names import is_linear, layer_of, role_of, some
 from ..storage.parts import MAX_ITEMS, Entry, part_name, read_parts, write_part
 from ..storage.selection import as_patterns, check_patterns, matches
-from ..storage.shards import Shard
+from ..storage.shards import PADDING, Shard
 from .plain import to_device, to_host
 
 _PART_BYTES = 1 << 30  # what `save` copies from the device before it writes a file
@@ -325,11 +324,9 @@ def _entry(name: str, weight: PackedWeight, loaded: Checkpoint) -> Entry:
 
 def _describes(shard: Shard, weight: PackedWeight) -> bool:
     """A weight that took another's place has its ranges only if it has its shape and its zeros."""
-    try:
-        checked_shard(shard, weight)
-    except ValueError:
+    if not shard.fits(weight.shape):
         return False
-    if not shard.is_padded(weight.shape):
+    if weight.shape == shard.held[-len(weight.shape) :]:
         return True
-    dense, padding = weight.dequantize(), channels_of(shard, weight.shape[-2]) == PADDING
+    dense, padding = weight.dequantize(), shard.channels(weight.shape[-2]) == PADDING
     return not (dense[..., padding, :].any() or dense[..., len(shard.columns) :].any())

@@ -47,6 +47,8 @@ def load_model(
     if (ranks := read_manifest(Path(path)).ranks) > 1:
         raise ValueError(f"{path} is cut for {ranks} ranks; load each rank's part with load()")
     checkpoint, finder = load(path, exclude=exclude), Finder(linears)
+    if shards := [name for name, weight in checkpoint.items() if not weight.shard.is_whole()]:
+        raise ValueError(f"{min(shards)} is one rank's shard; load it with load()")
     layers: dict[str, nn.Layer] = {**take_blocks(checkpoint, linears.mixtures)}
     packed = _packed_weights(checkpoint, finder)
     state = _plain_state(model, linears, checkpoint, [*packed, *layers])
@@ -121,7 +123,7 @@ def _packed_weights(checkpoint: Checkpoint, finder: Finder) -> dict[str, PackedW
     """Return the weight for each linear layer that gets one, under one of the layer's names."""
     packed: dict[str, PackedWeight] = {}
     first_names: dict[int, str] = {}
-    for layer, weight, source in fit_packed(checkpoint, checkpoint.shards, finder):
+    for layer, weight, source in fit_packed(checkpoint, finder):
         linear, entry = finder.linears.layers[layer], checkpoint[source].entry
         if isinstance(linear, nn.Linear) and (reason := obstacle(linear)):
             raise ValueError(f"{layer} {reason}, so it cannot take the packed {source}")

@@ -67,8 +67,6 @@ def take_blocks(checkpoint: Checkpoint, layers: dict[str, nn.Layer]) -> dict[str
             continue
         gate_up, down = weights = [checkpoint.pop(name) for name in names]
         for name, weight in zip(names, weights, strict=True):
-            if not weight.shard.is_whole():
-                raise ValueError(f"{name} is one rank's shard; load it with load()")
             if weight.bias is not None:
                 for bias in bias_names(name, weight.sources, checkpoint.tensors):
                     checkpoint.tensors.pop(bias, None)

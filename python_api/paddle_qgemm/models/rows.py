@@ -95,10 +95,8 @@ def origin_of(layer: nn.Layer) -> Origin:
 
 
 def _whole_shape(layer: QuantMoE) -> tuple[int, ...]:
-    if not (shard := shard_of(layer)):
-        return layer.gate_up.shape
-    experts, hidden, inner = shard.full_shape
-    return experts, 2 * inner, hidden
+    shard = shard_of(layer)
+    return shard.matching_gate_up().full_shape if shard else layer.gate_up.shape
 
 
 def _all_channels(layer: nn.Layer, rows: np.ndarray) -> np.ndarray:

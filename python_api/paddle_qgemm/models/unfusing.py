@@ -14,7 +14,7 @@ import numpy as np
 from ..formats import QuantizedWeight
 from ..operators.weight import PackedWeight, download, upload
 from ..storage.names import MLP_ROLES, child_of, layer_of, list_of_experts, parent_of, role_of
-from ..storage.shards import Shard
+from ..storage.shards import overlap
 from .linears import Linears
 
 Rows = TypeVar("Rows", QuantizedWeight, np.ndarray)
@@ -80,7 +80,7 @@ class Finder:
 
 
 def fit_packed(
-    weights: Mapping[str, PackedWeight], shards: Mapping[str, Shard], finder: Finder
+    weights: Mapping[str, PackedWeight], finder: Finder
 ) -> Iterator[tuple[str, PackedWeight, str]]:
     """Yield each layer to fill, its weight, and a stored weight that this came from."""
     blocks = defaultdict(list)
@@ -89,15 +89,14 @@ def fit_packed(
     for names in blocks.values():  # one at a time, since unpacking takes memory
         pieces: dict[str, list[Moved[QuantizedWeight]]] = defaultdict(list)
         for name in names:
-            weight, shard = weights[name], shards[name]
-            if not shard.is_whole():
-                raise ValueError(f"{name} is one rank's shard; load it with load()")
-            moves = [_moves(layer, name, shard, finder) for layer in _layers_in(name, weight)]
-            first, is_matrix = moves[0][0], weight.shape == shard.full_shape[-2:]
+            weight = weights[name]
+            n, k = weight.shard.full_shape[-2:]
+            moves = [_moves(layer, name, n, finder) for layer in _layers_in(name, weight)]
+            first, is_matrix = moves[0][0], weight.shape == (n, k)
             if is_matrix and role_of(first.layer) == role_of(name):
                 yield first.layer, weight, name
                 continue
-            for layer, piece in _pieces(name, weight, shard, moves):
+            for layer, piece in _pieces(name, weight, moves):
                 pieces[layer].append(piece)
         for layer, own in pieces.items():
             joined = QuantizedWeight.join(in_order(layer, own, finder.channels(layer)))
@@ -127,8 +126,8 @@ def _layers_in(name: str, weight: PackedWeight) -> list[str]:
     return [child_of(parent, f"{first + expert}.{last}") for expert in range(weight.shape[0])]
 
 
-def _moves(layer: str, name: str, shard: Shard, finder: Finder) -> list[Move]:
-    if moves := finder.moves(layer, shard.full_shape[-2]):
+def _moves(layer: str, name: str, n: int, finder: Finder) -> list[Move]:
+    if moves := finder.moves(layer, n):
         return moves
     raise ValueError(
         f"the checkpoint has {name} packed, but model has no linear layer to take it; leave "
@@ -137,15 +136,14 @@ def _moves(layer: str, name: str, shard: Shard, finder: Finder) -> list[Move]:
 
 
 def _pieces(
-    name: str, weight: PackedWeight, shard: Shard, moves: list[list[Move]]
+    name: str, weight: PackedWeight, moves: list[list[Move]]
 ) -> Iterator[tuple[str, Moved[QuantizedWeight]]]:
-    whole = download(weight)
+    whole, shard = download(weight), weight.shard
     height = whole.format.scale_block.rows
     for expert, own_moves in enumerate(moves):
         matrix = whole[expert] if len(weight.shape) == 3 else whole
         for move, (section, first) in product(own_moves, shard.sections(weight.shape[-2])):
-            rows = range(max(section.start, move.rows.start), min(section.stop, move.rows.stop))
-            if not rows:
+            if not (rows := overlap(section, move.rows)):
                 continue
             start, at = first + rows.start - section.start, move.at + rows.start - move.rows.start
             if start % height or at % height:

@@ -1,5 +1,6 @@
 """How evenly a checkpoint's ranks share its bytes and its work."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ def describe_balance(holdings: Iterable[Holding], copied_bytes: int, ranks: int)
     sizes = [copied_bytes] * ranks
     largest, mean = defaultdict[str, int](int), defaultdict[str, float](float)
     for name, shard, nbytes, holders in holdings:
-        weights = len(shard.experts) * sum(map(len, shard.rows)) * len(shard.columns)
+        weights = math.prod(shard.held)
         largest[name] = max(largest[name], weights)
         mean[name] += weights * len(holders) / ranks
         for rank in holders:

@@ -1,9 +1,13 @@
 """Which part of a weight a rank holds: how channels are dealt, and how a share is padded."""
 
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
+
+import numpy as np
 
 from ..formats.tiling import TILE, Shape, round_up
+
+PADDING = -1  # in place of a channel's number
 
 
 def deal(size: int, unit: int, ranks: int) -> list[range]:
@@ -11,6 +15,10 @@ def deal(size: int, unit: int, ranks: int) -> list[range]:
     each, extra = divmod(-(-size // unit), ranks)
     edges = [min(size, unit * (rank * each + min(rank, extra))) for rank in range(ranks + 1)]
     return [range(start, stop) for start, stop in pairwise(edges)]
+
+
+def overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
 def padded_size(channels: int, unit: int = 1) -> int:
@@ -37,13 +45,19 @@ class Shard:
         experts, n, k = (1, *shape)[-3:]
         return cls(shape, range(experts), (range(n),), range(k))
 
-    def is_whole(self) -> bool:
-        held = len(self.experts), sum(map(len, self.rows)), len(self.columns)
-        return held == (1, *self.full_shape)[-3:]
+    @property
+    def held(self) -> tuple[int, int, int]:
+        """How many experts, rows and columns it has, apart from padding."""
+        return len(self.experts), sum(map(len, self.rows)), len(self.columns)
 
-    def is_padded(self, shape: tuple[int, ...]) -> bool:
-        """Whether a packed weight of this shape has zeros beyond the ranges."""
-        return shape[-2:] != (sum(map(len, self.rows)), len(self.columns))
+    def is_whole(self) -> bool:
+        return self.held == (1, *self.full_shape)[-3:]
+
+    def matching_gate_up(self) -> "Shard":
+        """Return the shard of gate_up whose outputs this shard of down reads."""
+        (experts, hidden, inner), gate = self.full_shape, self.columns
+        up = range(inner + gate.start, inner + gate.stop)
+        return Shard((experts, 2 * inner, hidden), self.experts, (gate, up), range(hidden))
 
     def padded_shape(self, row_unit: int = 1, column_unit: int = 1) -> Shape:
         """Return the packed weight's shape, with each range filled up to a multiple of its unit."""
@@ -56,24 +70,18 @@ class Shard:
         units = (1, TILE)
         return any(shape == self.padded_shape(rows, columns) for rows in units for columns in units)
 
+    def padding(self, n: int) -> int:
+        """Return how many zeros follow each range of `rows` in a packed weight of `n` channels."""
+        return (n - self.held[1]) // len(self.rows)
+
     def sections(self, n: int) -> list[tuple[range, int]]:
         """Return each range of `rows`, and where it starts in a packed weight of `n` channels."""
-        padding, start, sections = (n - sum(map(len, self.rows))) // len(self.rows), 0, []
-        for rows in self.rows:
-            sections.append((rows, start))
-            start += len(rows) + padding
-        return sections
+        starts = accumulate((len(rows) + self.padding(n) for rows in self.rows[:-1]), initial=0)
+        return list(zip(self.rows, starts, strict=True))
 
-    def locate(self, rows: range, columns: range, n: int) -> tuple[range, range] | None:
-        """Say where channels of the whole weight lie in a packed one of `n`, if it has them."""
-        own_columns = _within(columns, self.columns, 0)
-        for section, start in self.sections(n):
-            if own_columns and (own_rows := _within(rows, section, start)):
-                return own_rows, own_columns
-        return None
-
-
-def _within(wanted: range, held: range, start: int) -> range | None:
-    if wanted.start < held.start or wanted.stop > held.stop:
-        return None
-    return range(start + wanted.start - held.start, start + wanted.stop - held.start)
+    def channels(self, n: int) -> np.ndarray:
+        """Say which of the whole weight's channels each of those `n` is, or that it is PADDING."""
+        channels = np.full(n, PADDING)
+        for rows, start in self.sections(n):
+            channels[start : start + len(rows)] = rows
+        return channels

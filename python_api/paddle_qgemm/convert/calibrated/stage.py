@@ -17,6 +17,7 @@ from ...sources.weight import Weight
 from ...storage.destination import Destination
 from ...storage.files import open_safetensors, write_safetensors
 from ...storage.parts import Entry
+from ...storage.shards import deal
 from ..plan import Plan
 from ..targets import Solved, Target
 from ..workers import ordered_map
@@ -60,9 +61,8 @@ def calibrate(
 
 def _shares(checked: Checked) -> list[int]:
     """Return each expert's part of the source's bytes."""
-    layer, count = checked.layer, len(checked.files)
-    size = sum(layer.targets[key].nbytes for key in layer.methods)
-    return [size * (expert + 1) // count - size * expert // count for expert in range(count)]
+    size = sum(checked.layer.targets[key].nbytes for key in checked.layer.methods)
+    return list(map(len, deal(size, 1, len(checked.files))))
 
 
 def _solved(

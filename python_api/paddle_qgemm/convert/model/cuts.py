@@ -20,7 +20,7 @@ class Cut:
 
     @property
     def is_empty(self) -> bool:
-        return not self.shard.columns or not any(self.shard.rows)
+        return 0 in self.shard.held
 
 
 @dataclass(frozen=True)

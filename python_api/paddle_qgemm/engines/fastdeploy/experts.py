@@ -61,12 +61,8 @@ class Experts:
         hidden, width = layer.hidden_size, layer.moe_intermediate_size * layer.tp_size
         count, own = stored[0].stack.shape[0], stored[0].experts
         inner = deal(width, TILE, layer.tp_size)[layer.tp_rank]
-        halves = inner, range(width + inner.start, width + inner.stop)
-        shards = (
-            Shard((count, 2 * width, hidden), own, halves, range(hidden)),
-            Shard((count, hidden, width), own, (range(hidden),), inner),
-        )
-        self._projections = list(map(_Projection, stored, packers, shards))
+        down = Shard((count, hidden, width), own, (range(hidden),), inner)
+        self._projections = list(map(_Projection, stored, packers, (down.matching_gate_up(), down)))
         self.methods = [projection.method for projection in self._projections]
 
     def check(self, layer: Any) -> None:
