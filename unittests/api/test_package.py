@@ -2,8 +2,10 @@
 
 import ast
 import pkgutil
+import re
 import subprocess
 import sys
+from collections import Counter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -62,6 +64,21 @@ def test_an_offline_folder_never_imports_paddle(folder):
 def test_only_evaluation_imports_the_extra_transformers(folder):
     libraries = {name.partition(".")[0] for name in imports_of(folder)}
     assert bool(libraries & {"greenlet", "torch", "transformers"}) == (folder == "evaluation")
+
+
+def types_in(file):
+    """The names of a module's classes and aliases. A type variable means nothing outside it."""
+    for node in ast.parse(file.read_text()).body:
+        if isinstance(node, ast.ClassDef):
+            yield node.name.lstrip("_")
+        elif alias := re.match(r"_?([A-Z][a-z]\w*)(: TypeAlias)? = (?!TypeVar)", ast.unparse(node)):
+            yield alias[1]
+
+
+def test_no_two_types_share_a_name():
+    counts = Counter(name for file in PACKAGE.rglob("*.py") for name in types_in(file))
+    assert counts["Shard"] == counts["Shape"] == 1
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_the_benchmarks_method_needs_only_numpy():

@@ -90,7 +90,7 @@ def test_a_wrong_result_gets_no_time(tmp_path, monkeypatch, kind, name):
 def test_a_blocks_calls_take_the_experts_in_turn(tmp_path, monkeypatch, rng):
     monkeypatch.setattr(timing, "on_gpu", lambda: True)
     folder = converted(tmp_path, "--expert-parallel=2")
-    block = layers._Block(read_rank(folder, read_manifest(folder), 1).layers[0], 2, rng)
+    block = layers._Mixture(read_rank(folder, read_manifest(folder), 1).layers[0], 2, rng)
     calls, limit_us = block.calls([print], to_paddle(np.zeros((1, HIDDEN), np.float32)))
     assert sorted(np.ravel([to_numpy(call.args[1]) for call in calls])) == list(range(EXPERTS))
     assert limit_us == pytest.approx((3 * HIDDEN * INNER + 4 * HIDDEN) / 3.13e6)

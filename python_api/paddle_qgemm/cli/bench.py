@@ -20,7 +20,7 @@ from ..sources.config import Config
 from ..storage.balance import uneven_warning
 from ..storage.manifest import read_manifest
 from ..storage.names import some
-from .convert import Format
+from .convert import FormatName
 from .measure.folder import TimedLayer, dtype_of, read_rank, top_k_of
 from .reports import AsJson, dimensions, largest_rank_line
 from .terminal import printable, say
@@ -51,7 +51,9 @@ def bench(
             "4, 64 and 512 by default.",
         ),
     ] = None,
-    format: Annotated[list[Format] | None, typer.Option(help="For shapes. Default: all.")] = None,
+    format: Annotated[
+        list[FormatName] | None, typer.Option(help="For shapes. Default: all.")
+    ] = None,
     rank: Annotated[int | None, typer.Option(help="Of a folder. Default: the largest.")] = None,
     top_k: Annotated[
         int | None, typer.Option(min=1, help="Experts for each token. Default: the config's.")

@@ -21,7 +21,7 @@ from .progress import showing_progress
 from .reports import AsJson, print_checkpoint, print_plan
 from .terminal import say
 
-Format = Enum("Format", {name: name for name in formats.NAMES})  # type: ignore[misc]
+FormatName = Enum("FormatName", {name: name for name in formats.NAMES})  # type: ignore[misc]
 Layout = Enum("Layout", {name: name for name in LAYOUTS})  # type: ignore[misc]
 Order = Enum("Order", {name: name for name in ORDERS})  # type: ignore[misc]
 Pruning = Enum("Pruning", {"magnitude": "magnitude", "calibrated": "calibrated"})
@@ -33,7 +33,7 @@ def convert(
     ],
     dest: Annotated[Path, typer.Argument(help="The folder to write.")],
     format: Annotated[
-        Format | None,
+        FormatName | None,
         typer.Option(help="Of the packed weights. A quantized source keeps its own by default."),
     ] = None,
     include: Annotated[

@@ -28,7 +28,7 @@ def evaluate(
     tokens: Annotated[
         int | None, running.tokens_option("take from the text's start", TOKENS)
     ] = None,
-    window: running.Window = None,
+    window: running.WindowSize = None,
     device: running.Device = "cpu",
     trust_remote_code: running.TrustRemoteCode = False,
     layout: running.GivenLayout = None,

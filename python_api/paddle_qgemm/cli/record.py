@@ -27,7 +27,7 @@ def record(
     tokens: Annotated[
         int | None, running.tokens_option("draw from all over the text", TOKENS)
     ] = None,
-    window: running.Window = None,
+    window: running.WindowSize = None,
     device: running.Device = "cpu",
     trust_remote_code: running.TrustRemoteCode = False,
     layout: running.GivenLayout = None,

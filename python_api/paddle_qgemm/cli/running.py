@@ -10,7 +10,7 @@ from .convert import Layout, Order
 
 MAX_TOKENS = 1 << 22
 
-Window = Annotated[
+WindowSize = Annotated[
     int | None, typer.Option(min=2, help="Tokens that the model sees at once. Default: 512.")
 ]
 Device = Annotated[

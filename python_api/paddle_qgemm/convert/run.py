@@ -19,7 +19,7 @@ from .calibrated.stage import calibrate
 from .model.cuts import Cut
 from .plan import Batch, Options, Plan, make_plan
 from .resuming import check_apart, check_room, is_setting, prepare
-from .slabs import Arrays, Result, convert_slab, read_copy, slabs_of
+from .slabs import Arrays, PackedSlab, convert_slab, read_copy, slabs_of
 from .targets import Target
 from .workers import ordered_map
 
@@ -84,7 +84,7 @@ def _workers(targets: list[Target]) -> int:
 
 def _write_batch(
     batch: Batch,
-    results: Iterator[Result],
+    results: Iterator[PackedSlab],
     destination: Destination,
     ranks: int,
     progress: Progress,
@@ -133,7 +133,7 @@ def _entry(target: Target, cut: Cut, measured: float, rounded: int) -> Entry:
 
 
 def _gather(
-    target: Target, results: Iterator[Result], progress: Progress
+    target: Target, results: Iterator[PackedSlab], progress: Progress
 ) -> tuple[list[Arrays], float, int]:
     """Return each cut's arrays, and the relative error and rounded groups of the whole weight."""
     pieces: list[list[Arrays]] = [[] for _ in target.cuts]

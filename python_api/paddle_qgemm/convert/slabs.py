@@ -33,7 +33,7 @@ class Run(NamedTuple):
     is_repeat: bool = False  # an earlier cut has these rows too, and has counted them
 
 
-class Result(NamedTuple):
+class PackedSlab(NamedTuple):
     arrays: dict[int, Arrays]  # by cut
     squared_error: float
     squared_norm: float
@@ -95,7 +95,7 @@ def _window(runs: list[Run], start: int, size: int) -> list[Run]:
     return window
 
 
-def convert_slab(slab: Slab) -> Result:
+def convert_slab(slab: Slab) -> PackedSlab:
     parts, error, norm, rounded = [], 0.0, 0.0, 0
     for run in slab.runs:
         quantized, original = _quantize(run, slab)
@@ -112,7 +112,7 @@ def convert_slab(slab: Slab) -> Result:
         cut: whole.cut(columns=columns).pad(whole.shape[0], width).pack()
         for cut, (columns, width) in slab.columns.items()
     }
-    return Result(arrays, error, norm, rounded)
+    return PackedSlab(arrays, error, norm, rounded)
 
 
 def _quantize(run: Run, slab: Slab) -> tuple[QuantizedWeight, np.ndarray | None]:

@@ -21,7 +21,7 @@ from .model.cuts import Cut, Ranks
 CALIBRATED = "calibrated"  # the way to prune that needs samples
 
 
-class Solved(NamedTuple):
+class SolvedWeight(NamedTuple):
     """What calibration made of a weight."""
 
     experts: tuple[tuple[Weight, ...], ...]  # to be repacked in place of the source's
@@ -38,7 +38,7 @@ class Target:
     prune: str | None
     cuts: list[Cut]
     why_whole: str | None  # if tensor parallelism was asked for, and its block could not be cut
-    solved: Solved | None = None
+    solved: SolvedWeight | None = None
     refused_error: float | None = None  # the output error for which it stays in eight bits
 
     @property

@@ -14,8 +14,8 @@ from typing import TypeVar
 
 _AHEAD = 16  # tasks for each worker: enough to keep it busy while a file is written
 
-Task = TypeVar("Task")
-Result = TypeVar("Result")
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 
 _number = 0
 
@@ -26,15 +26,15 @@ def own_number() -> int:
 
 
 def ordered_map(
-    function: Callable[[Task], Result], tasks: Iterable[Task], workers: int, ahead: int = _AHEAD
-) -> Generator[Result, None, None]:
+    function: Callable[[_In], _Out], tasks: Iterable[_In], workers: int, ahead: int = _AHEAD
+) -> Generator[_Out, None, None]:
     if workers == 1:
         yield from map(function, tasks)
         return
     # Spawned, since a fork would inherit the caller's threads and CUDA state.
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(workers, context, _start, (context.Value("i", 0),))
-    pending: deque[Future[Result]] = deque()
+    pending: deque[Future[_Out]] = deque()
     try:
         for task in tasks:
             with _interrupts_blocked():

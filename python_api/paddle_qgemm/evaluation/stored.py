@@ -28,10 +28,10 @@ from .rounding import Rounding
 
 _BANDS = 16  # of 128 rows, which one thread reads at a time
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 Step = Callable[[torch.Tensor], torch.Tensor]
-Shards = Sequence[tuple[Entry, Tensors]]
+StoredShards = Sequence[tuple[Entry, Tensors]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +106,7 @@ def read_all(wanted: Sequence[Stored]) -> list[torch.Tensor]:
     return tensors
 
 
-def _on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def _on_all_cores(function: Callable[[_In], _Out], items: Iterable[_In]) -> list[_Out]:
     """NumPy lets go of the interpreter while it decodes."""
     if len(items := list(items)) < 2:
         return list(map(function, items))
@@ -134,7 +134,7 @@ def _read_weight(weight: Weight) -> np.ndarray:
     return floats
 
 
-def _packed_weights(source: Source) -> dict[str, Shards]:
+def _packed_weights(source: Source) -> dict[str, StoredShards]:
     weights: dict[str, list[tuple[Entry, Tensors]]] = defaultdict(list)
     for part in read_parts(source.path, source.manifest) if source.manifest else ():
         for tensor in part.all_tensors():
@@ -145,7 +145,7 @@ def _packed_weights(source: Source) -> dict[str, Shards]:
 
 
 def _under_source_names(
-    name: str, shards: Shards, qkv_order: str | None
+    name: str, shards: StoredShards, qkv_order: str | None
 ) -> Iterator[tuple[str, Stored]]:
     """Take a packed weight apart into those that it was stacked and joined from."""
     entry = shards[0][0]
@@ -169,7 +169,7 @@ def _under_source_names(
         yield source, whole.then(itemgetter((expert if is_listed else ..., rows, slice(None))))
 
 
-def _read_packed(name: str, shards: Shards) -> np.ndarray:
+def _read_packed(name: str, shards: StoredShards) -> np.ndarray:
     """Put all the ranks' shards together, without their padding."""
     shape = shards[0][0].shard.full_shape
     floats = np.full((1, *shape)[-3:], np.nan, np.float32)

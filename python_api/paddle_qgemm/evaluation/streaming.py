@@ -24,7 +24,6 @@ _BATCH_TOKENS = 2048  # their logits take 1.6 GB with 200,000 words
 _PASS_TOKENS = 262_144  # whose hidden states are held at once; more read the weights again
 
 Advance = Callable[[int], None]  # is told of each token that has gone through a layer
-_Packed = dict[str, tuple[torch.Tensor, Rounding]]
 
 
 def batches_of(windows: Iterable[Window]) -> list[torch.Tensor]:
@@ -56,7 +55,7 @@ class StreamedModel:
         }
         inside = {name for names in self._names.values() for name in names}
         self._outside = [name for name in self.matching.assemblies if name not in inside]
-        self._packed: _Packed = {}
+        self._packed: dict[str, tuple[torch.Tensor, Rounding]] = {}
 
     def read(self, name: str) -> torch.Tensor:
         assembly, result = self.matching.assemblies[name]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import ml_dtypes
 import numpy as np
 
-from .tiling import ArraySpec, Rows, Shape
+from .tiling import ArraySpec, RowIndex, Shape
 
 # The limits of gpu_kernels/qgemm.h.
 MAX_EXPERTS = 1 << 16
@@ -39,7 +39,7 @@ def check_weight(weight: np.ndarray) -> None:
     check_shape("weight", weight.shape)
 
 
-def finite_rows(weight: np.ndarray, rows: Rows) -> np.ndarray:
+def finite_rows(weight: np.ndarray, rows: RowIndex) -> np.ndarray:
     """Return `weight[rows]` as float32, refusing NaN and infinities."""
     with np.errstate(over="ignore"):
         chunk = np.ascontiguousarray(weight[rows], np.float32)
@@ -52,7 +52,7 @@ def finite_rows(weight: np.ndarray, rows: Rows) -> np.ndarray:
     return chunk
 
 
-def first_position(flags: np.ndarray, rows: Rows) -> list[int]:
+def first_position(flags: np.ndarray, rows: RowIndex) -> list[int]:
     """Return where in the whole weight the first true flag of the chunk `rows` lies."""
     row, column = np.unravel_index(flags.argmax(), flags.shape)
     return [*rows[:-1], rows[-1].start + int(row), int(column)]

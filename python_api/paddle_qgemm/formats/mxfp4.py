@@ -11,7 +11,7 @@ import numpy as np
 from . import e2m1
 from .checks import check_packed, check_scales, check_weight, finite_rows, first_position
 from .e4m3 import MIN_AMAX
-from .tiling import TILE, ArraySpec, Rows, Shape, bands, in_groups, pad, row_chunks, tiles
+from .tiling import TILE, ArraySpec, RowIndex, Shape, bands, in_groups, pad, row_chunks, tiles
 from .traits import Format, Quantized, ScaleBlock
 
 GROUP = 32
@@ -84,7 +84,9 @@ def _check(values: np.ndarray, scales: np.ndarray) -> None:
     check_scales(scales, scale_shape(values.shape))
 
 
-def _split(groups: np.ndarray, all_scales: np.ndarray, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+def _split(
+    groups: np.ndarray, all_scales: np.ndarray, rows: RowIndex
+) -> tuple[np.ndarray, np.ndarray]:
     """Return each channel's unit and each group's exponent, which is negative if it does not fit.
 
     A group of zeros may have any scale, so it has no say in the unit.

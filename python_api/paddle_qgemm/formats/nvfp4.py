@@ -6,7 +6,7 @@ import numpy as np
 
 from . import e2m1, e4m3, fragments
 from .checks import check_packed, check_weight, finite_rows, first_position
-from .tiling import TILE, ArraySpec, Rows, Shape, bands, in_groups, pad, row_chunks, tiles
+from .tiling import TILE, ArraySpec, RowIndex, Shape, bands, in_groups, pad, row_chunks, tiles
 from .traits import Format, Quantized, ScaleBlock
 
 GROUP = 16
@@ -91,7 +91,7 @@ def pack(
     return {"data": data, "scale": pad(global_scales, data.shape[-3] * TILE)}
 
 
-def _scale_codes(scales: np.ndarray, rows: Rows) -> np.ndarray:
+def _scale_codes(scales: np.ndarray, rows: RowIndex) -> np.ndarray:
     codes = e4m3.encode(scales[rows])
     if (wrong := e4m3.decode(codes) != scales[rows]).any():
         position = first_position(wrong, rows)

@@ -10,7 +10,7 @@ ALIGNMENT = 16
 _CHUNK_ELEMENTS = 1 << 16
 
 Shape = tuple[int, ...]
-Rows = tuple[Any, ...]
+RowIndex = tuple[Any, ...]  # the expert, if there are any, and then the rows
 
 
 class ArraySpec(NamedTuple):
@@ -52,7 +52,7 @@ def in_groups(rows: np.ndarray, size: int) -> np.ndarray:
     return pad(rows, round_up(rows.shape[-1], size)).reshape(len(rows), -1, size)
 
 
-def row_chunks(shape: Shape) -> Iterator[Rows]:
+def row_chunks(shape: Shape) -> Iterator[RowIndex]:
     """Yield indices that cut a weight into a few rows of one expert each."""
     *experts, n, k = shape
     step = max(1, _CHUNK_ELEMENTS // k)
@@ -61,7 +61,7 @@ def row_chunks(shape: Shape) -> Iterator[Rows]:
             yield (*expert, slice(start, start + step))
 
 
-def bands(shape: Shape) -> Iterator[tuple[Rows, Rows]]:
+def bands(shape: Shape) -> Iterator[tuple[RowIndex, RowIndex]]:
     """Yield each band of 128 rows: its index among the bands, and the index of its rows."""
     for *expert, band in np.ndindex(*shape[:-2], tiles(shape[-2])):
         yield (*expert, band), (*expert, slice(band * TILE, (band + 1) * TILE))

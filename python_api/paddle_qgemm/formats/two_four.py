@@ -3,7 +3,7 @@
 import numpy as np
 
 from .checks import first_position
-from .tiling import Rows, pad, round_up
+from .tiling import RowIndex, pad, round_up
 
 
 def magnitude_mask(scores: np.ndarray) -> np.ndarray:
@@ -37,7 +37,7 @@ def is_crowded(quad_patterns: np.ndarray) -> np.ndarray:
     return without_first & (without_first - 1) != 0
 
 
-def check_patterns(quad_patterns: np.ndarray, rows: Rows, complaint: str) -> None:
+def check_patterns(quad_patterns: np.ndarray, rows: RowIndex, complaint: str) -> None:
     """Refuse a quad that keeps more than two; `complaint` gets its position."""
     if (crowded := is_crowded(quad_patterns)).any():
         *row, quad = first_position(crowded, rows)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .checks import check_array, check_shape
 from .table import get
-from .tiling import TILE, ArraySpec, Rows, Shape, pad, pad_groups, tiles
+from .tiling import TILE, ArraySpec, RowIndex, Shape, pad, pad_groups, tiles
 from .traits import Format, ScaleBlock
 
 
@@ -155,7 +155,8 @@ class QuantizedWeight:
         (n, k), (height, width) = self.shape[-2:], self.format.scale_block
         rows, columns = range(n) if rows is None else rows, range(k) if columns is None else columns
         self.format.check_cut(rows, columns)
-        blocks: Rows = (..., _blocks(rows, height), *([_blocks(columns, width)] if width else []))
+        along_k = [_blocks(columns, width)] if width else []
+        blocks: RowIndex = (..., _blocks(rows, height), *along_k)
         return QuantizedWeight(
             self.format,
             self.values[..., _blocks(rows, 1), _blocks(columns, 1)],

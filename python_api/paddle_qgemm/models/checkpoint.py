@@ -26,7 +26,7 @@ _PART_BYTES = 1 << 30  # what `save` copies from the device before it writes a f
 # The first numbers of a folder's smallest weights tell whether it holds the same model.
 _COMPARED, _SAMPLE = 64, 1 << 20
 
-Item: TypeAlias = PackedWeight | paddle.Tensor | np.ndarray
+Savable: TypeAlias = PackedWeight | paddle.Tensor | np.ndarray
 
 
 class Checkpoint(dict[str, PackedWeight]):
@@ -159,7 +159,7 @@ def _bias_of(name: str, entry: Entry, stored: Mapping[str, FileTensor]) -> paddl
 
 
 def save(
-    weights: Mapping[str, Item],
+    weights: Mapping[str, Savable],
     path: str | os.PathLike[str],
     *,
     force: bool = False,
@@ -178,7 +178,7 @@ def save(
 
 
 def write(
-    weights: Mapping[str, Item],
+    weights: Mapping[str, Savable],
     folder: Path,
     force: bool,
     layout: str | None,
@@ -192,7 +192,7 @@ def write(
     loaded = weights if isinstance(weights, Checkpoint) else Checkpoint("kn")
     items = {**loaded.tensors, **weights}
     for name, item in items.items():
-        if not isinstance(name, str) or not isinstance(item, Item):
+        if not isinstance(name, str) or not isinstance(item, Savable):
             raise TypeError(
                 "weights must map strings to packed weights, tensors or arrays; "
                 f"got {name!r}: {type(item).__name__}"
@@ -237,7 +237,7 @@ def write(
         destination.commit(manifest, old_files, preserve=is_other)
 
 
-def _holds_another_model(folder: Path, items: Mapping[str, Item]) -> bool:
+def _holds_another_model(folder: Path, items: Mapping[str, Savable]) -> bool:
     """Two models have no weight in common, but for trivial ones such as untrained norms."""
     try:
         pairs: list[tuple[FileTensor, Any]] = []
@@ -258,12 +258,12 @@ def _holds_another_model(folder: Path, items: Mapping[str, Item]) -> bool:
     return True
 
 
-def _loading_of(item: Item) -> Loading | None:
+def _loading_of(item: Savable) -> Loading | None:
     return item.loading if isinstance(item, PackedWeight) else getattr(item, _LOADING, None)
 
 
 def _refuse_to_erase(
-    loadings: set[Loading], items: Mapping[str, Item], folder: Path, is_checkpoint: bool
+    loadings: set[Loading], items: Mapping[str, Savable], folder: Path, is_checkpoint: bool
 ) -> None:
     """`force` replaces a folder's weights, but never by a part of them."""
     try:
@@ -291,7 +291,7 @@ def _refuse_to_erase(
 
 
 def _manifest(
-    weights: Mapping[str, Item], items: Mapping[str, Item], layout: str | None
+    weights: Mapping[str, Savable], items: Mapping[str, Savable], layout: str | None
 ) -> Manifest:
     plain = {name: item for name, item in items.items() if not isinstance(item, PackedWeight)}
     known = {name: getattr(item, _LAYOUT, None) for name, item in plain.items()}

@@ -22,7 +22,7 @@ from ..storage.names import some
 from ..storage.samples import TOKENS, Origin, Writer
 from ..storage.selection import OWN, Selection
 from .linears import check_eager
-from .rows import Rows, is_gathered, masked_rows, origin_of, rows_of
+from .rows import RecordedRows, is_gathered, masked_rows, origin_of, rows_of
 
 _SECONDS_IN_MEMORY = 60.0  # a server ends by being killed, so rows do not wait longer
 
@@ -52,7 +52,7 @@ class Recording:
         self,
         name: str,
         origin: Callable[[], Origin],
-        rows: Callable[[], Rows | None],
+        rows: Callable[[], RecordedRows | None],
         is_collective: bool = False,
     ) -> None:
         """The two functions copy from the device, so they are called only while there is room.
@@ -139,7 +139,7 @@ def record(
     recording = Recording(Path(folder) if writes else None, tokens)
 
     def on_call(name: str, read: Callable, layer: nn.Layer, *call: Any) -> None:
-        def rows() -> Rows | None:
+        def rows() -> RecordedRows | None:
             args, kwargs, output = call
             return None if 0 in getattr(output, "shape", ()) else read(layer, *args, **kwargs)
 

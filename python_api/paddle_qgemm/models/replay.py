@@ -25,7 +25,7 @@ class Pass(NamedTuple):
     run: Callable[[], object]  # passes every sample through these linears
 
 
-class _Progress(NamedTuple):
+class _Reached(NamedTuple):
     """A sample has passed `finished` blocks of a stack, and the last of them gave `output`."""
 
     finished: int = 0
@@ -49,14 +49,14 @@ def in_blocks(model: nn.Layer, linears: Sequence[str], samples: Sequence[Any]) -
         if stack is None or not _is_chain(model, stack, members, samples[0]):
             yield from (Pass(names, whole_passes) for names in members.values())
             continue
-        progress = [_Progress()] * len(samples)
+        reached = [_Reached()] * len(samples)
         for index in range(last + 1):
             step = partial(_advance, model, stack, index)
             if index in members:
-                yield Pass(members[index], partial(_step_all, step, samples, progress))
+                yield Pass(members[index], partial(_step_all, step, samples, reached))
             if index < last:
                 for number, sample in enumerate(samples):
-                    progress[number] = step(sample, progress[number])
+                    reached[number] = step(sample, reached[number])
 
 
 def _place_of(model: nn.Layer, name: str) -> tuple[nn.Layer | None, int]:
@@ -82,12 +82,12 @@ def _is_chain(model: nn.Layer, stack: nn.Layer, members: dict[int, list[str]], s
     everyone = [name for names in members.values() for name in names]
     with _on_output(stack[last], outputs.append), _counting(model, everyone, real):
         _run(model, sample)
-    progress = _Progress()
+    reached = _Reached()
     try:
         for index in range(last + 1):
             with _counting(model, members.get(index, []), replayed):
-                progress = _advance(model, stack, index, sample, progress)
-        return len(outputs) == 1 and replayed == real and _agree(progress.output, outputs[0])
+                reached = _advance(model, stack, index, sample, reached)
+        return len(outputs) == 1 and replayed == real and _agree(reached.output, outputs[0])
     except Exception:  # the model ran a moment ago, so it is the replay that it cannot take
         return False
 
@@ -105,24 +105,24 @@ def _tensors_of(output: Any) -> list[paddle.Tensor]:
 
 
 def _advance(
-    model: nn.Layer, stack: nn.Layer, index: int, sample: Any, progress: _Progress
-) -> _Progress:
+    model: nn.Layer, stack: nn.Layer, index: int, sample: Any, reached: _Reached
+) -> _Reached:
     def stop(output: Any) -> None:
         raise _Stop(output)
 
     with ExitStack() as patches:
-        for finished in range(progress.finished):
-            patches.enter_context(_returning(stack[finished], progress.output))
+        for finished in range(reached.finished):
+            patches.enter_context(_returning(stack[finished], reached.output))
         patches.enter_context(_on_output(stack[index], stop))
         try:
             _run(model, sample)
         except _Stop as stopped:
-            return _Progress(index + 1, stopped.args[0])
-    return progress  # this sample goes around the block
+            return _Reached(index + 1, stopped.args[0])
+    return reached  # this sample goes around the block
 
 
-def _step_all(step: Callable[..., Any], samples: Sequence[Any], progress: list[_Progress]) -> None:
-    for sample, so_far in zip(samples, progress, strict=True):
+def _step_all(step: Callable[..., Any], samples: Sequence[Any], reached: list[_Reached]) -> None:
+    for sample, so_far in zip(samples, reached, strict=True):
         step(sample, so_far)
 
 

@@ -19,7 +19,7 @@ from ..operators.arguments import contiguous
 from ..operators.tensors import to_numpy
 from ..storage.samples import PROBE_ROWS, Origin
 
-Rows = dict[str, np.ndarray]
+RecordedRows = dict[str, np.ndarray]  # "x" and, for a mixture, "ids" and "weights"
 
 
 def is_gathered(layer: nn.Layer) -> bool:
@@ -27,7 +27,7 @@ def is_gathered(layer: nn.Layer) -> bool:
     return isinstance(layer, RowParallelQuantLinear) and layer.is_partial
 
 
-def rows_of(layer: nn.Layer, *args: Any, **kwargs: Any) -> Rows:
+def rows_of(layer: nn.Layer, *args: Any, **kwargs: Any) -> RecordedRows:
     """The arguments are those of a call."""
     if isinstance(layer, QuantMoE):
         return _rows_of_mixture(layer, *args, **kwargs)
@@ -37,13 +37,13 @@ def rows_of(layer: nn.Layer, *args: Any, **kwargs: Any) -> Rows:
 
 def _rows_of_mixture(
     layer: QuantMoE, x: Any, topk_ids: Any, topk_weights: Any, x_scale: Any = None, **_: Any
-) -> Rows:
+) -> RecordedRows:
     first = layer.first_expert or 0
     experts = range(first, first + _whole_shape(layer)[0])
     return routed_rows(_tokens(layer, x, x_scale), topk_ids, topk_weights, experts)
 
 
-def routed_rows(x: np.ndarray, topk_ids: Any, topk_weights: Any, experts: range) -> Rows:
+def routed_rows(x: np.ndarray, topk_ids: Any, topk_weights: Any, experts: range) -> RecordedRows:
     ids = to_numpy(topk_ids).reshape(-1, topk_ids.shape[-1]) - experts.start
     is_held = (ids >= 0) & (ids < len(experts))
     weights = to_numpy(topk_weights).reshape(ids.shape).astype(np.float32)
@@ -54,7 +54,9 @@ def routed_rows(x: np.ndarray, topk_ids: Any, topk_weights: Any, experts: range)
     }
 
 
-def masked_rows(layer: QuantMoE, x: Any, counts: Any, x_scale: Any = None, **_: Any) -> Rows:
+def masked_rows(
+    layer: QuantMoE, x: Any, counts: Any, x_scale: Any = None, **_: Any
+) -> RecordedRows:
     """Each row is a token that chose one expert. The routing weights are unknown, so all are 1."""
     if isinstance(layer, ParallelQuantMoE) and layer.cuts_experts:
         raise ValueError(

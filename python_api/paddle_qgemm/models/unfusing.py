@@ -17,7 +17,7 @@ from ..storage.names import MLP_ROLES, child_of, layer_of, list_of_experts, pare
 from ..storage.shards import overlap
 from .linears import Linears
 
-Rows = TypeVar("Rows", QuantizedWeight, np.ndarray)
+Channels = TypeVar("Channels", QuantizedWeight, np.ndarray)
 
 
 class Move(NamedTuple):
@@ -29,12 +29,12 @@ class Move(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Moved(Generic[Rows]):
+class Moved(Generic[Channels]):
     """Output channels of a layer, from `at` on, and the stored tensor that they come from."""
 
     at: int
     name: str
-    rows: Rows
+    rows: Channels
 
 
 class Finder:
@@ -103,7 +103,7 @@ def fit_packed(
             yield layer, upload(joined), own[0].name
 
 
-def in_order(layer: str, pieces: list[Moved[Rows]], channels: int) -> list[Rows]:
+def in_order(layer: str, pieces: list[Moved[Channels]], channels: int) -> list[Channels]:
     """Sort a layer's channels. Its pieces must cover it once, and be of one kind."""
     pieces = sorted(pieces, key=lambda piece: piece.at)
     names, filled = " and ".join(sorted({piece.name for piece in pieces})), 0

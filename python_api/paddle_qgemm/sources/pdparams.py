@@ -12,7 +12,7 @@ from ..storage.files import DTYPES, FileTensor, Stamp, refuse_lfs_pointer
 _NAME_TABLE = "StructuredToParameterName@@"
 
 
-class _Array:
+class _PickledArray:
     """Stands in for the NumPy array that the pickle builds."""
 
     def __init__(self, *_: Any) -> None:
@@ -31,7 +31,7 @@ class _Scanner(pickle._Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "ndarray", "dtype"):
-            return np.dtype if name == "dtype" else _Array
+            return np.dtype if name == "dtype" else _PickledArray
         if (module, name) in (("collections", "OrderedDict"), ("builtins", "tuple")):
             return super().find_class(module, name)
         if module == "_codecs":
@@ -71,7 +71,7 @@ def open_pdparams(path: Path) -> dict[str, FileTensor]:
 
 def _locate(path: Path, stamp: Stamp, name: str, value: Any) -> FileTensor:
     array = value[1] if isinstance(value, tuple) else value  # a tensor may be (its name, array)
-    if not isinstance(array, _Array):
+    if not isinstance(array, _PickledArray):
         raise ValueError(f"{name} is not a tensor; save the model's state dict alone")
     if array.dtype not in DTYPES.values():
         raise ValueError(f"{name} has the unsupported dtype {array.dtype}")

@@ -30,7 +30,7 @@ def measure(
 ) -> Iterator[dict[str, Any]]:
     """Gives a checked result for each number of tokens."""
     rng, on_gpu = np.random.default_rng(0), timing.on_gpu()
-    subject = _Block(layer, top_k, rng) if layer.is_block else _Linear(layer)
+    subject = _Mixture(layer, top_k, rng) if layer.is_block else _Linear(layer)
     nbytes = sum(array.nbytes for each in layer.weights for array in each.arrays.values())
     copies = [subject.upload() for _ in range(method.rotation(nbytes) if on_gpu else 1)]
     distinct = _exact_tokens(layer.weights[0].entry.shape[-1], rng).astype(dtype)
@@ -101,7 +101,7 @@ class _Linear:
         return [functools.partial(linear, x) for linear in copies], limit_us
 
 
-class _Block:
+class _Mixture:
     """Tokens choose among all the model's experts uniformly, and this rank runs its own."""
 
     def __init__(self, layer: TimedLayer, top_k: int, rng: np.random.Generator) -> None:

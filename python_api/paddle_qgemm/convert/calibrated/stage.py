@@ -19,7 +19,7 @@ from ...storage.files import open_safetensors, write_safetensors
 from ...storage.parts import Entry
 from ...storage.shards import deal
 from ..plan import Plan
-from ..targets import Solved, Target
+from ..targets import SolvedWeight, Target
 from ..workers import ordered_map
 from .checks import Checked
 from .solving import Facts, Squares, Task, solve, tasks_of
@@ -94,7 +94,8 @@ def _solved(
             for tensors, _ in files
         )
         method = "+".join(sorted({each.methods[key] for each in facts}))
-        yield replace(target, prune=None, solved=Solved(matrices, method, error, output_error))
+        solved = SolvedWeight(matrices, method, error, output_error)
+        yield replace(target, prune=None, solved=solved)
 
 
 def _relative(squares: Iterable[Squares]) -> float | None:

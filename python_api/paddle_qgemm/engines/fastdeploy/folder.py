@@ -24,7 +24,7 @@ from ...storage.manifest import is_converted, read_manifest
 from .errors import missing
 from .matrix import Matrix
 
-Item: TypeAlias = Matrix | FileTensor | paddle.Tensor
+FolderItem: TypeAlias = Matrix | FileTensor | paddle.Tensor
 
 _EXPERTS = re.compile(r"(?:^|\.)((?:layers|mtp_block)\.\d+)\.mlp\.experts\.")
 
@@ -75,7 +75,7 @@ class ModelFolder:
         """Whether the converter, too, would leave this weight in floating point unasked."""
         return self._is_quantized or self._arranged.stays_in_floats(weight.name)
 
-    def items(self, native_blocks: Collection[str]) -> Iterator[tuple[str, Item]]:
+    def items(self, native_blocks: Collection[str]) -> Iterator[tuple[str, FolderItem]]:
         """Yield all but the experts, unread; of those only what FastDeploy's own methods run."""
         tensors = dict(self._source.tensors)
         for name, group in self._arranged.groups.items():
@@ -96,7 +96,7 @@ class ModelFolder:
             elif block in native_blocks:  # a model takes a stack apart before any loader sees it
                 yield name, self.tensor(tensor) if len(tensor.shape) > 2 else tensor
 
-    def tensor(self, item: Item) -> paddle.Tensor:
+    def tensor(self, item: FolderItem) -> paddle.Tensor:
         """Read an item in floating point, laid out as FastDeploy expects it."""
         if isinstance(item, Matrix):
             item.weight.check()

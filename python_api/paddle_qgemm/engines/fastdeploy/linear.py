@@ -20,7 +20,7 @@ from .packing import Packer, joined, to_device
 from .recipe import NAME
 from .traced import SideBySide, TracedLinear
 
-Shards = dict[str | None, Shard]  # by FastDeploy's shard id, such as "q"
+ShardsById = dict[str | None, Shard]  # by FastDeploy's shard id, such as "q"
 
 
 class LinearMethod(linear.UnquantizedLinearMethod):
@@ -57,7 +57,7 @@ class LinearMethod(linear.UnquantizedLinearMethod):
         layer.weight = layer.create_parameter(shape=[1], dtype="float32")
         layer.weight.weight_loader, layer.weight.takes_matrices = load, True
 
-    def _receive(self, layer: Any, shards: Shards, matrix: Any, section: str | None) -> None:
+    def _receive(self, layer: Any, shards: ShardsById, matrix: Any, section: str | None) -> None:
         if not isinstance(matrix, Matrix):
             raise ValueError(f"its weight is {list(matrix.shape)}, where a matrix is expected")
         if section is None:
@@ -151,7 +151,7 @@ def _shares(matrix: Matrix, shards: Sequence[Shard]) -> list[Matrix]:
     ]
 
 
-def _shards_of(layer: Any, output_dim: bool | None) -> Shards:
+def _shards_of(layer: Any, output_dim: bool | None) -> ShardsById:
     """`output_dim` is FastDeploy's: true if the ranks share N, false if K, and None if neither."""
     n, k = layer.output_size, layer.input_size  # of one rank
     parallel = layer.fd_config.parallel_config

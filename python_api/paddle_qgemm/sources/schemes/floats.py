@@ -24,7 +24,7 @@ _WHOLE = 1 << 62  # the side of a block that spans its weight, whichever way tha
 
 
 @dataclass(frozen=True, slots=True)
-class Scaled:
+class ScaledFp8:
     """Reads FP8 with a scale for each block of `height` by `width`."""
 
     values: Values
@@ -91,7 +91,7 @@ def _weight(
     scheme = f"FP8 in blocks of {height}x{width}" if dtype == e4m3.DTYPE else str(dtype)
     format = format if dtype == e4m3.DTYPE else None
     parts = {**parts, key: replace(checked_floats(scale), shape=(*experts, *grid))}
-    reader = Scaled(values, height, width, format)
+    reader = ScaledFp8(values, height, width, format)
     scheme_if_any = None if format else scheme
     return Weight(name, shape, parts, reader, originals, format, scheme_if_any, layout=layout)
 
