@@ -339,7 +339,7 @@ def test_ctrl_c_twice_ends_in_one_line_and_the_run_resumes(tmp_path, rng, moment
         os.killpg(process.pid, signal.SIGINT)  # a terminal signals the whole group
     said = process.communicate(timeout=60)[1]  # the pipe closes only when every worker has gone
     (line,) = (line for line in said.splitlines() if not line.startswith(ASIDES))
-    assert process.returncode == 130 and line.startswith("interrupted")
+    assert process.returncode == 130 and line.startswith("interrupted; the conversion resumes")
     finished = staged(dest)
     convert(source, dest, *options, "--jobs", 1)
     assert set(finished.values()) <= inodes(dest)
@@ -357,7 +357,21 @@ sys.meta_path.insert(0, Interrupter)
 runpy.run_module("paddle_qgemm.cli", run_name="__main__")
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 130 and len(result.stderr.splitlines()) == 1
+    assert (result.returncode, result.stderr) == (130, "interrupted\n")
+
+
+@pytest.mark.parametrize("arguments", ["inspect out", "convert source out --format fp8 --dry-run"])
+def test_ctrl_c_promises_no_resuming_where_nothing_is_written(tmp_path, source, arguments):
+    script = """
+import signal
+from paddle_qgemm.cli import __main__, convert, inspect
+signal.signal(signal.SIGINT, signal.default_int_handler)
+convert.print_plan = inspect.describe_checkpoint = lambda *_: signal.raise_signal(signal.SIGINT)
+__main__.main()
+"""
+    command = [sys.executable, "-c", script, *arguments.split()]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr.splitlines()[-1]) == (130, "interrupted")
 
 
 def test_a_destination_that_is_a_loop_of_links(tmp_path, source):

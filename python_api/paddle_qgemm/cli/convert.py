@@ -17,6 +17,7 @@ from ..storage.destination import check_free
 from ..storage.manifest import LAYOUTS
 from ..storage.names import ORDERS
 from ..storage.selection import OWN, Selection
+from .interrupts import advising
 from .progress import showing_progress
 from .reports import AsJson, print_checkpoint, print_plan
 from .terminal import say
@@ -163,7 +164,10 @@ def convert(
     if dry_run:
         print_plan(report.describe_plan(plan), as_json)
     else:
-        with showing_progress(plan.nbytes, in_bytes=True) as advance:
+        with (
+            advising("the conversion resumes if you run it again"),
+            showing_progress(plan.nbytes, in_bytes=True) as advance,
+        ):
             run.execute(plan, dest, force, jobs, advance)
         print_checkpoint(report.describe_checkpoint(dest, verify=False), as_json)
 
