@@ -20,6 +20,7 @@ import paddle_qgemm as pq
 from paddle_qgemm.models import recording
 from paddle_qgemm.storage import samples as sample_files
 from paddle_qgemm.storage.samples import INDEX, Origin, Writer, read_samples
+from support.command import run
 
 pytestmark = pytest.mark.host
 
@@ -88,6 +89,14 @@ for file in range(3):
         assert len(read_samples(tmp_path)["fc"]) == 10 * files
     else:
         Writer(tmp_path).close()
+
+
+@pytest.mark.parametrize("name, is_refused", [(INDEX, False), ("lost+found", False), ("x", True)])
+def test_the_command_takes_the_folders_that_a_writer_takes(tmp_path, name, is_refused):
+    """Ctrl-C before the first rows leaves an empty index. With no model, every call here fails."""
+    (tmp_path / name).touch()
+    result = run("record", tmp_path / "no model", tmp_path / "no text", tmp_path)
+    assert result.exit_code == 1 and ("is not empty" in result.output) == is_refused
 
 
 def test_threads_lose_repeat_and_misalign_no_row(tmp_path, small_files):

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..storage.names import some
-from ..storage.samples import TOKENS, Writer
+from ..storage.samples import TOKENS, Writer, check_unused
 from . import running
 from .progress import showing_progress
 from .terminal import printable, say
@@ -40,11 +40,11 @@ def record(
       paddle-qgemm record MODEL text.txt samples --include experts
       paddle-qgemm convert MODEL out --format w4a8 --include experts --calibration samples
     """
+    check_unused(folder)  # before a download that may take hours
+
     from ..evaluation import recording
     from ..evaluation.workload import RunOptions, Workload
 
-    if folder.exists() and any(folder.iterdir()):  # before a download that may take hours
-        raise FileExistsError(f"{folder} is not empty; record into a new folder")
     orders = layout and layout.value, qkv_order and qkv_order.value
     options = RunOptions(tokens, window, device, trust_remote_code, *orders)
     with running.memory_errors():

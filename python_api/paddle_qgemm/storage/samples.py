@@ -74,7 +74,7 @@ class Writer:
         folder = folder.absolute()  # the program may change its directory while it records
         self._folder, self._is_new = folder, not folder.exists()
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        self._refuse_if_used()
+        check_unused(folder)
         # The claim is a lock on an empty index, so it ends with the process.
         self._claim = open(folder / INDEX, "ab", opener=_private)  # noqa: SIM115
         try:
@@ -82,7 +82,7 @@ class Writer:
         except BlockingIOError:
             self._claim.close()
             raise FileExistsError(f"another recording is being written to {folder}") from None
-        self._refuse_if_used()
+        check_unused(folder)
         self._checksums: dict[str, str] = {}  # by file
         self._layers: dict[str, dict[str, Any]] = {}
         self._waiting: dict[str, list[np.ndarray]] = defaultdict(list)
@@ -94,10 +94,6 @@ class Writer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _refuse_if_used(self) -> None:
-        if is_recording(self._folder) or {*os.listdir(self._folder)} - {INDEX, "lost+found"}:
-            raise FileExistsError(f"{self._folder} is not empty; record into a new folder")
 
     def introduce(self, name: str, origin: Origin) -> None:
         fields = {"shape": origin.shape, "activation": origin.activation, "limit": origin.limit}
@@ -182,6 +178,13 @@ def is_recording(folder: Path) -> bool:
     return (folder / INDEX).is_file() and (folder / INDEX).stat().st_size > 0
 
 
+def check_unused(folder: Path) -> None:
+    """A recording that was stopped before it wrote any rows leaves only an empty index."""
+    names = os.listdir(folder) if folder.exists() else []
+    if is_recording(folder) or {*names} - {INDEX, "lost+found"}:
+        raise FileExistsError(f"{folder} is not empty; record into a new folder")
+
+
 def read_samples(folder: Path) -> dict[str, Samples]:
     """Check the index and the headers. Reading a whole chunk checks that too."""
     if not is_recording(folder):
@@ -215,11 +218,8 @@ def _open(file: Path, expected: str | None) -> list[FileTensor]:
 
 
 def _samples(name: str, fields: dict[str, Any], chunks: dict[str, list[FileTensor]]) -> Samples:
-    shape, activation, limit = (
-        tuple(map(int, fields["shape"])),
-        fields["activation"],
-        fields["limit"],
-    )
+    shape = tuple(map(int, fields["shape"]))
+    activation, limit = fields["activation"], fields["limit"]
     if not isinstance(activation, str | None):
         raise ValueError(f"the activation of {name} must be a name; got {activation!r}")
     if limit is not None and not (type(limit) in (int, float) and limit > 0):
