@@ -17,12 +17,11 @@ from ..formats.checks import MAX_ROWS, check_shape
 from ..formats.tiling import Shape
 from ..operators import native
 from ..sources.config import Config
-from ..storage.balance import uneven_warning
 from ..storage.manifest import read_manifest
 from ..storage.names import some
 from .convert import FormatName
 from .measure.folder import TimedLayer, dtype_of, read_rank, top_k_of
-from .reports import AsJson, dimensions, largest_rank_line
+from .reports import AsJson, dimensions, largest_rank_line, uneven_warning
 from .terminal import printable, say
 
 _MAX_VALUES = 1 << 34  # of an operand, which is also held in the host's memory

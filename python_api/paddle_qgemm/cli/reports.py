@@ -11,11 +11,11 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 
 from ..convert.report import Report
-from ..storage.balance import uneven_warning
 from ..storage.names import without_numbers
 from .terminal import printable
 
 _WORST_SHOWN = 8
+_TOLERATED_COST = 0.1  # of uneven shards
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the full report as JSON.")]
 
@@ -111,6 +111,16 @@ def largest_rank_line(report: Report) -> str:
     ranks = report["tensor_parallel"] * report["expert_parallel"]
     size = decimal(report["largest_rank_bytes"])
     return f"Largest rank: {size}, on rank {report['largest_rank']} of {ranks}."
+
+
+def uneven_warning(report: Report) -> str | None:
+    if report["uneven_cost"] <= _TOLERATED_COST:
+        return None
+    return (
+        f"uneven shards cost {report['uneven_cost']:.0%}: every layer waits for the rank with "
+        f"most of its weights, above all in {report['most_uneven']}; another --tensor-parallel "
+        "or --expert-parallel may divide them evenly"
+    )
 
 
 def _balance(report: Report) -> list[str]:

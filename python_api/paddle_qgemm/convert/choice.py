@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from .. import formats
 from ..sources.arrangement import Arrangement
-from ..sources.experts import Stack
+from ..sources.experts import Stack, members_of
 from ..sources.settings import WAY_OUT
 from ..sources.source import Source
 from ..sources.weight import Weight
@@ -23,10 +23,7 @@ def choose(
     source: Source, arrangement: Arrangement, selection: Selection
 ) -> tuple[dict[str, str], dict[str, str], list[str]]:
     """Return the format of each weight to pack, the reason to copy each other, and warnings."""
-    groups = {
-        name: [member for expert in group for member in expert]
-        for name, group in arrangement.groups.items()
-    }
+    groups = {name: members_of(group) for name, group in arrangement.groups.items()}
     quantized = {name for name, group in groups.items() if any(m.quantization for m in group)}
     is_quantized = any(source.quantization.method or selection.format_of(n) for n in quantized)
     chosen, copied = {}, {}

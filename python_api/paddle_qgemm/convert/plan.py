@@ -7,8 +7,8 @@ from pathlib import Path
 
 from .. import formats
 from ..formats import fp8
-from ..sources import experts
 from ..sources.arrangement import Arrangement
+from ..sources.experts import Stack, members_of
 from ..sources.identity import Identity
 from ..sources.orientation import is_table
 from ..sources.source import Source, open_source
@@ -124,7 +124,7 @@ def _plan(source: Source, arrangement: Arrangement, options: Options, is_main: b
     chosen, left, notes = choose(source, arrangement, options.selection)
     if is_main and not chosen:
         raise nothing_chosen(source, options.selection, notes)
-    packed = [member.name for name in chosen for expert in groups[name] for member in expert]
+    packed = [member.name for name in chosen for member in members_of(groups[name])]
     source, stacks = arrangement.stack(chosen)
     notes += claims.check(source, parts, groups, stacks)
     rounded = {name for name in stacks if _may_round(stacks[name], chosen[name], options)}
@@ -137,15 +137,13 @@ def _plan(source: Source, arrangement: Arrangement, options: Options, is_main: b
         _check_options_apply(targets, options)
 
     # Every tensor of the source is now part of a target, or among these.
-    kept = [(member, why) for n, why in left.items() for expert in groups[n] for member in expert]
+    kept = [(member, why) for name, why in left.items() for member in members_of(groups[name])]
     reasons = {tensor.name: why for member, why in kept for tensor in member.originals}
     copies = [*source.tensors.values(), *(t for member, _ in kept for t in member.originals)]
     layout, layouts = _layouts(source, identities, [member.name for member, _ in kept])
     manifest = Manifest(layout, *parallel, layouts=layouts)
-    notes += [
-        *_layout_notes(identities, packed, manifest, options),
-        *_format_notes(targets, options),
-    ]
+    notes += _layout_notes(identities, packed, manifest, options)
+    notes += _format_notes(targets, options)
     notes += _rank_notes(targets, left, options)
     batches = list(_batches([*targets, *copies], manifest))
     in_order = [target for batch in batches for target in batch.targets]
@@ -154,7 +152,7 @@ def _plan(source: Source, arrangement: Arrangement, options: Options, is_main: b
     return Plan(source, options, manifest, batches, reasons, source.notes + notes, calibrated)
 
 
-def _may_round(stack: experts.Stack, format: str, options: Options) -> bool:
+def _may_round(stack: Stack, format: str, options: Options) -> bool:
     """To calibrate a quantized source is to ask for its second rounding."""
     if options.requantize or not options.calibration or format == OWN:
         return options.requantize

@@ -150,6 +150,6 @@ def _needs_padding(stack: Stack, format: str) -> bool:
     block_rows = formats.get(format).scale_block.rows
     if block_rows == 1 or len(stack.shape) != 3 or role_of(stack.name) != "gate_up":
         return False
-    source = stack.members[0].format
+    source = stack.format
     came_fused = len(stack.experts[0]) == 1 and source is not None and repacks(source, format)
     return stack.shape[1] % (2 * block_rows) != 0 and not came_fused

@@ -197,8 +197,7 @@ class Matching:
         given = {id(self._state[name]): found for name, found in self.assemblies.items()}
         for name, tensor in self._state.items():
             if name not in self.assemblies and id(tensor) in given:
-                assembly, result = given[id(tensor)]
-                self.assemblies[name] = assembly, result
+                self.assemblies[name] = given[id(tensor)]
 
     def _refuse_missing(self) -> None:
         optional = self._model._keys_to_ignore_on_load_missing or ()

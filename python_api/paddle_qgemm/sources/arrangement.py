@@ -47,7 +47,7 @@ class Arrangement:
         Only they have to be readable, so a layer that is left out blocks no other.
         """
         groups = {name: self.groups[name] for name in names}
-        for member in (m for group in groups.values() for expert in group for m in expert):
+        for member in (m for group in groups.values() for m in experts.members_of(group)):
             member.check()
             layout, reason = self.identities[member.name].layout
             if layout is None:

@@ -39,8 +39,3 @@ class Config:
                     )
                 return int(value)
         return None
-
-    def require(self, what: str, value: Any, supported: tuple[Any, ...]) -> None:
-        if value not in supported:
-            choices = ", ".join(map(str, supported)) or "the unquantized model"
-            raise ValueError(f"{self.path}: unsupported {what} {value!r}; supported: {choices}")

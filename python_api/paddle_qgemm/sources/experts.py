@@ -37,6 +37,10 @@ class Stack:
         return self.members[0].format
 
 
+def members_of(group: Group) -> list[Weight]:
+    return [member for expert in group for member in expert]
+
+
 def group(weights: Mapping[str, Weight]) -> dict[str, Group]:
     """Map each name of the output to the weights of the source that make it up."""
     groups: dict[str, Group] = {}
@@ -104,11 +108,11 @@ def _fuse(projections: list[str]) -> dict[str, list[str]]:
 def stack(name: str, group: Group) -> Stack:
     first = group[0][0]
     is_listed = split_expert(first.name) is not None
-    for member in (member for expert in group for member in expert):
+    for member in members_of(group):
         if member.shape != first.shape or (is_listed and len(member.shape) != 2):
             raise ValueError(f"cannot stack {_describe(member)} with {_describe(first)}")
     group = _in_one_format(group)
-    members = tuple(member for expert in group for member in expert)
+    members = tuple(members_of(group))
     experts = tuple(
         sum(matrices, ())
         for fused in group
@@ -121,7 +125,7 @@ def stack(name: str, group: Group) -> Stack:
 
 def _in_one_format(group: Group) -> Group:
     """Give all members the narrowest format that holds each, or have them read as floats."""
-    kinds = {member.quantization: member.format for expert in group for member in expert}
+    kinds = {member.quantization: member.format for member in members_of(group)}
     if len(kinds) == 1:
         return group
     format = None

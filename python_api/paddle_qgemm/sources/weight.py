@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import formats
 from ..formats import QuantizedWeight
-from ..formats.tiling import TILE, Shape
+from ..formats.tiling import TILE, Shape, round_up
 from ..storage.files import FileTensor
 from ..storage.parts import Entry
 
@@ -122,7 +122,7 @@ def _read_packed(first_row: int, weight: Weight, rows: range) -> QuantizedWeight
     assert weight.entry
     format, (n, k) = formats.get(weight.entry.format), weight.entry.shape[-2:]
     start = first_row + rows.start
-    stop = min(start + -(-len(rows) // TILE) * TILE, n)
+    stop = min(start + round_up(len(rows), TILE), n)
     before, through = format.layout((start, k)), format.layout((stop, k))
     arrays = {
         key: weight.parts[key].read_rows(range(before[key].shape[0], through[key].shape[0]))

@@ -2,12 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .shards import Shard
-
-TOLERATED_COST = 0.1
 
 
 class Holding(NamedTuple):
@@ -37,13 +35,3 @@ def describe_balance(holdings: Iterable[Holding], copied_bytes: int, ranks: int)
         "uneven_cost": round(cost, 6),
         "most_uneven": worst if cost > 1e-6 else None,
     }
-
-
-def uneven_warning(balance: Mapping[str, Any]) -> str | None:
-    if balance["uneven_cost"] <= TOLERATED_COST:
-        return None
-    return (
-        f"uneven shards cost {balance['uneven_cost']:.0%}: every layer waits for the rank with "
-        f"most of its weights, above all in {balance['most_uneven']}; another --tensor-parallel "
-        "or --expert-parallel may divide them evenly"
-    )

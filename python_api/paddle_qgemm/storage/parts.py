@@ -46,27 +46,18 @@ class Entry:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Entry":
-        shard = fields["shard"]
-        return cls(
-            fields["format"],
-            tuple(fields["shape"]),
-            Shard(
-                tuple(shard["full_shape"]),
-                range(*shard["experts"]),
-                tuple(range(*rows) for rows in shard["rows"]),
-                range(*shard["columns"]),
-            ),
-            tuple(fields.get("sources", ())),
-            fields.get("source_bytes"),
-            fields.get("error"),
-            fields.get("method"),
-            fields.get("order"),
-            fields.get("options"),
-            fields.get("output_error"),
-            fields.get("refused_error"),
-            fields.get("rounded_groups", 0),
-            Formula.from_json(fields["formula"]) if fields.get("formula") else None,
+        """A field that an earlier release lacks gets its default, and a later one's is ignored."""
+        own = {key: fields[key] for key in fields.keys() & cls.__dataclass_fields__}
+        shard, formula = fields["shard"], fields.get("formula")
+        own["shard"] = Shard(
+            tuple(shard["full_shape"]),
+            range(*shard["experts"]),
+            tuple(range(*rows) for rows in shard["rows"]),
+            range(*shard["columns"]),
         )
+        own["shape"], own["sources"] = tuple(fields["shape"]), tuple(fields.get("sources", ()))
+        own["formula"] = Formula.from_json(formula) if formula else None
+        return cls(**own)
 
 
 @dataclass(frozen=True)

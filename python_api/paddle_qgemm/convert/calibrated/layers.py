@@ -17,6 +17,7 @@ from ...storage.files import FileTensor
 from ...storage.formula import ACTIVATIONS, Formula, bias_names
 from ...storage.names import child_of, layer_of, parent_of, role_of
 from ...storage.samples import Samples, read_samples
+from ..choice import repacks
 from ..targets import CALIBRATED, Target
 from .devices import Gpu
 
@@ -59,10 +60,9 @@ class CalibratedLayer:
 
 def method_for(source: str | None, format: str, prune: str | None) -> str | None:
     """Name the solver for a weight, if calibration has a say in it."""
-    traits = formats.get(format)
-    if traits.sparse:
+    if formats.get(format).sparse:
         return methods.choose(format, "sparsegpt", True) if prune == CALIBRATED else None
-    if source and traits.holds(formats.get(source)):
+    if source and repacks(source, format):
         return None
     return "gptq" if methods.choose(format, None, True) == "gptq" else None
 
@@ -79,9 +79,7 @@ def match(
     by_role = {(parent_of(name), role_of(name)): each for name, each in recorded.items()}
     layers = []
     for name, own in _layers(targets):
-        chosen = {
-            k: method_for(t.stack.members[0].format, t.format, t.prune) for k, t in own.items()
-        }
+        chosen = {key: method_for(t.stack.format, t.format, t.prune) for key, t in own.items()}
         if not any(chosen.values()):
             continue
         if "linear" in own:

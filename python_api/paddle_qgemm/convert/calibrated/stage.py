@@ -109,7 +109,7 @@ def _eight_bits(target: Target) -> str:
         return formats.wna16.W8A16.name
     edges = [rows.start for cut in target.cuts for rows in cut.shard.rows if rows]
     edges += [matrix.shape[0] for matrix in target.stack.experts[0][:-1]]
-    source = target.stack.members[0].format
+    source = target.stack.format
     if source and formats.get(source).scale_block == PER_BLOCK and not any(e % TILE for e in edges):
         return source
     return formats.fp8.FORMAT.name

@@ -13,7 +13,7 @@ import paddle
 from ...operators.tensors import to_paddle
 from ...sources.arrangement import Arrangement
 from ...sources.config import Config
-from ...sources.experts import Stack
+from ...sources.experts import Stack, members_of
 from ...sources.parts import TEXT
 from ...sources.source import open_source
 from ...sources.weight import Weight
@@ -79,7 +79,7 @@ class ModelFolder:
         """Yield all but the experts, unread; of those only what FastDeploy's own methods run."""
         tensors = dict(self._source.tensors)
         for name, group in self._arranged.groups.items():
-            members = [member for expert in group for member in expert]
+            members = members_of(group)
             if _block_of(name) or len(members) > 1 or len(members[0].shape) > 2:
                 tensors |= {t.name: t for member in members for t in member.originals}
                 continue

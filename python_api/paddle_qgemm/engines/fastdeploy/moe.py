@@ -123,9 +123,7 @@ class MoEMethod(MoEMethodBase):
         from fastdeploy.model_executor.layers.moe.ep import deep_ep  # one rank does without it
 
         runner = self.ep_prefill_runner
-        ids, weights = _select_across_ranks(runner, layer, gate(x), topk_ids_hookfunc)
-        if self.on_routed is not None:
-            self.on_routed(x, ids, weights)
+        ids, weights = self._select_across_ranks(runner, layer, x, gate, topk_ids_hookfunc)
         tokens, scales = quantize(x, self._granularity) if self._granularity else (x, None)
         # DeepEP carries a scale for each block. Repeating a token's spares it a second rounding.
         per_token = self._granularity == "token"
@@ -157,9 +155,7 @@ class MoEMethod(MoEMethodBase):
         shared_experts: Any = None,
     ) -> paddle.Tensor:
         runner = self.ep_decoder_runner
-        ids, weights = _select_across_ranks(runner, layer, gate(x), topk_ids_hookfunc)
-        if self.on_routed is not None:
-            self.on_routed(x, ids, weights)
+        ids, weights = self._select_across_ranks(runner, layer, x, gate, topk_ids_hookfunc)
         is_fp8 = self._granularity is not None
         received, counts, handle = runner.dispatch(x, ids, weights, use_fp8=is_fp8)
         rows, scales = received if is_fp8 else (received, None)
@@ -169,6 +165,16 @@ class MoEMethod(MoEMethodBase):
         shared = None if shared_experts is None else shared_experts(x)
         y = runner.combine(outputs, ids, weights, handle)
         return y if shared is None else y + shared
+
+    def _select_across_ranks(
+        self, runner: Any, layer: Any, x: paddle.Tensor, gate: Any, hook: Hook
+    ) -> tuple[paddle.Tensor, paddle.Tensor]:
+        ids, weights = runner.moe_select(layer, gate(x).astype("float32"))
+        if hook is not None:
+            hook(topk_ids=ids)
+        if self.on_routed is not None:
+            self.on_routed(x, ids, weights)
+        return ids, weights
 
     def _exchange(self, call: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
         """Run an all-to-all, whose last result is its event, and make the stream wait for it.
@@ -207,13 +213,4 @@ def _select(
         topk_reduce_func=layer.topk_reduce_func,
         **fusing,
     )
-    return ids, weights
-
-
-def _select_across_ranks(
-    runner: Any, layer: Any, logits: paddle.Tensor, hook: Hook
-) -> tuple[paddle.Tensor, paddle.Tensor]:
-    ids, weights = runner.moe_select(layer, logits.astype("float32"))
-    if hook is not None:
-        hook(topk_ids=ids)
     return ids, weights

@@ -77,13 +77,10 @@ def _recognise(
         return floats.two_four(name, tensors, stated)
     if values.dtype in (np.uint8, np.int8) and fp4.has_its_scales(name, tensors):
         return fp4.in_rows(name, values, tensors)
+    if last == "weight_packed" and values.dtype == np.uint8:
+        return fp4.in_rows(name, values, tensors)
     if last == "weight_packed":
-        is_fp4 = values.dtype == np.uint8
-        return (
-            fp4.in_rows(name, values, tensors)
-            if is_fp4
-            else compressed.packed(name, tensors, stated)
-        )
+        return compressed.packed(name, tensors, stated)
     if values.dtype == np.int8:
         read = compressed.sglang if quantization.has_sglang_int4 else compressed.plain
         return read(name, tensors, stated)
