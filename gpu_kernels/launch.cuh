@@ -26,6 +26,20 @@ auto once_for_device(Ask ask) {
   return answer;
 }
 
+// Sets an attribute that is the same in all of a kernel's launches.
+template <auto kKernel, cudaFuncAttribute kAttribute, int kValue>
+void set_once() {
+  once_for_device([] {
+    check(cudaFuncSetAttribute(kKernel, kAttribute, kValue), "reserving shared memory");
+    return true;
+  });
+}
+
+template <auto kKernel, int kBytes>
+void allow_shared_bytes() {
+  set_once<kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes>();
+}
+
 inline int device_attribute(cudaDeviceAttr attribute) {
   int value;
   check(cudaDeviceGetAttribute(&value, attribute, current_device()), "querying the GPU");

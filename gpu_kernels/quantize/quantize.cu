@@ -40,12 +40,8 @@ void quantize_tensor(const qgemm_quantize_args& args, void* stream) {
 template <class Row, class Target>
 void launch_rows(Target, const Encoding& args, void* stream) {
   constexpr auto kernel = encode_rows_kernel<Target, Row, SameRow>;
-  once_for_device([&] {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                               cudaSharedmemCarveoutMaxShared),
-          "reserving shared memory");
-    return true;
-  });
+  set_once<kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+           cudaSharedmemCarveoutMaxShared>();
   launch(kernel, rows_shape<Row>(args), stream, args, SameRow{}, 0);
 }
 

@@ -8,12 +8,7 @@ namespace qgemm {
 
 template <class Tile>
 void launch_few_rows(const Gemm& args, const Plan& plan, void* stream) {
-  once_for_device([] {
-    check(cudaFuncSetAttribute(few_rows_kernel<Tile>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               kMostWarps * Tile::kWarpBytes),
-          "reserving shared memory");
-    return true;
-  });
+  allow_shared_bytes<few_rows_kernel<Tile>, kMostWarps * Tile::kWarpBytes>();
   launch(few_rows_kernel<Tile>,
          {unsigned(plan.ctas), unsigned(32 * plan.splits), plan.shared_bytes}, stream,
          CommonParams(args, plan));

@@ -50,12 +50,7 @@ inline Params make_params(const Gemm& args, const Plan& plan, bool any_width) {
 template <class Tile>
 void launch_gemm(const Gemm& args, const Plan& plan, void* stream) {
   // This also gives a new thread the context that making a tensor map needs.
-  once_for_device([] {
-    check(cudaFuncSetAttribute(gemm_kernel<Tile>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               shared_bytes_per_cta(1)),
-          "reserving shared memory");
-    return true;
-  });
+  allow_shared_bytes<gemm_kernel<Tile>, shared_bytes_per_cta(1)>();
   Params p = make_params(args, plan, Tile::kAnyWidth);
   Tile::Format::describe(p);
   launch(gemm_kernel<Tile>,
