@@ -8,14 +8,12 @@ are cold.
 import argparse
 import functools
 from collections.abc import Callable, Collection
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from .harness import command, jit, results
 from .harness.cases import FORMATS, FP8_WEIGHTS, BlockCase, block_cases
-from .harness.contender import Builder, Call, checked_error, measure
+from .harness.contender import Builder, Call, measure
 from .harness.moe import launches, ours, with_cutlass, with_deepgemm, with_humming, with_sglang
 from .harness.moe.problem import Experts, Forward, Routed, calls_of, experts_of
 from .harness.results import Row
@@ -37,30 +35,16 @@ PEERS: dict[Peer, tuple[str, ...]] = {
     with_cutlass.mslk_w4a8: ("w4a8",),
     with_cutlass.mslk_w4a16: ("w4a8", "w4a16_g64"),
 }
-# These come compiled, and their glue compiles in a moment.
-READY = (
-    with_cutlass.vllm_w4a8,
-    with_cutlass.mslk_fp8,
-    with_cutlass.mslk_w4a8,
-    with_cutlass.mslk_w4a16,
+# The others come compiled, and their glue compiles in a moment.
+COMPILING = (
+    with_humming.humming_indexed,
+    with_humming.humming_grouped,
+    with_sglang.sglang_cutlass,
+    with_sglang.sglang_triton,
+    with_deepgemm.deepgemm_contiguous,
+    with_deepgemm.deepgemm_mega,
+    with_deepgemm.vllm_mega,
 )
-
-# These round each group's scale to FP8, and then its product with each value. With the
-# activations' rounding, that takes them to about the usual bound.
-ROUNDING = with_cutlass.vllm_w4a8.__name__, with_cutlass.mslk_w4a8.__name__
-ROUNDING_ERROR_BOUND = 0.1
-
-
-class Bounds(NamedTuple):
-    """A block's checks, with room for the peers that round the weights."""
-
-    b: Routed
-    limit_us: float
-
-    def check(self, contender: str, result: Tensor) -> float:
-        if contender in ROUNDING:
-            return checked_error(result, self.b.reference, ROUNDING_ERROR_BOUND)
-        return self.b.check(contender, result)
 
 
 def peers_in(case: BlockCase) -> list[Peer]:
@@ -87,7 +71,7 @@ def compiling_jobs(cases: list[BlockCase]) -> dict[str, Callable[[], None]]:
         f"{case}: {peer.__name__}": functools.partial(compile_peer, peer, case)
         for case in distinct
         for peer in peers_in(case)
-        if peer not in READY
+        if peer in COMPILING
     }
 
 
@@ -99,7 +83,7 @@ def measure_case(args: argparse.Namespace, case: BlockCase, barred: Collection[s
 
     builders: dict[str, Builder] = {p.__name__: functools.partial(calls, p) for p in peers}
     builders |= ours.contenders(b, args.library, args.plans)
-    return measure(case, Bounds(b, b.limit_us), builders, barred)
+    return measure(case, b, builders, barred)
 
 
 def add_launches(cases: list[BlockCase], rows: list[Row], args: argparse.Namespace) -> None:

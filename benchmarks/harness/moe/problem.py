@@ -19,6 +19,9 @@ RANKS, RANK = 8, 3  # with foreign ids, the router chooses among the experts of 
 
 # Rounding the activations to FP8 twice costs about 0.047. With bfloat16 it is about 0.006.
 FP8_ERROR_BOUND, BF16_ERROR_BOUND = 0.07, 0.02
+# These peers round each group's scale to FP8, and then its product with each value. With the
+# activations' rounding, that takes them to about the usual bound.
+PEER_ERROR_BOUNDS = {"vllm_w4a8": 0.1, "mslk_w4a8": 0.1}
 ROW_ERROR_FACTOR = 3  # any one of our rows may have so much more; it could hide among thousands
 
 
@@ -51,7 +54,7 @@ class Experts:
             is_right = errors <= ROW_ERROR_FACTOR * bound * reference.norm(dim=1)
             if wrong := (~is_right).nonzero().ravel().tolist():
                 raise ValueError(f"wrong in {len(wrong)} of {len(errors)} rows, first {wrong[:8]}")
-        return checked_error(result, reference, bound)
+        return checked_error(result, reference, PEER_ERROR_BOUNDS.get(contender, bound))
 
 
 @functools.lru_cache(maxsize=1)
