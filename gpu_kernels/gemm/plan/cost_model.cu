@@ -27,6 +27,9 @@ constexpr int kLongLoop = 40;  // K blocks
 // Real routers have favourites, so groups differ by this share of their mean, beyond chance.
 constexpr double kSkew = 0.2;
 
+// A masked GEMM's hint of 1 is also all that a caller can say when most experts have no row.
+constexpr double kRowsOfLeastHint = 0.75;
+
 // A maximum with a rounded corner: limits that are nearly equal hinder each other.
 template <class... Times>
 double slowest(Times... times) {
@@ -192,12 +195,14 @@ double quantizer_time(const Problem& problem, const Variant& variant,
 Workload guess_workload(const Problem& problem) {
   if (problem.fusion == Fusion::kBySlot) return {double(problem.rows), 1, 0, 1};
   if (problem.experts == 1) return {1, double(rows_of_expert(problem)), 0, problem.rows};
-  const double mean = rows_of_expert(problem);
+  const bool masked = problem.grouping == QGEMM_MASKED;
+  const double mean =
+      masked && problem.expected_rows == 1 ? kRowsOfLeastHint : rows_of_expert(problem);
   const double used = 1 - std::exp(-mean);  // as for tokens routed at random
   const double rows = mean / used;
   return {std::max(problem.experts * used, 1.0), rows,
           std::hypot(1.2 * std::sqrt(rows), kSkew * rows),
-          problem.grouping == QGEMM_MASKED ? problem.rows / problem.experts : problem.rows};
+          masked ? problem.rows / problem.experts : problem.rows};
 }
 
 double usable_sms(const Variant& variant, int multiprocessors, int splits) {
