@@ -8,7 +8,7 @@ import argparse
 import json
 from pathlib import Path
 
-from build_support.c_interface import Library, Refusal
+from build_support.c_interface import Library, Refusal, built_every_tile
 
 from .harness.costs.fit import MACHINE, Timings, hold_out
 from .harness.tables import table
@@ -39,6 +39,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("json", type=Path)
     args = parser.parse_args()
+    if not built_every_tile():
+        parser.error("build with CUDA 13 or later: the printed file would lack its tiles' costs")
     stored = json.loads(args.json.read_text())
     if stored.get("benchmark") != "time_plans":
         parser.error(f"{args.json} is not a result of benchmarks.time_plans")

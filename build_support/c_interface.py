@@ -8,6 +8,7 @@ import ctypes
 import functools
 import graphlib
 import itertools
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -111,6 +112,13 @@ def combinations_of_choices() -> list[dict[str, int]]:
     choices = members("moe_plan", "qgemm_choice")
     each = itertools.product(map(enumerator, ("never", "always")), repeat=len(choices))
     return [dict(zip(choices, values, strict=True)) for values in each]
+
+
+def built_every_tile() -> bool:
+    """Whether the tree was built with CUDA 13 or later. CUDA 12 gets fewer and smaller tiles."""
+    record = IN_TREE / "build.json"
+    cuda = record.exists() and json.loads(record.read_text())["cuda"]
+    return bool(cuda) and not cuda.startswith("12.")
 
 
 class Library:

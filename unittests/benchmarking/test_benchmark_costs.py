@@ -8,10 +8,11 @@ import pytest
 
 from benchmarks import fit_costs
 from benchmarks.harness.costs import fit, problems
+from build_support import c_interface
 from build_support.c_interface import Refusal
 from build_support.libraries import ROOT
 from paddle_qgemm import formats
-from support.c_interface import library, needs_kernels
+from support.c_interface import library, needs_every_tile, needs_kernels
 
 pytestmark = [pytest.mark.host, needs_kernels]
 
@@ -67,6 +68,7 @@ def test_the_fit_finds_another_gpus_plans_on_problems_that_it_has_not_seen(rng):
     assert text.count(".tile_row") == len(timings.constants.groups)
 
 
+@needs_every_tile
 def test_the_constants_are_printed_as_the_sources_have_them():
     constants = fit.Constants(library())
     source = ROOT / "gpu_kernels/gemm/plan/fitted_costs.cu"
@@ -80,3 +82,12 @@ def test_times_of_another_build_or_too_few_are_refused():
     found[0]["plans"][0]["variant"] = "fp8 1x1"
     with pytest.raises(Refusal, match="no variant 'fp8 1x1'"):
         fit.Timings(library(), found, SMS)
+
+
+def test_a_build_with_cuda_12_cannot_be_refitted(tmp_path, monkeypatch, capsys):
+    (tmp_path / "build.json").write_text('{"cuda": "12.6"}')
+    monkeypatch.setattr(c_interface, "IN_TREE", tmp_path)
+    monkeypatch.setattr("sys.argv", ["fit_costs", "times.json"])
+    with pytest.raises(SystemExit):
+        fit_costs.main()
+    assert "build with CUDA 13" in capsys.readouterr().err

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from build_support.c_interface import enumerator, structure
-from support.c_interface import library, needs_kernels
+from support.c_interface import library, needs_every_tile, needs_kernels
 
 pytestmark = [pytest.mark.host, needs_kernels]
 
@@ -35,6 +35,7 @@ def with_chosen_plans(line):
     return line | {f"{sms} SMs": f"{p.variant.decode()} / {p.splits}" for sms, p in plans.items()}
 
 
+@needs_every_tile
 @every_line
 def test_a_shapes_plan(line):
     assert with_chosen_plans(line) == line

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from build_support.c_interface import Library, dtype_code, enumerator, structure
+from build_support.c_interface import Library, built_every_tile, dtype_code, enumerator, structure
 from paddle_qgemm import formats
 from paddle_qgemm.operators.native import KERNEL_LIBRARY
 
@@ -16,6 +16,7 @@ from .numbers import bits
 from .problems import SGLANG
 
 needs_kernels = pytest.mark.skipif(not KERNEL_LIBRARY.exists(), reason="built without nvcc")
+needs_every_tile = pytest.mark.skipif(not built_every_tile(), reason="about CUDA 13's tiles")
 
 _GROUPINGS = {"expert_index": "row_index"}
 
