@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import subprocess
 import tracemalloc
 
@@ -17,6 +18,24 @@ from paddle_qgemm.sources import source as sources
 pytestmark = pytest.mark.host
 
 
+def peak_of(source, out, *options):
+    """The least of a few conversions' peaks.
+
+    One of them may also import modules, and one may see Python rebuild its table of interned
+    strings, which takes 8 MB.
+    """
+    peaks = []
+    for _ in range(3):
+        shutil.rmtree(out, ignore_errors=True)
+        tracemalloc.start()
+        try:
+            convert(source, out, "--format", "fp8", *options)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    return min(peaks)
+
+
 @pytest.mark.parametrize("container", ["safetensors", "pdparams"])
 def test_forty_layers_need_the_memory_of_six(tmp_path, rng, monkeypatch, container):
     monkeypatch.setattr(plan, "BATCH_BYTES", 1)
@@ -27,13 +46,7 @@ def test_forty_layers_need_the_memory_of_six(tmp_path, rng, monkeypatch, contain
         paddle.save(tensors, str(source := tmp_path / "model.pdparams"))
     else:
         source = write_source(tmp_path / "source", tensors)
-    convert(source, tmp_path / "first", "--format", "fp8", "--include", "layers.0")  # for imports
-    tracemalloc.start()
-    try:
-        convert(source, tmp_path / "out", "--format", "fp8", "--jobs", 1)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+    peak = peak_of(source, tmp_path / "out", "--jobs", 1)
     assert layer.nbytes / 2 < peak < 6 * layer.nbytes
 
 
@@ -41,13 +54,7 @@ def test_many_small_tensors_take_what_the_docs_say_up_to_a_limit(tmp_path, rng, 
     monkeypatch.setattr(plan, "MAX_ITEMS", 500)
     tensors = {f"model.layers.{index}.mlp.bias": np.ones(1, np.float32) for index in range(4000)}
     source = write_source(tmp_path / "source", tensors | {"fc.weight": normal(rng, 8, 16)})
-    tracemalloc.start()
-    try:
-        convert(source, tmp_path / "out", "--format", "fp8")
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < 3000 * len(tensors)
+    assert peak_of(source, tmp_path / "out") < 3000 * len(tensors)
     assert len(list((tmp_path / "out").glob("*.safetensors"))) == 9
     monkeypatch.setattr(sources, "MAX_TENSORS", 4000)
     assert "more than 4,000" in refusal("convert", source, tmp_path / "no", "--format", "fp8")
