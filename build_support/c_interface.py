@@ -117,8 +117,8 @@ def combinations_of_choices() -> list[dict[str, int]]:
 def built_every_tile() -> bool:
     """Whether the tree was built with CUDA 13 or later. CUDA 12 gets fewer and smaller tiles."""
     record = IN_TREE / "build.json"
-    cuda = record.exists() and json.loads(record.read_text())["cuda"]
-    return bool(cuda) and not cuda.startswith("12.")
+    cuda = json.loads(record.read_text())["cuda"] if record.exists() else None
+    return cuda is not None and not cuda.startswith("12.")
 
 
 class Library:
