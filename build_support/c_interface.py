@@ -8,14 +8,13 @@ import ctypes
 import functools
 import graphlib
 import itertools
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 import cffi
 
-from .libraries import IN_TREE, ROOT
+from .libraries import IN_TREE, ROOT, last_build
 
 BUILT = IN_TREE / "libqgemm.so"
 MAX_PLANS = 1024  # far more than any problem has
@@ -116,8 +115,7 @@ def combinations_of_choices() -> list[dict[str, int]]:
 
 def built_every_tile() -> bool:
     """Whether the tree was built with CUDA 13 or later. CUDA 12 gets fewer and smaller tiles."""
-    record = IN_TREE / "build.json"
-    cuda = json.loads(record.read_text())["cuda"] if record.exists() else None
+    cuda = last_build().get("cuda")
     return cuda is not None and not cuda.startswith("12.")
 
 

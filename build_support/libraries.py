@@ -9,6 +9,7 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from . import eager_entry, requirements, toolchain
 from .toolchain import BuildError, Cuda, Paddle
@@ -128,15 +129,18 @@ def require_paddle() -> Paddle:
     return paddle
 
 
+def last_build() -> dict[str, Any]:
+    """What the tree's libraries were built for; empty if there are none."""
+    record = IN_TREE / "build.json"
+    return json.loads(record.read_text()) if record.exists() else {}
+
+
 def require_nvcc_for_gpu_wheel(editable: bool) -> None:
     """pip hides what a build prints, so there a CPU-only build for a GPU must be asked for."""
     if not require_paddle().gpu or toolchain.find_cuda() or os.environ.get("NVCC") == "none":
         return
-    record = IN_TREE / "build.json"
-    if editable and record.exists():
-        built = json.loads(record.read_text())
-        if built["paddle_gpu"] and built["cuda"] is None:  # by setup_ops.py, which has said so
-            return
+    if editable and (built := last_build()) and built["paddle_gpu"] and built["cuda"] is None:
+        return  # setup_ops.py built it so, and has said so
     raise BuildError(
         "paddlepaddle-gpu is installed, but there is no nvcc to compile the kernels: put that of "
         "CUDA 12.6 or later on PATH, or set NVCC=none for a build that runs on the CPU alone"

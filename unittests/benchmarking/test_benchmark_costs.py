@@ -8,7 +8,6 @@ import pytest
 
 from benchmarks import fit_costs
 from benchmarks.harness.costs import fit, problems
-from build_support import c_interface
 from build_support.c_interface import Refusal
 from build_support.libraries import ROOT
 from paddle_qgemm import formats
@@ -86,7 +85,7 @@ def test_times_of_another_build_or_too_few_are_refused():
 
 def test_a_build_with_cuda_12_cannot_be_refitted(tmp_path, monkeypatch, capsys):
     (tmp_path / "build.json").write_text('{"cuda": "12.6"}')
-    monkeypatch.setattr(c_interface, "IN_TREE", tmp_path)
+    monkeypatch.setattr("build_support.libraries.IN_TREE", tmp_path)
     monkeypatch.setattr("sys.argv", ["fit_costs", "times.json"])
     with pytest.raises(SystemExit):
         fit_costs.main()
