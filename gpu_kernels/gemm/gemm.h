@@ -28,6 +28,7 @@ struct Gemm : qgemm_matmul_args {
   bool quantized_first;
   Fusion fusion;
   Activation activation;
+  int total_experts;  // among which the rows are dealt, if other GPUs hold some
 
   // Row r is row source_rows[r] of `a` and `a_scale`; or its own, if this is null.
   const int32_t* source_rows;

@@ -31,7 +31,8 @@ Gemm projection(const Moe& moe, const Scratch& scratch, const qgemm_projection& 
   gemm.grouping = moe.masked() ? QGEMM_MASKED : QGEMM_OFFSETS;
   gemm.groups = moe.masked() ? moe.counts : scratch.offsets;
   gemm.experts = moe.experts, gemm.rows = moe.rows(), gemm.n = n, gemm.k = k;
-  gemm.expected_rows = moe.masked() ? moe.expected_rows : ceil_div(moe.rows(), moe.choices());
+  if (moe.masked()) gemm.expected_rows = moe.expected_rows;
+  if (!moe.masked()) gemm.total_experts = moe.total_experts;
   gemm.a_scale_rows = 1;
   gemm.out_dtype = QGEMM_BF16;
   gemm.fast_sum = moe.fast_sum, gemm.batch_invariant = moe.batch_invariant;

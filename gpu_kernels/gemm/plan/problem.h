@@ -30,7 +30,7 @@ struct Problem {
   Activations activations;
   qgemm_dtype a_dtype;  // if a kernel may multiply rows of 16 bits
   int experts, rows, n, k;
-  int expected_rows;
+  int expected_rows, total_experts;
   Gpu gpu;
 
   bool quantized_first;
@@ -49,6 +49,7 @@ struct Problem {
         n(gemm.n),
         k(gemm.k),
         expected_rows(gemm.expected_rows),
+        total_experts(gemm.total_experts),
         gpu(gpu),
         quantized_first(gemm.quantized_first),
         fast_sum(gemm.fast_sum && !gemm.batch_invariant),
@@ -80,7 +81,7 @@ static_assert(std::has_unique_object_representations_v<Problem>, "padding would 
 // The rows that one expert of a GEMM or a Problem is expected to have.
 template <class Sizes>
 float rows_of_expert(const Sizes& sizes) {
-  const float mean = float(sizes.rows) / sizes.experts;
+  const float mean = float(sizes.rows) / std::max(sizes.experts, sizes.total_experts);
   return sizes.expected_rows > 0 ? std::min<float>(sizes.expected_rows, mean) : mean;
 }
 

@@ -37,7 +37,7 @@ int64_t scale_column_bytes(const qgemm_matmul_args& args) {
   // Of masked rows, the host does not know how many are in use.
   const bool row_major = traits_of(args.format).block_scales() && args.grouping != QGEMM_MASKED &&
                          args.a_scale_rows != kBlockK && args.a_scale.row_stride > 1;
-  const float rows = rows_of_expert(args);
+  const float rows = rows_of_expert(Gemm{args});
   if (!row_major || rows < kLeastRows || rows * args.experts * args.n * args.k < kLeastProducts)
     return 0;
   return int64_t{args.rows} * ceil_div(args.k, kBlockK) * sizeof(float);
