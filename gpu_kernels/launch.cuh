@@ -40,6 +40,15 @@ void allow_shared_bytes() {
   set_once<kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes>();
 }
 
+// For a short kernel that a GEMM follows. An SM trades L1 for shared memory only while it is empty,
+// so a GEMM with two CTAs to an SM would otherwise crowd onto the first SMs that this kernel
+// leaves, and take up to half as long again.
+template <auto kKernel>
+void leave_shared_memory() {
+  set_once<kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+           cudaSharedmemCarveoutMaxShared>();
+}
+
 inline int device_attribute(cudaDeviceAttr attribute) {
   int value;
   check(cudaDeviceGetAttribute(&value, attribute, current_device()), "querying the GPU");

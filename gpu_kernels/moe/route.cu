@@ -87,8 +87,9 @@ __global__ void __launch_bounds__(32 * kMostWarps, 1)
 
 template <class Id>
 auto kernel_for(const Routing& args) {
-  const bool looks_ahead = args.lookahead.experts > 0 && args.experts <= kMostMarked;
-  return looks_ahead ? route_slots<Id, true> : route_slots<Id, false>;
+  if (args.lookahead.experts == 0 || args.experts > kMostMarked) return route_slots<Id, false>;
+  leave_shared_memory<route_slots<Id, true>>();  // so few ids need little L1
+  return route_slots<Id, true>;
 }
 
 }  // namespace

@@ -34,14 +34,10 @@ void quantize_tensor(const qgemm_quantize_args& args, void* stream) {
          SameRow{}, partials);
 }
 
-// An SM trades L1 for shared memory only while it is empty. Without this choice, a GEMM that has
-// two CTAs to an SM would crowd onto those that this kernel leaves idle, and take up to half as
-// long again.
 template <class Row, class Target>
 void launch_rows(Target, const Encoding& args, void* stream) {
   constexpr auto kernel = encode_rows_kernel<Target, Row, SameRow>;
-  set_once<kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-           cudaSharedmemCarveoutMaxShared>();
+  leave_shared_memory<kernel>();
   launch(kernel, rows_shape<Row>(args), stream, args, SameRow{}, 0);
 }
 
