@@ -194,7 +194,7 @@ double quantizer_time(const Problem& problem, const Variant& variant,
 
 Workload guess_workload(const Problem& problem) {
   if (problem.fusion == Fusion::kBySlot) return {double(problem.rows), 1, 0, 1};
-  if (problem.experts == 1) return {1, double(rows_of_expert(problem)), 0, problem.rows};
+  if (problem.experts == 1) return {1, std::ceil(rows_of_expert(problem)), 0, problem.rows};
   const bool masked = problem.grouping == QGEMM_MASKED;
   const double mean =
       masked && problem.expected_rows == 1 ? kRowsOfLeastHint : rows_of_expert(problem);
