@@ -47,6 +47,9 @@ struct FormatTraits {
   constexpr bool takes_block_scales() const { return block_scales() || format == QGEMM_FP8; }
   constexpr bool weight_only() const { return activations == Activations::k16Bit; }
   constexpr int activation_bytes() const { return weight_only() ? 2 : 1; }
+  constexpr bool four_bit() const {
+    return format != QGEMM_SPARSE_FP8 && sizes(128, 128).bytes() < 128 * 128;
+  }
 
   constexpr bool takes_scales(qgemm_dtype dtype) const {
     return dtype >= QGEMM_BF16 && dtype <= QGEMM_FP32 && scale_dtypes >> dtype & 1;

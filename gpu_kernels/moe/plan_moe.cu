@@ -17,11 +17,12 @@ constexpr int kLeastGatedRows = 12;      // of an expert; with fewer, gating sav
 
 // Sorted copies of the tokens cost more while weights stream, as the two crowd each other out of
 // the L2.
-constexpr double kCrowdingRate = 400;
+constexpr double kCrowdingRate = 800;
 constexpr double kMemoryBound = 0.7;  // the share of a GEMM's time that its weights then take
 
-// Repeated weights mostly hit the L2. This many cost as much as going by slot saves in launches.
-constexpr double kMostRepeatedWeights = 64e6;
+// This many repeated weights cost as much as going by slot saves in launches. They mostly hit the
+// L2, but those of four bits have to be decoded again.
+double most_repeated_weights(const FormatTraits& format) { return format.four_bit() ? 16e6 : 64e6; }
 
 // What both GEMMs share, whatever is fused.
 Gemm projection(const Moe& moe, const Scratch& scratch, const qgemm_projection& weight, int n,
@@ -31,8 +32,8 @@ Gemm projection(const Moe& moe, const Scratch& scratch, const qgemm_projection& 
   gemm.grouping = moe.masked() ? QGEMM_MASKED : QGEMM_OFFSETS;
   gemm.groups = moe.masked() ? moe.counts : scratch.offsets;
   gemm.experts = moe.experts, gemm.rows = moe.rows(), gemm.n = n, gemm.k = k;
-  if (moe.masked()) gemm.expected_rows = moe.expected_rows;
-  if (!moe.masked()) gemm.total_experts = moe.total_experts;
+  gemm.expected_rows = moe.masked() ? moe.expected_rows : 0;
+  gemm.total_experts = moe.masked() ? 0 : moe.total_experts;
   gemm.a_scale_rows = 1;
   gemm.out_dtype = QGEMM_BF16;
   gemm.fast_sum = moe.fast_sum, gemm.batch_invariant = moe.batch_invariant;
@@ -108,7 +109,8 @@ class Planner {
         fits(moe.hidden) && fits(moe.inner) && wish_.gather_in_loads != QGEMM_ALWAYS &&
         wish_.gated_epilogue != QGEMM_ALWAYS;
     const Options ways = options(wish_.by_slot, possible, true, refusal);
-    if (!ways.last || (!ways.first && repeated_weights(moe) > kMostRepeatedWeights)) return false;
+    const bool pays = repeated_weights(moe) <= most_repeated_weights(moe.first());
+    if (!ways.last || (!ways.first && !pays)) return false;
 
     Gemm first = plan_.gate_up, second = plan_.down;
     first.a = moe.x, first.top_k = moe.top_k;

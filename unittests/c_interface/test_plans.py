@@ -4,12 +4,14 @@ To update plans.csv: `PYTHONPATH=.:unittests python unittests/c_interface/test_p
 """
 
 import csv
+import itertools
 from pathlib import Path
 
 import pytest
 
-from build_support.c_interface import enumerator, structure
+from build_support.c_interface import enumerator, steps_of, structure
 from support.c_interface import library, needs_every_tile, needs_kernels
+from support.problems import FORMATS
 
 pytestmark = [pytest.mark.host, needs_kernels]
 
@@ -45,6 +47,38 @@ def test_a_shapes_plan(line):
 def test_a_batch_invariant_gemm_never_splits_k(line):
     plans = library().list_plans(arguments(line, batch_invariant=True), 132)
     assert {plan.splits for plan in plans} == {1}
+
+
+def block_plan(format, tokens, experts, hidden, inner, total_experts=0):
+    weight = structure("projection", format=enumerator(format))
+    sizes = {"tokens": tokens, "top_k": 8, "hidden": hidden, "inner": inner, "experts": experts}
+    args = structure("moe_args", **sizes, total_experts=total_experts, gate_up=weight, down=weight)
+    return library().complete_moe_plan(args, 132)
+
+
+@pytest.mark.parametrize("format", ["w4a16", "nvfp4"])
+def test_a_block_whose_ids_are_mostly_foreign_splits_k_for_its_few_experts(format):
+    """Of 72 slots, 9 stay here. Their 36 tiles would leave most SMs idle."""
+    assert block_plan(format, 9, 256, 7168, 256).gate_up.splits == 1
+    assert block_plan(format, 9, 256, 7168, 256, total_experts=2048).gate_up.splits > 1
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("experts", [1, 2, 256])
+def test_a_block_has_a_plan_however_small_its_share_of_the_rows(format, experts):
+    for tokens, total_experts in itertools.product((1, 9, 300), (256, 4096, 2**31 - 1)):
+        plan = block_plan(format, tokens, experts, 1024, 512, total_experts)
+        assert min(plan.gate_up.row_spacing, plan.down.row_spacing) > 0
+
+
+@pytest.mark.parametrize(
+    ("format", "most_tokens"),
+    [("sparse_fp8", 8), ("fp8", 8), ("w8a16", 8), ("w4a8", 4), ("mxfp4", 4), ("nvfp4", 4)],
+)
+def test_four_bit_experts_go_by_slot_for_fewer_tokens(format, most_tokens):
+    plans = {tokens: block_plan(format, tokens, 128, 2048, 768) for tokens in range(1, 10)}
+    by_slot = [tokens for tokens, plan in plans.items() if steps_of(plan) == "by_slot"]
+    assert by_slot == list(range(1, most_tokens + 1))
 
 
 if __name__ == "__main__":
