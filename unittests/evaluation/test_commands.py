@@ -249,3 +249,19 @@ for words in ["record", source, text, "samples"], ["evaluate", source, source, "
     assert not app([*words, "--tokens=256"], standalone_mode=False)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_ctrl_c_says_that_a_recording_is_unfinished(saved, text, tmp_path):
+    script = """
+import signal
+from paddle_qgemm.cli import __main__
+from paddle_qgemm.storage.samples import Writer
+signal.signal(signal.SIGINT, signal.default_int_handler)
+Writer.add = lambda *_: signal.raise_signal(signal.SIGINT)
+__main__.main()
+"""
+    arguments = "record", saved("mixtral"), text, tmp_path / "samples", f"--window={WINDOW}"
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 130
+    assert result.stderr.endswith("the recording is unfinished, so delete it and record again\n")

@@ -8,6 +8,7 @@ import typer
 from ..storage.names import some
 from ..storage.samples import TOKENS, Writer, check_unused
 from . import running
+from .interrupts import advising
 from .progress import showing_progress
 from .terminal import printable, say
 
@@ -54,7 +55,11 @@ def record(
         for note in work.notes:
             say("warning", note)
         total = work.tokens * work.source.depth
-        with Writer(folder) as writer, showing_progress(total) as advance:
+        with (
+            Writer(folder) as writer,
+            advising("the recording is unfinished, so delete it and record again"),
+            showing_progress(total) as advance,
+        ):
             called = recording.record(work.source, taps, work.batches, writer, advance)
     if idle := {tap.name for tap in taps} - called:
         say("warning", f"never called, and so not recorded: {some(idle)}")
