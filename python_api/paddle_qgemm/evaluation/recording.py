@@ -33,7 +33,7 @@ class Tap:
     formula: Formula = field(default_factory=Formula)
 
     def origin(self) -> Origin:
-        probe = self._probe().cpu().numpy().copy()
+        probe = self._probe().cpu().numpy()
         return Origin(self.shape, probe, self.formula.activation, self.formula.limit)
 
     def _probe(self) -> torch.Tensor:
@@ -153,7 +153,6 @@ def record(
 
 
 def _to_numpy(key: str, tensor: torch.Tensor) -> np.ndarray:
-    """The writer keeps what it is given for a while, and the model may write over its tensors."""
     if key == "x":
         return tensor.bfloat16().view(torch.int16).cpu().numpy().view(ml_dtypes.bfloat16)
-    return tensor.cpu().numpy().copy()
+    return tensor.cpu().numpy()
