@@ -1,7 +1,7 @@
 // The steps that only saved models need, on host memory.
 #pragma once
 
-#include "moe/step_arguments.h"
+#include "saved_models/steps.h"
 
 namespace qgemm::cpu {
 

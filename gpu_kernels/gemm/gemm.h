@@ -17,7 +17,7 @@ enum class Fusion {
   kBySlot,
 };
 
-constexpr int kMostSlots = 64;   // two ids for each lane of a warp
+constexpr int kMostSlots = 256;  // a warp holds all their ids, and the GPU a CTA for each
 constexpr int kMaxSlotK = 8192;  // the longest row that a CTA can quantize for itself
 
 struct Gemm : qgemm_matmul_args {

@@ -20,6 +20,9 @@ constexpr int kLeastGatedRows = 12;      // of an expert; with fewer, gating sav
 constexpr double kCrowdingRate = 800;
 constexpr double kMemoryBound = 0.7;  // the share of a GEMM's time that its weights then take
 
+// With more slots whose experts are held here, the launches that going by slot saves hardly count.
+constexpr int kMostHeldSlots = 64;
+
 // This many repeated weights cost as much as going by slot saves in launches. They mostly hit the
 // L2, but those of four bits have to be decoded again.
 double most_repeated_weights(const FormatTraits& format) { return format.four_bit() ? 16e6 : 64e6; }
@@ -109,7 +112,8 @@ class Planner {
         fits(moe.hidden) && fits(moe.inner) && wish_.gather_in_loads != QGEMM_ALWAYS &&
         wish_.gated_epilogue != QGEMM_ALWAYS;
     const Options ways = options(wish_.by_slot, possible, true, refusal);
-    const bool pays = repeated_weights(moe) <= most_repeated_weights(moe.first());
+    const bool pays = 1.0 * moe.rows() * moe.experts / moe.choices() <= kMostHeldSlots &&
+                      repeated_weights(moe) <= most_repeated_weights(moe.first());
     if (!ways.last || (!ways.first && !pays)) return false;
 
     Gemm first = plan_.gate_up, second = plan_.down;

@@ -14,7 +14,8 @@ Scratch::Scratch(const Moe& moe, void* base) {
   h = memory.take_rows(
       all, moe.inner,
       moe.second().takes_block_scales() ? traits_of(QGEMM_BLOCK_FP8) : moe.second());
-  slot_gate_up = memory.take<uint16_t>(routed <= kMostSlots ? routed * 2 * moe.inner : 0);
+  // A larger batch keeps this room too, so that its workspace serves every smaller one.
+  slot_gate_up = memory.take<uint16_t>(std::min<int64_t>(routed, kMostSlots) * 2 * moe.inner);
 
   // The second GEMM writes y only when x and gate_up have been used up.
   Allocator reused = memory;

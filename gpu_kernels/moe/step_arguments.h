@@ -15,13 +15,6 @@ struct RouteArgs {
   int32_t* rows;     // [slots]: sorted by expert, then by slot; -1 for an id outside the range
 };
 
-// Each token is read once, and written to each of its rows.
-struct SortArgs {
-  qgemm_quantize_args quantize;  // x is [1, tokens, k]; q and scale have tokens * top_k rows
-  const int32_t* rows;           // [tokens, top_k]
-  int32_t top_k;
-};
-
 // out[t] is the sum of weights[t, j] * y[rows[t, j]] in FP32, in the order of j. A slot with no row
 // adds nothing, whatever its weight.
 struct CombineArgs {

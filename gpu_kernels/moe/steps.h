@@ -20,7 +20,7 @@ struct Routing : RouteArgs {
 
 void route(const Routing& routing, void* stream);
 
-// As SortArgs says.
+// Each token is read once, and written to each of its `rows`, which are [tokens, top_k].
 void sort_tokens(const Encoding& encoding, const int32_t* rows, int top_k, void* stream);
 
 // When a step's input is ready, and so what it may overlap. In each case the step ends after the

@@ -4,6 +4,17 @@
 
 #include "moe/step_arguments.h"
 
+namespace qgemm {
+
+// Each token is read once, and written to each of its rows.
+struct SortArgs {
+  qgemm_quantize_args quantize;  // x is [1, tokens, k]; q and scale have tokens * top_k rows
+  const int32_t* rows;           // [tokens, top_k]
+  int32_t top_k;
+};
+
+}  // namespace qgemm
+
 extern "C" {
 
 const char* qgemm_saved_dispatch(const qgemm::RouteArgs* route, const qgemm::SortArgs* sort,

@@ -85,6 +85,24 @@ def test_each_combination_of_choices(gpu, rng, format, size, options):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("foreign", [False, True])
+@pytest.mark.parametrize(("tokens", "top_k"), [(13, 5), (29, 7), (32, 8)])
+def test_going_by_slot_finds_the_held_slots_among_many(gpu, rng, format, foreign, tokens, top_k):
+    slots = tokens * top_k
+    if slots > gpu.multiprocessors * 2:
+        pytest.skip("the GPU cannot hold a CTA for each slot")
+    for sizes, id_dtype in (
+        ((1, 0, 0), np.int32),
+        ((3, 0, 9), np.int64),
+        ((slots - 9, 4, 5), np.int32),
+    ):
+        routing = {"tokens": tokens, "top_k": top_k, "sizes": sizes, "id_dtype": id_dtype}
+        block = Block(gpu, rng, BlockCase(format, experts=3, foreign=foreign, **routing))
+        block.run_and_check(block.complete_plan(by_slot=ALWAYS))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("size", ["few", "many", "masked"])
 @pytest.mark.parametrize("formats", MIXED, ids="-".join)
 def test_the_projections_may_differ_in_format(gpu, rng, formats, size):

@@ -49,11 +49,14 @@ def test_a_batch_invariant_gemm_never_splits_k(line):
     assert {plan.splits for plan in plans} == {1}
 
 
-def block_plan(format, tokens, experts, hidden, inner, total_experts=0):
+def block(format, tokens, experts, hidden, inner, total_experts=0):
     weight = structure("projection", format=enumerator(format))
     sizes = {"tokens": tokens, "top_k": 8, "hidden": hidden, "inner": inner, "experts": experts}
-    args = structure("moe_args", **sizes, total_experts=total_experts, gate_up=weight, down=weight)
-    return library().complete_moe_plan(args, 132)
+    return structure("moe_args", **sizes, total_experts=total_experts, gate_up=weight, down=weight)
+
+
+def block_plan(*sizes, **named):
+    return library().complete_moe_plan(block(*sizes, **named), 132)
 
 
 @pytest.mark.parametrize("format", ["w4a16", "nvfp4"])
@@ -79,6 +82,20 @@ def test_four_bit_experts_go_by_slot_for_fewer_tokens(format, most_tokens):
     plans = {tokens: block_plan(format, tokens, 128, 2048, 768) for tokens in range(1, 10)}
     by_slot = [tokens for tokens, plan in plans.items() if steps_of(plan) == "by_slot"]
     assert by_slot == list(range(1, most_tokens + 1))
+
+
+@pytest.mark.parametrize(("format", "most_tokens"), [("fp8", 26), ("w4a16", 12)])
+def test_a_block_whose_ids_are_mostly_foreign_goes_by_slot_for_more_tokens(format, most_tokens):
+    plans = {tokens: block_plan(format, tokens, 16, 2048, 768, 128) for tokens in range(1, 40)}
+    by_slot = [tokens for tokens, plan in plans.items() if steps_of(plan) == "by_slot"]
+    assert by_slot == list(range(1, most_tokens + 1))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_blocks_workspace_serves_every_smaller_batch(format):
+    batches = (block(format, tokens, 32, 7168, 2048) for tokens in range(1, 80))
+    sizes = [library().moe_workspace_bytes(args) for args in batches]
+    assert sizes == sorted(sizes)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ BLOCKS = [
     {"experts": 3, "hidden": 136, "inner": 128, "foreign": True, "bias": BF16},
     {"experts": 2, "hidden": 136, "inner": 128, "tokens": 37, "x": "block"},
     {"experts": 3, "hidden": 131, "inner": 77, "tokens": 2, "id_dtype": np.int64},
+    {"experts": 2, "hidden": 136, "inner": 128, "tokens": 67, "sizes": (2, 3), "foreign": True},
     {"experts": 3, "hidden": 136, "inner": 128, "tokens": 19, "masked": True, "x": "token"},
 ]
 

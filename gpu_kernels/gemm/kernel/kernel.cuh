@@ -131,8 +131,7 @@ __device__ __forceinline__ void produce(const Params& p, Tile& shared, int role)
     // A dense problem finds its first tile without reading memory, so its warps wait later.
     wait_for_previous_kernel();
   }
-  using Scheduler = typename Tile::Tokens::template Scheduler<Tile>;
-  Scheduler scheduler(p);
+  auto scheduler = Tile::Tokens::schedule(p, shared, role == kWeightLoader);
   for (int tile = 0;; ++tile) {
     const Work work = scheduler.next();
     if (work.rows == 0) break;
@@ -150,8 +149,8 @@ __device__ __forceinline__ void produce(const Params& p, Tile& shared, int role)
   // With the last weights on their way, the next kernel may start on its own.
   if (role == kWeightLoader) {
     if (p.plan.starts_next) start_next_kernel();
-    prefetch(p.args.lookahead, Scheduler::groups(p),
-             [&](int i) { return Scheduler::expert_of(p, i); });
+    prefetch(p.args.lookahead, scheduler.groups(p),
+             [&](int i) { return scheduler.expert_of(p, i); });
   } else if (role == kTokenLoader) {
     // Even a launch with no work must not end before the one that it follows.
     wait_for_previous_kernel();

@@ -22,6 +22,9 @@ constexpr double kWriterTile = 800, kWriterRow = 20;
 // The model cannot tell closer plans apart, and the unsplit one has the same bits in any batch.
 constexpr double kSplitMargin = 1.02;
 
+// By slot, a cluster learns that it has no tile only from the ids; from timed blocks.
+constexpr double kEmptySlotWave = 1500;
+
 constexpr int kLongLoop = 40;  // K blocks
 
 // Real routers have favourites, so groups differ by this share of their mean, beyond chance.
@@ -153,8 +156,9 @@ double launch_time(const Problem& problem, const Plan& plan, Tiling tiles, doubl
   const double empty_waves = std::max(plan.ctas / resident - 1 - full_waves, 0.0);
   // A cluster that needs whole SMs cannot start until all of them have left the last launch.
   const bool queued = busy && variant.ctas_per_sm == 1 && problem.grouping == QGEMM_DENSE;
+  const double empty_wave = problem.fusion == Fusion::kBySlot ? kEmptySlotWave : machine.empty_wave;
   const double clusters =
-      plan.splits > 1 ? queued * machine.cluster_start + empty_waves * machine.empty_wave : 0;
+      plan.splits > 1 ? queued * machine.cluster_start + empty_waves * empty_wave : 0;
   const double margin = plan.splits > 1 && problem.grouping == QGEMM_DENSE ? kSplitMargin : 1;
   return margin *
          (clusters + waves - overlap(problem, variant, tiles.ctas, last_wave, sms, machine));
@@ -193,7 +197,10 @@ double quantizer_time(const Problem& problem, const Variant& variant,
 }  // namespace
 
 Workload guess_workload(const Problem& problem) {
-  if (problem.fusion == Fusion::kBySlot) return {double(problem.rows), 1, 0, 1};
+  if (problem.fusion == Fusion::kBySlot) {
+    const double held = std::round(rows_of_expert(problem) * problem.experts);
+    return {std::max(held, 1.0), 1, 0, 1};
+  }
   if (problem.experts == 1) return {1, std::ceil(rows_of_expert(problem)), 0, problem.rows};
   const bool masked = problem.grouping == QGEMM_MASKED;
   const double mean =

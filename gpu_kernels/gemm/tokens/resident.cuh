@@ -22,14 +22,16 @@ struct ResidentRow {
   alignas(kSwizzleBytes) uint8_t lines[kBlocks * Mma::kLines * kLineBytes];
   float scales[kBlocks];  // of each block, or the first for the whole row
   Magnitude amax_of_warp[kConsumerWarps];
+  SlotShare share;
 
   template <class Tile>
-  using Scheduler = SlotScheduler<Tile>;
+  __device__ static SlotScheduler<Tile> schedule(const Params& p, Tile& shared, bool leads) {
+    return {p, shared, leads};
+  }
 
   template <class Tile>
   __device__ __forceinline__ static void prepare(const Params& p, Tile& shared) {
-    if (!p.args.settled) wait_for_previous_kernel();
-    const Work work = Scheduler<Tile>(p).next();
+    const Work work = schedule(p, shared, false).next();
     if (work.rows == 0) return;
     const int row = p.args.top_k ? work.first_row / p.args.top_k : 2 * work.first_row;
     Vector<float> values[kHeld];

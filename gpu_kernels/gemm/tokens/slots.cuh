@@ -22,9 +22,35 @@ struct Ids {
   // Counted from the first that is held here; -1 for any other id. The load skips the L1, so it may
   // come before a kernel's wait.
   __device__ int expert(int slot) const {
-    const int64_t id = bytes == 4 ? __ldcg(static_cast<const int32_t*>(data) + slot)
-                                  : __ldcg(static_cast<const int64_t*>(data) + slot);
+    return held(bytes == 4 ? load<int32_t>(slot) : load<int64_t>(slot));
+  }
+
+  // The same for slots 32 i + lane, with all the loads in flight at once. -1 from `slots` on.
+  template <int kCount>
+  __device__ void read_by_warp(int slots, int (&own)[kCount]) const {
+    bytes == 4 ? read_as<int32_t>(slots, own) : read_as<int64_t>(slots, own);
+  }
+
+ private:
+  template <class Id>
+  __device__ Id load(int slot) const {
+    return __ldcg(static_cast<const Id*>(data) + slot);
+  }
+
+  __device__ int held(int64_t id) const {
     return uint64_t(id) - first_expert < uint64_t(experts) ? id - first_expert : -1;
+  }
+
+  template <class Id, int kCount>
+  __device__ void read_as(int slots, int (&own)[kCount]) const {
+    Id ids[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int slot = 32 * i + threadIdx.x % 32;
+      ids[i] = slot < slots ? load<Id>(slot) : -1;
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) own[i] = held(ids[i]);
   }
 };
 

@@ -23,7 +23,9 @@ __device__ __forceinline__ void post_height(const Work& work, const Ring& ring, 
 // resident.cuh.
 struct StagedTokens {
   template <class Tile>
-  using Scheduler = GroupScheduler<Tile>;
+  __device__ static GroupScheduler<Tile> schedule(const Params& p, Tile&, bool /* leads */) {
+    return GroupScheduler<Tile>(p);
+  }
 
   // What the consumers do before their first tile, and before each epilogue.
   template <class Tile>
