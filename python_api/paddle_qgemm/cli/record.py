@@ -56,8 +56,8 @@ def record(
             say("warning", note)
         total = work.tokens * work.source.depth
         with (
-            Writer(folder) as writer,
             advising("the recording is unfinished, so delete it and record again"),
+            Writer(folder) as writer,
             showing_progress(total) as advance,
         ):
             called = recording.record(work.source, taps, work.batches, writer, advance)
