@@ -16,6 +16,7 @@ from build_support.c_interface import dtype_code, enumerator, structure
 from .harness.contender import PEER_ERROR_BOUND, Call, checked_error
 from .harness.launch import Launch, our_library, scales
 from .harness.libraries import sgl
+from .harness.results import OURS
 from .harness.tables import cell, table
 from .harness.timing import Rotation, median_us
 from .harness.weights import BF16, FP8
@@ -109,7 +110,7 @@ def measure(x: Tensor, mode: Mode) -> dict[str, float]:
     """Returns TB/s by contender, leaving out one whose result is wrong."""
     codes, scale = reference(x, mode)
     our_codes, our_scale = outputs_like(codes, scale, mode)
-    rotations = {"ours": Rotation([ours(x, our_codes, our_scale, mode)])}
+    rotations = {OURS: Rotation([ours(x, our_codes, our_scale, mode)])}
     if not (torch.equal(our_codes, codes) and torch.equal(our_scale, scale)):
         wrong = int((our_codes != codes).sum()), int((our_scale != scale).sum())
         print("{} codes and {} scales are wrong:".format(*wrong), mode, file=sys.stderr)
@@ -139,12 +140,12 @@ def main() -> None:
 
     def entry(rates: dict[str, float]) -> str:
         peer = f" ({rates['sglang']:.2f})" if "sglang" in rates else ""
-        return cell(rates.get("ours"), ".2f") + peer
+        return cell(rates.get(OURS), ".2f") + peer
 
     print(f"TB/s on {torch.cuda.get_device_name()}; SGLang's in brackets.\n")
     lines = zip(MODES, *(map(entry, column) for column in columns.values()), strict=True)
     print(table(["Scales", *columns], lines))
-    rates = [each.get("ours") for column in columns.values() for each in column]
+    rates = [each.get(OURS) for column in columns.values() for each in column]
     if None in rates:
         sys.exit("our quantizers gave wrong results")
     print(f"\nThe lowest is {min(filter(None, rates)):.2f}; the target is {TARGET_TB_PER_S}.")

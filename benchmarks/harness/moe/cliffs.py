@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from ..results import FAST_SUM, Row
+from ..results import FAST_SUM, OURS, Row
 
 # Neighbouring points are at most 1.5 times apart, and a smooth curve stays inside these ratios.
 DROP = 0.8  # of the share of the limit, from one point to the next
@@ -21,15 +21,15 @@ def share_line(line: dict[int, Row], columns: list[int], contender: str) -> str:
 
 
 def cliffs(line: list[Row]) -> Iterator[str]:
-    for before, after in itertools.pairwise(row for row in line if "ours" in row["us"]):
-        first, second = before["us"]["ours"], after["us"]["ours"]
+    for before, after in itertools.pairwise(row for row in line if OURS in row["us"]):
+        first, second = before["us"][OURS], after["us"][OURS]
         more_work = (
             after["limit_us"] / before["limit_us"]
         )  # below 1 if fewer experts happen to be used
         drops = second * DROP > first * max(more_work, 1)
         if drops or first * min(more_work, 1) > second * INVERSION:
             yield "cliff: " + "\n   to: ".join(
-                f"{row['case']}, {row['us']['ours']:.1f} µs with {row['plan']['ours']}"
+                f"{row['case']}, {row['us'][OURS]:.1f} µs with {row['plan'][OURS]}"
                 for row in (before, after)
             )
 
@@ -38,6 +38,6 @@ def regrets(line: list[Row]) -> Iterator[str]:
     """The points at which another form of ours is clearly faster than the default."""
     for row in line:
         us = {name: time for name, time in row["us"].items() if name != FAST_SUM}
-        if "ours" in us and us["ours"] > REGRET * us[best := min(us, key=us.__getitem__)]:
-            chosen = row["plan"]["ours"].split(";")[0]
-            yield f"slower: {row['case']}: {chosen} {us['ours']:.1f} µs, {best} {us[best]:.1f} µs"
+        if OURS in us and us[OURS] > REGRET * us[best := min(us, key=us.__getitem__)]:
+            chosen = row["plan"][OURS].split(";")[0]
+            yield f"slower: {row['case']}: {chosen} {us[OURS]:.1f} µs, {best} {us[best]:.1f} µs"

@@ -47,7 +47,7 @@ def wfp8afp8_sparse_gemm(
     """Write unscaled FP8 [rows, K] times a sparse [E, N, K/2] to `ffn_out` and return it.
 
     With `token_padding_size` 0, `tokens` holds E + 1 offsets. With P, it holds E counts, and expert
-    e starts at row e * P. `max_tokens` changes the speed alone.
+    e starts at row e * P. `max_tokens` guides the choice of kernels.
     """
     experts, n, half_k = axes_of("weight", weight, "E", "N", "K/2")
     k = 2 * half_k

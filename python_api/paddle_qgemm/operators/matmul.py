@@ -50,7 +50,7 @@ def matmul(
         promote: False lets sparse_fp8, fp8 and mxfp4 keep the whole sum in the tensor core, which
             is a little faster in prefill, and loses several percent on long sums of one sign.
         batch_invariant: make each row's result independent of the other rows.
-        expected_rows: how many rows an expert usually has. It changes the speed alone.
+        expected_rows: how many rows an expert usually has. It guides the choice of kernels.
         max_sms: the most SMs to occupy, so that other streams can run; by default all.
     """
     if not isinstance(weight, PackedWeight):
