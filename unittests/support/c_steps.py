@@ -52,7 +52,8 @@ def quantize_args(gpu, x, granularity, rows, k, pitch, counts=None):
 @functools.cache
 def _step_declarations():
     """They are in no public header."""
-    ffi, text = cffi.FFI(), (ROOT / "gpu_kernels/moe/step_arguments.h").read_text()
+    ffi, headers = cffi.FFI(), ("moe/step_arguments.h", "saved_models/steps.h")
+    text = "".join((ROOT / "gpu_kernels" / header).read_text() for header in headers)
     ffi.include(declarations())
     ffi.cdef("\n".join(re.findall(r"(?ms)^struct \w+ \{.*?^\};", text)))
     return ffi

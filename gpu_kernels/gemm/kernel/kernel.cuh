@@ -105,6 +105,8 @@ __device__ __forceinline__ void set_up(const Params& p, Tile& shared, int warp) 
       Barrier::init(&shared.partials_full, 1);
     } else if (warp == kConsumerWarps - 1) {
       prefetch_tensor_maps(p);
+      if constexpr (Tile::kFusion == Fusion::kBySlot)
+        Barrier::init(&shared.share_ready, kWarpArrivals);
     }
   }
   if (warp == kConsumers + 1) shared.fill_table();

@@ -14,12 +14,6 @@ constexpr int kThreads = (kConsumers + 1) * 128;
 
 __device__ inline void meet_consumers() { cutlass::arch::NamedBarrier::sync(kConsumers * 128, 0); }
 
-// Unlike __syncthreads, this may be called from each role's own code.
-__device__ inline void meet_all_warps() {
-  __syncwarp();
-  cutlass::arch::NamedBarrier::sync(kThreads, 1);
-}
-
 // With a time limit, the warp sleeps until the barrier wakes it instead of polling.
 __device__ inline void await_phase(uint64_t* barrier, int parity) {
   asm volatile(

@@ -23,6 +23,7 @@ struct ResidentRow {
   float scales[kBlocks];  // of each block, or the first for the whole row
   Magnitude amax_of_warp[kConsumerWarps];
   SlotShare share;
+  uint64_t share_ready;
 
   template <class Tile>
   __device__ static SlotScheduler<Tile> schedule(const Params& p, Tile& shared, bool leads) {

@@ -16,9 +16,11 @@ class SlotScheduler {
   // All of a CTA's warps make one, and only one of them reads the ids. The L2 answers the requests
   // for a line one by one, so those of every warp in the grid would take microseconds.
   __device__ SlotScheduler(const Params& p, Tile& shared, bool reads_ids) : p_(p) {
-    if (reads_ids)
+    if (reads_ids) {
       p.args.rows <= 32 ? deal<1>(p, shared.share) : deal<kMostSlots / 32>(p, shared.share);
-    meet_all_warps();
+      warp_arrive(&shared.share_ready);
+    }
+    await_phase(&shared.share_ready, 0);
     share_ = shared.share;
     share_.tile = uniform(share_.tile), share_.stride = uniform(share_.stride);
   }
