@@ -70,7 +70,7 @@ void run(const Moe& moe, const qgemm_moe_plan& wish, void* stream) {
   const Scratch scratch(moe, moe.workspace);
   check_tensors(moe, scratch);
   MoePlan plan = plan_moe(moe, scratch, wish, current_gpu(moe.max_sms));
-  if (rows_of_expert(plan.down) * moe.experts <= kMostRowsToLookAhead)
+  if (held_rows(plan.down) <= kMostRowsToLookAhead)
     plan.gate_up.lookahead = look_ahead_at(plan.down);
 
   if (!plan.by_slot()) {

@@ -112,7 +112,7 @@ class Planner {
         fits(moe.hidden) && fits(moe.inner) && wish_.gather_in_loads != QGEMM_ALWAYS &&
         wish_.gated_epilogue != QGEMM_ALWAYS;
     const Options ways = options(wish_.by_slot, possible, true, refusal);
-    const bool pays = 1.0 * moe.rows() * moe.experts / moe.choices() <= kMostHeldSlots &&
+    const bool pays = held_rows(plan_.gate_up) <= kMostHeldSlots &&
                       repeated_weights(moe) <= most_repeated_weights(moe.first());
     if (!ways.last || (!ways.first && !pays)) return false;
 
@@ -153,7 +153,7 @@ class Planner {
   // The nanoseconds of the short kernels' work that depends on the choices.
   double time_around(const Gemm& first, double estimate) const {
     const Moe& moe = moe_;
-    const double rows = rows_of_expert(first) * moe.experts;
+    const double rows = held_rows(first);
     const double weights =
         guess_workload({first, gpu_}).groups * moe.first().sizes(first.n, first.k).bytes();
     const double rate = weights / kMachineCost.memory_rate > kMemoryBound * estimate

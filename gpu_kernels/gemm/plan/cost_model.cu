@@ -197,10 +197,8 @@ double quantizer_time(const Problem& problem, const Variant& variant,
 }  // namespace
 
 Workload guess_workload(const Problem& problem) {
-  if (problem.fusion == Fusion::kBySlot) {
-    const double held = std::round(rows_of_expert(problem) * problem.experts);
-    return {std::max(held, 1.0), 1, 0, 1};
-  }
+  if (problem.fusion == Fusion::kBySlot)
+    return {std::max(std::round(held_rows(problem)), 1.0), 1, 0, 1};
   if (problem.experts == 1) return {1, std::ceil(rows_of_expert(problem)), 0, problem.rows};
   const bool masked = problem.grouping == QGEMM_MASKED;
   const double mean =

@@ -93,7 +93,7 @@ Plan make_plan(const Problem& problem, const Variant& variant, int row_spacing, 
   // Weights that pass once or twice should not push small activations and outputs out of the L2. A
   // block's should not push out large ones either, as its next launch reads whatever has stayed.
   const float rows = rows_of_expert(problem);
-  const bool crowded = rows * problem.experts * problem.bytes_of_row() >= kCachedBytes;
+  const bool crowded = held_rows(problem) * problem.bytes_of_row() >= kCachedBytes;
   plan.stream_weights = problem.in_moe ? rows <= std::min(tile_rows, kMostStreamedRows)
                                        : rows <= 2 * tile_rows && !crowded;
   // In a crowded L2, a streamed line that was fetched ahead would be gone before its turn.

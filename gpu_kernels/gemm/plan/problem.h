@@ -78,11 +78,17 @@ struct Problem {
 
 static_assert(std::has_unique_object_representations_v<Problem>, "padding would be compared too");
 
-// The rows that one expert of a GEMM or a Problem is expected to have.
+// The rows of a GEMM or a Problem that are expected to go to the experts held here.
+template <class Sizes>
+double held_rows(const Sizes& sizes) {
+  const double experts = sizes.experts;
+  const double share = sizes.rows * experts / std::max(sizes.experts, sizes.total_experts);
+  return sizes.expected_rows > 0 ? std::min(sizes.expected_rows * experts, share) : share;
+}
+
 template <class Sizes>
 float rows_of_expert(const Sizes& sizes) {
-  const float mean = float(sizes.rows) / std::max(sizes.experts, sizes.total_experts);
-  return sizes.expected_rows > 0 ? std::min<float>(sizes.expected_rows, mean) : mean;
+  return held_rows(sizes) / sizes.experts;
 }
 
 }  // namespace qgemm
