@@ -49,6 +49,7 @@ PHASES = {
     "checking the input": (run, "prepare"),
     "reading weights": (solving, "_load_weights"),
     "reading rows": (solving, "_load_rows"),
+    "balancing": (solving, "balanced"),
     "Hessians": (mixtures, "_inputs"),
     "activations": (Expert, "inner"),
     "factoring": (methods, "pose"),

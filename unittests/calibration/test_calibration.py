@@ -35,6 +35,21 @@ def uncalibrated(weight, format):
     return through_the_bytes(methods.quantize(weight, format, method), format)
 
 
+def cheapest_grid(group, costs, format):
+    """Try each of plain rounding's scales and zero points on the rows of a group, in float64."""
+    rows = group.astype(np.float32)
+    if format == "w4a8":
+        extremes = np.take_along_axis(rows, np.abs(rows).argmax(axis=1)[:, None], 1)[:, 0]
+        scales = ((-extremes / reach).astype(ml_dtypes.bfloat16) for reach in w4a8.REACHES)
+        grids = [(scale.astype(np.float32), np.zeros(len(rows))) for scale in scales]
+    else:
+        grids = list(wna16.IntegerCodec(4, len(costs)).candidates(rows.T, "bfloat16", np))
+    scales, zeros = np.stack(grids, axis=1)[..., None]
+    rounded = (np.clip(np.rint(group / scales) + zeros, -8, 7) - zeros) * scales
+    best = (np.square(rounded - group) @ costs).argmin(axis=0), np.arange(len(group)), 0
+    return scales[best], zeros[best]
+
+
 def optimal_brain_surgeon(weight, x, format):
     """Fix one channel at a time in float64, inverting the Hessian of the rest at every step."""
     weight, hessian = weight.astype(np.float64), x.T.astype(np.float64) @ x
@@ -43,15 +58,11 @@ def optimal_brain_surgeon(weight, x, format):
     inverse_rows = [np.linalg.inv(hessian[j:, j:])[0] for j in range(k)]
     scale = 4 * np.abs(weight).max(axis=1) / 448
     for j, row in enumerate(inverse_rows):
-        if format in WEIGHT_ONLY:
+        if format != "sparse_fp8":
             if j % span == 0:
-                group = weight[:, j : j + span].astype(np.float32)
-                scale, zero = wna16.IntegerCodec(4, span).choose_grid(group.T)
+                costs = [1 / row[0] for row in inverse_rows[j : j + span]]
+                scale, zero = cheapest_grid(weight[:, j : j + span], costs, format)
             fixed = (np.clip(np.rint(weight[:, j] / scale) + zero, -8, 7) - zero) * scale
-        elif format == "w4a8":
-            if j % span == 0:
-                scale = w4a8.choose_scales(weight[:, j : j + span].astype(np.float32))
-            fixed = np.clip(np.rint(weight[:, j] / scale), -8, 7) * scale
         else:
             if j % span == 0:
                 cost = weight[:, j : j + 4] ** 2 / [row[0] for row in inverse_rows[j : j + 4]]
@@ -97,6 +108,19 @@ def test_descents_end_where_no_single_value_can_do_better(rng, monkeypatch, form
     steps = solved.scales.repeat(solved.format.group_size, axis=1)[:, :200]
     wanted = solved.values + (weight - got) @ hessian / hessian.diagonal() / steps
     assert (np.abs(wanted.clip(-8, 7) - solved.values) < 0.501).all()
+
+
+@pytest.mark.parametrize("format", ["w4a8", *WEIGHT_ONLY])
+def test_a_group_gets_the_grid_that_suits_its_largest_inputs(rng, format):
+    weight, energy = rng.normal(size=(64, 128)).astype(np.float32), np.ones(128, np.float32)
+    energy[::32] = 400
+    # With no correlations, only the grids can differ from those of plain rounding.
+    got = methods.calibrate(weight, format, "gptq", methods.Inputs(128, np.diag(energy)))
+    after, before = (
+        (np.square(w - weight) @ energy).sum()
+        for w in (got.dequantize(), uncalibrated(weight, format))
+    )
+    assert after < 0.7 * before
 
 
 def test_wanda_weighs_each_weight_by_the_norm_of_its_input():

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from paddle_qgemm.calibration import arrays, grids, methods, mixtures, routing
-from paddle_qgemm.calibration.expert import ACTIVATIONS, Expert
+from paddle_qgemm.calibration.expert import Expert
 from paddle_qgemm.formats import e4m3, fp8, sparse_fp8, two_four, w4a8
+from paddle_qgemm.storage.formula import ACTIVATIONS
 from support.numbers import correlated
 
 pytestmark = pytest.mark.host
@@ -196,11 +197,11 @@ def test_the_refit_undoes_a_linear_change_of_the_activations(rng):
 
 
 @pytest.mark.parametrize("format", ["w4a8", "w4a16", "w4a16_g32"])
-def test_an_integer_expert_keeps_the_norm_of_its_outputs_in_scales_of_16_bits(rng, format):
+def test_an_integer_expert_keeps_the_size_of_its_outputs_in_scales_of_16_bits(rng, format):
     expert, x = expert_of(rng, 128, 128), rng.normal(size=(1024, 128)).astype(np.float32)
     group = [(expert, routing.Rows(np.arange(len(x)), np.ones(len(x), np.float32)))]
     own, chosen = (dict.fromkeys(("gate_up", "down"), each) for each in (format, "gptq"))
     (outcomes,) = mixtures.compress(group, own, chosen, lambda tokens: x[tokens], 0)
-    got = mixtures._solved(expert, outcomes)(x)
-    assert np.linalg.norm(got) == pytest.approx(np.linalg.norm(expert(x)), rel=2**-9)  # bfloat16
+    got, wanted = mixtures._solved(expert, outcomes)(x), expert(x)
+    assert np.vdot(got, wanted) == pytest.approx(np.vdot(wanted, wanted), rel=2**-9)  # bfloat16
     assert outcomes["down"].weight.pack()["scale"].itemsize == 2

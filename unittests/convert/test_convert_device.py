@@ -9,7 +9,9 @@ import pytest
 from checkpoints import BF16, EXPERTS, LAYER, convert, moe_model, read, refusal, write_source
 
 from paddle_qgemm.calibration import methods
+from paddle_qgemm.calibration.balancing import balanced
 from paddle_qgemm.calibration.expert import Expert
+from paddle_qgemm.calibration.routing import Rows
 from paddle_qgemm.convert import workers
 from paddle_qgemm.convert.calibrated import devices, solving, stage
 from paddle_qgemm.storage.samples import Origin, Writer
@@ -110,6 +112,20 @@ def test_a_gpu_finds_zero_points_as_the_cpu_does(cupy, rng):
         inputs = methods.Inputs(100, cupy.asarray(hessian))
         got = methods.calibrate(weight, "w4a16_g32", "gptq", inputs).dequantize(cupy).get()
     np.testing.assert_array_equal(got, expected.weight.dequantize(), strict=True)
+
+
+def test_a_gpu_balances_an_expert_as_the_cpu_does(cupy, rng):
+    gate_up = rng.normal(0, 0.05, (2 * INNER, HIDDEN)).astype(np.float32)
+    down = (rng.normal(size=(HIDDEN, INNER)) * rng.lognormal(0, 0.4, INNER)).astype(np.float32)
+    x, gptq = inputs(rng, TOKENS).astype(np.float32), {"gate_up": "gptq", "down": "gptq"}
+    rows = Rows(np.arange(TOKENS), np.ones(TOKENS, np.float32))
+    wanted = balanced(Expert(gate_up, down), rows, gptq, lambda tokens: x[tokens])
+    assert not np.allclose(wanted.down, down, rtol=0.1)
+    with devices.own_device(devices.find_gpus("gpu")):
+        expert = Expert(cupy.asarray(gate_up), cupy.asarray(down))
+        got = balanced(expert, rows, gptq, lambda tokens: cupy.asarray(x[tokens]))
+        np.testing.assert_allclose(got.gate_up.get(), wanted.gate_up, rtol=1e-3)
+        np.testing.assert_allclose(got.down.get(), wanted.down, rtol=1e-3)
 
 
 def test_a_gpu_falls_back_as_the_cpu_does(cupy, rng):

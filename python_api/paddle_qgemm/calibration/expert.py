@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from ..storage.formula import OAI_ALPHA
 from .arrays import Array, library_of
 
-ACTIVATIONS = ("swiglu", "swiglu_oai", "geglu_tanh")
 _GELU = 2 * math.sqrt(2 / math.pi)
 
 
@@ -21,6 +21,11 @@ class Expert:
 
     def __call__(self, x: Array) -> Array:
         return self.inner(x) @ self.down.T
+
+    @property
+    def is_linear_in_up(self) -> bool:
+        """Whether scaling a row of up scales that input of down alike."""
+        return self.bias is None and self.limit is None and self.activation != "swiglu_oai"
 
     def inner(self, x: Array) -> Array:
         """Return the inputs of down."""
@@ -67,4 +72,4 @@ class Expert:
         """The derivative of the sigmoid's argument."""
         if self.activation == "geglu_tanh":
             return _GELU * (1 + 3 * 0.044715 * gate * gate)
-        return 1.702 if self.activation == "swiglu_oai" else 1.0
+        return OAI_ALPHA if self.activation == "swiglu_oai" else 1.0

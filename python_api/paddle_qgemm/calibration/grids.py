@@ -1,5 +1,6 @@
 """What the solver may round to. Weights are [E, K, N] here: a row for each input channel."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 import numpy as np
@@ -40,16 +41,30 @@ class IntegerGrid:
         self._xp = xp = library_of(channels)
         members, k, n = channels.shape
         self._values = xp.empty(channels.shape, np.int8)
-        self._scales = xp.empty((members, k // span_of(format), n), np.float32)
+        self._scales = xp.zeros((members, k // span_of(format), n), np.float32)
         self._zeros = xp.zeros_like(self._scales)
 
     def begin_span(self, first: int, channels: Array, pivots: Array) -> None:
-        group = first // self._integers.group
+        """Take the candidate whose errors cost the output least: each counts over its pivot."""
+        xp, (scales, zeros) = self._xp, self._grid_of(first)
+        costs, least = xp.square(1 / pivots)[:, None], xp.full_like(scales, np.inf)
+        amax = xp.maximum(abs(channels).max(axis=1), e4m3.MIN_AMAX)
+        for scale, zero in self._candidates(channels, amax):
+            steps = channels / scale[:, None]
+            steps -= self._integers.nearest(steps, zero[:, None], xp) - zero[:, None]
+            steps *= steps
+            cost = (costs @ steps)[:, 0] * xp.square(scale / amax)  # relative, lest it underflow
+            scales[:] = xp.where(cost < least, scale, scales)
+            zeros[:] = xp.where(cost < least, zero, zeros)
+            least = xp.minimum(cost, least)
+
+    def _candidates(self, channels: Array, amax: Array) -> Iterable[tuple[Array, Array]]:
+        """Return the scales and zero points that plain rounding tries, on the weights' device."""
+        xp = self._xp
         if self._format.zero_points:
-            grid = self._integers.choose_grid(channels, xp=self._xp)
-            self._scales[:, group], self._zeros[:, group] = grid
-        else:
-            self._scales[:, group] = _symmetric_scales(channels)
+            return self._integers.candidates(channels, "bfloat16", xp)
+        extreme = xp.where(channels.max(axis=1) > -channels.min(axis=1), -amax, amax)
+        return [(round_mantissa(extreme / r, 7), xp.zeros_like(amax)) for r in w4a8.REACHES]
 
     def round(self, index: int, channel: Array) -> Array:
         """A channel may be rounded again, to the same grid."""
@@ -71,22 +86,6 @@ class IntegerGrid:
         values, scales, zeros = (to_host(_columns(array[member], own)) for array, own in parts)
         points = zeros.astype(np.int8) if self._format.zero_points else None
         return QuantizedWeight(self._format, values, scales, points)
-
-
-def _symmetric_scales(channels: Array) -> Array:
-    """Search the candidates of `w4a8.choose_scales`, on the weights' device."""
-    xp, high, low = library_of(channels), channels.max(axis=1), channels.min(axis=1)
-    amax = xp.maximum(xp.maximum(high, -low), e4m3.MIN_AMAX)
-    extreme = xp.where(high > -low, -amax, amax)
-    best, least = extreme, xp.full_like(amax, np.inf)
-    for reach in w4a8._REACHES:
-        scale = round_mantissa(extreme / reach, 7)
-        steps = channels / scale[:, None]
-        steps -= xp.rint(steps).clip(w4a8.MIN, w4a8.MAX)
-        steps *= steps
-        error = steps.sum(axis=1) * xp.square(scale / amax)
-        best, least = xp.where(error < least, scale, best), xp.minimum(error, least)
-    return best
 
 
 class SparseFp8Grid:

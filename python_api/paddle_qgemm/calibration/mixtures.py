@@ -1,6 +1,6 @@
 """Compressing experts of a mixture, from rows of their inputs and the routing weights."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +9,7 @@ from .arrays import Array, add_to_diagonal, library_of, round_mantissa, to_host
 from .expert import Expert
 from .grids import to_fp8
 from .methods import ADMM, Inputs, Outcome, calibrate_group
-from .routing import Rows, draw, effective_rows
+from .routing import Rows, Take, draw, effective_rows
 from .solver import DAMPING
 from .tuning import tune
 
@@ -18,7 +18,6 @@ _FLOOR = 0.5  # of the median diagonal; on Granite, it takes 6% off the squared 
 _NORM_ROWS = 1024
 
 Solved = Mapping[str, Outcome]  # of an expert's "gate_up" and "down"
-Take = Callable[[np.ndarray], Array]  # returns these tokens' inputs, in a new float32 array
 
 
 def for_experts(method: str) -> str:
@@ -71,12 +70,14 @@ def _restore_norm(original: Expert, own: Solved, rows: Rows, take: Take) -> Outc
     """Return down, scaled so that the expert's outputs are as large as they were.
 
     Clipping and least squares both shrink them. That loss has one sign in every expert and layer,
-    so it costs the model more than the larger noise does, which averages out.
+    so it costs the model more than the larger noise does, which averages out. In int4 the noise is
+    small, so only the part along the original outputs counts.
     """
-    xp, x = library_of(original.down), take(rows.tokens[draw(rows.weights, _NORM_ROWS)])
-    experts = original, _solved(original, own)
-    before, after = (float(xp.square(each(x).astype(np.float64)).sum()) for each in experts)
-    gain = np.float32((before / after) ** 0.5 if after else 1)
+    x = take(rows.tokens[draw(rows.weights, _NORM_ROWS)])
+    wanted, got = (each(x).astype(np.float64) for each in (original, _solved(original, own)))
+    before, after = float((wanted * wanted).sum()), float((got * got).sum())
+    size = float((wanted * got).sum()) if own["down"].method == "gptq" else (before * after) ** 0.5
+    gain = np.float32(before / size if size > 0 else 1)
     down = own["down"].weight
     scales = down.scales * gain
     if down.format.group_size:  # these are stored in bfloat16

@@ -1,12 +1,17 @@
 """Which tokens an expert is calibrated on, and how much each of them counts."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from .arrays import Array
+
 MAX_ROWS = 1 << 15  # bounds the memory of an expert that most tokens choose
 _ROWS_PER_CHANNEL = 4  # an expert with fewer borrows
 _BORROWED_WEIGHT = 0.25  # of the root mean square routing weight
+
+Take = Callable[[np.ndarray], Array]  # returns these tokens' inputs, in a new float32 array
 
 
 class Rows(NamedTuple):

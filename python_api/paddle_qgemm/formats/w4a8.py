@@ -22,7 +22,7 @@ _SCALE_DTYPES = ("bfloat16", "float32")
 
 # How many steps from zero a group's largest magnitude may lie. Past 8.5 it is clipped, which buys
 # the other weights a finer step. 7 and 8 recover weights that lie on an int4 grid already.
-_REACHES = np.array([*np.arange(7, 10, 0.25), 10, 10.5, 11, 12], np.float32)
+REACHES = np.array([*np.arange(7, 10, 0.25), 10, 10.5, 11, 12], np.float32)
 
 # A tile's words of four bytes are [half, warp, g, tile, pair, word, q] in the weight, where the
 # channel is 64 half + 16 warp + 8 nibble + g, and [tile, half, pair, warp, g, q, word] when packed.
@@ -46,9 +46,9 @@ def choose_scales(groups: np.ndarray) -> np.ndarray:
     high, low = groups.max(axis=-1), groups.min(axis=-1)
     amax = np.maximum(np.maximum(high, -low), MIN_AMAX)
     extreme = np.where(high > -low, -amax, amax)
-    candidates = (extreme[..., None] / _REACHES).astype(ml_dtypes.bfloat16).astype(np.float32)
+    candidates = (extreme[..., None] / REACHES).astype(ml_dtypes.bfloat16).astype(np.float32)
     errors = np.empty_like(candidates)
-    for index in range(len(_REACHES)):
+    for index in range(len(REACHES)):
         steps = groups / candidates[..., index, None]
         steps -= round_to_int4(steps)
         # gpu_kernels/pack/to_int4.cuh adds these squares in the same order.

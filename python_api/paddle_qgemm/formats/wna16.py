@@ -50,26 +50,26 @@ class IntegerCodec:
         return ScaleBlock(1, self.group).shape(shape)
 
     def choose_grid(
-        self, groups: np.ndarray, dtype: str = "bfloat16", xp: Any = np
+        self, groups: np.ndarray, dtype: str = "bfloat16"
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the scale and zero point of least squared error for each column of `groups`.
 
-        Both are float32, and the scale is also a number of `dtype`. `xp` is NumPy, or CuPy.
+        Both are float32, and the scale is also a number of `dtype`.
         """
-        candidates = list(self._candidates(groups, dtype, xp))
+        candidates = list(self.candidates(groups, dtype, np))
         best_scale, best_zero = first, _ = candidates[0]
-        least = xp.full_like(first, np.inf)
+        least = np.full_like(first, np.inf)
         for scale, zero in candidates:
-            steps = xp.rint(groups * (_FINE / scale)[..., None, :])
+            steps = np.rint(groups * (_FINE / scale)[..., None, :])
             steps *= 1 / _FINE
-            steps -= self.nearest(steps, zero[..., None, :], xp) - zero[..., None, :]
+            steps -= self.nearest(steps, zero[..., None, :]) - zero[..., None, :]
             steps *= steps
-            error = steps.sum(axis=-2) * xp.square(scale / first)  # relative, lest it underflow
-            best_scale = xp.where(error < least, scale, best_scale)
-            best_zero, least = xp.where(error < least, zero, best_zero), xp.minimum(error, least)
+            error = steps.sum(axis=-2) * np.square(scale / first)  # relative, lest it underflow
+            best_scale = np.where(error < least, scale, best_scale)
+            best_zero, least = np.where(error < least, zero, best_zero), np.minimum(error, least)
         return best_scale, best_zero
 
-    def _candidates(
+    def candidates(
         self, groups: np.ndarray, dtype: str, xp: Any
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Grids centred on the range, and two that recover weights that were symmetric integers."""

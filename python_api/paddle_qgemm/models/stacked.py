@@ -8,14 +8,15 @@ import paddle
 from paddle import nn
 
 from ..calibration import methods
-from ..calibration.expert import ACTIVATIONS, Expert
+from ..calibration.balancing import balanced
+from ..calibration.expert import Expert
 from ..calibration.mixtures import compress, for_experts
 from ..calibration.routing import calibration_rows
 from ..formats import QuantizedWeight
 from ..layers.moe import QuantMoE
 from ..operators.tensors import to_numpy, to_paddle
 from ..operators.weight import upload
-from ..storage.formula import ROLES
+from ..storage.formula import ACTIVATIONS, ROLES
 from .inputs import RoutedInputs
 from .moe import stacks_of
 
@@ -93,6 +94,7 @@ def quantize(
         expert, solved = stacked.expert(index), {}
         if inputs is not None:
             rows = calibration_rows(inputs.ids, inputs.weights, index, max(expert.down.shape))
+            expert = balanced(expert, rows, calibrated, inputs.take)
             (solved,) = compress([(expert, rows)], formats, calibrated, inputs.take, steps)
         for role in ROLES:
             weight = getattr(expert, role)

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...calibration.arrays import Array
+from ...calibration.balancing import balanced
 from ...calibration.expert import Expert
 from ...calibration.methods import Inputs, Outcome, calibrate_group
-from ...calibration.mixtures import Take, compress
-from ...calibration.routing import MAX_ROWS, Rows, calibration_rows, routed_rows
+from ...calibration.mixtures import compress
+from ...calibration.routing import MAX_ROWS, Rows, Take, calibration_rows, routed_rows
 from ...calibration.threads import share_of_cores, usable_cores
 from ...sources.weight import Weight
 from ...storage.samples import Samples
@@ -162,7 +163,7 @@ def _experts(task: Task, weights: list[dict[str, Array]], xp: Any) -> list[Measu
     group, held_out = [], []
     for member, own in zip(task.members, weights, strict=True):
         bias = None if member.bias is None else xp.asarray(member.bias)
-        expert = Expert(own["gate_up"], own["down"], bias, *task.formula)
+        expert = Expert(own.pop("gate_up"), own.pop("down"), bias, *task.formula)
         channels = max(expert.down.shape)
         rows = calibration_rows(ids[:fitted], routing[:fitted], member.expert, channels)
         group.append((expert, rows))
@@ -170,6 +171,8 @@ def _experts(task: Task, weights: list[dict[str, Array]], xp: Any) -> list[Measu
         held_out.append(Rows(last.tokens[:MAX_ROWS] + fitted, last.weights[:MAX_ROWS]))
     needed = [rows.tokens for rows in (*(rows for _, rows in group), *held_out)]
     take = _load_rows(samples, np.unique(np.concatenate(needed)), xp)
+    for place, (expert, rows) in enumerate(group):  # in place, lest the group be held twice
+        group[place] = balanced(expert, rows, task.methods, take), rows
     solved = compress(group, task.formats, task.methods, take, task.options.steps)
     return [
         (outcomes, _measure(expert, outcomes, rows, take, xp))
