@@ -29,7 +29,7 @@ from paddle_qgemm.calibration.arrays import Array, round_mantissa
 from paddle_qgemm.calibration.expert import Expert
 from paddle_qgemm.calibration.grids import to_fp8
 from paddle_qgemm.convert import run
-from paddle_qgemm.convert.calibrated import solving
+from paddle_qgemm.convert.calibrated import solving, stage
 from paddle_qgemm.convert.calibrated.devices import find_gpus
 from paddle_qgemm.convert.calibrated.layers import Calibration
 from paddle_qgemm.convert.plan import Options, make_plan
@@ -48,18 +48,19 @@ GAIN = 0.9  # the most that calibration may leave of plain rounding's output err
 PHASES = {
     "checking the input": (run, "prepare"),
     "reading weights": (solving, "_load_weights"),
-    "reading rows": (solving, "_load_rows"),
+    "reading rows": (solving, "load_rows"),
     "balancing": (solving, "balanced"),
-    "Hessians": (mixtures, "_inputs"),
+    "Hessians": (mixtures, "inputs_of"),
     "activations": (Expert, "inner"),
     "factoring": (methods, "pose"),
     "GPTQ": (methods, "solve"),
     "ADMM": (admm, "prune"),
     "steps": (mixtures, "tune"),
     "refit": (mixtures, "_refit"),
-    "restoring norms": (mixtures, "_restore_norm"),
+    "restoring norms": (mixtures, "restore_norm"),
     "measuring": (solving, "_measure"),
     "packing": (solving, "_pack"),
+    "compensating": (stage, "compensate_mixture"),
     "cutting and writing": (run, "_write_batch"),
 }
 

@@ -82,7 +82,7 @@ def test_a_matrix_is_inverted_by_halves_though_one_direction_dominates(rng):
 def test_admm_beats_sparsegpt(rng, k):
     x, weight = correlated(rng, 2048, k), rng.normal(size=(48, k)).astype(np.float32)
     weight[1] = 0
-    inputs = mixtures._inputs(x, routing.Rows(np.arange(2048), np.ones(2048)), "admm")
+    inputs = mixtures.inputs_of(x, routing.Rows(np.arange(2048), np.ones(2048)), "admm")
     ours, theirs = (
         methods.calibrate(weight, FORMAT_OF[method], method, inputs)
         for method in ("admm", "sparsegpt")
@@ -176,7 +176,7 @@ def test_the_steps_move_only_the_weights_that_pruning_kept(rng, chosen):
         mixtures.compress(group, formats_of(chosen), chosen, lambda rows: x[rows], steps)[0]
         for steps in (0, 100)
     ]
-    before, after = (mixtures._solved(expert, each) for each in outcomes)
+    before, after = (mixtures.with_outcomes(expert, each) for each in outcomes)
     for name, method in chosen.items():
         old, new = getattr(before, name), getattr(after, name)
         assert not new[old == 0].any()
@@ -202,6 +202,6 @@ def test_an_integer_expert_keeps_the_size_of_its_outputs_in_scales_of_16_bits(rn
     group = [(expert, routing.Rows(np.arange(len(x)), np.ones(len(x), np.float32)))]
     own, chosen = (dict.fromkeys(("gate_up", "down"), each) for each in (format, "gptq"))
     (outcomes,) = mixtures.compress(group, own, chosen, lambda tokens: x[tokens], 0)
-    got, wanted = mixtures._solved(expert, outcomes)(x), expert(x)
+    got, wanted = mixtures.with_outcomes(expert, outcomes)(x), expert(x)
     assert np.vdot(got, wanted) == pytest.approx(np.vdot(wanted, wanted), rel=2**-9)  # bfloat16
     assert outcomes["down"].weight.pack()["scale"].itemsize == 2

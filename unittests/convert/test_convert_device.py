@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from busy_mixture import BusyMixture
 from checkpoints import BF16, EXPERTS, LAYER, convert, moe_model, read, refusal, write_source
 
 from paddle_qgemm.calibration import methods
@@ -103,6 +104,14 @@ def test_a_gpu_solves_as_well_as_the_cpu(case, tmp_path, cupy, options, device):
     plain = ["--prune", "magnitude"] if options is SPARSE else []
     convert(case / "source", tmp_path / "plain", *options[:2], *plain, *CHOSEN)
     assert (got < 0.8 * errors(case, tmp_path / "plain")).all()
+
+
+def test_experts_make_up_for_one_another_on_a_gpu_as_on_the_cpu(tmp_path, cupy):
+    case, errors = BusyMixture(tmp_path), {}
+    for device in "cpu", "gpu":
+        convert(case.source, tmp_path / device, *case.options, "--device", device)
+        errors[device] = case.error(tmp_path / device, case.unseen)
+    assert errors["gpu"] == pytest.approx(errors["cpu"], rel=0.03)
 
 
 def test_a_gpu_finds_zero_points_as_the_cpu_does(cupy, rng):

@@ -7,6 +7,7 @@ from paddle import nn
 from paddle.nn import functional
 
 import paddle_qgemm as pq
+from paddle_qgemm.models import stacked
 from support.toy_model import relative_error
 
 pytestmark = pytest.mark.host
@@ -125,3 +126,18 @@ def test_paddleformers_experts_become_a_moe():
     pq.quantize_model(model, "w4a8", calibration=[inputs(2)])
     assert isinstance(model[0].experts, pq.QuantMoE)
     assert relative_error(model(x), wanted) < 0.15
+
+
+def test_busy_experts_make_up_for_one_another(monkeypatch):
+    rng = np.random.default_rng(0)
+    kinds = rng.normal(size=(120, HIDDEN))  # more than one expert can fit
+
+    def error():
+        model, x = build(), paddle.to_tensor(kinds, "float32")
+        wanted = model(x)
+        pq.quantize_model(model, "w4a16", calibration=[x] * 32)
+        return relative_error(model(x), wanted)
+
+    together = error()
+    monkeypatch.setattr(stacked, "schedule", lambda *_: None)
+    assert together < 0.95 * error()

@@ -39,14 +39,16 @@ def compress(
     outcomes: list[dict[str, Outcome]] = [{} for _ in group]
 
     def gate_up_problem(original: Expert, rows: Rows, _own: object) -> tuple[Array, Inputs]:
-        return original.gate_up, _inputs(_weigh(take(rows.tokens), rows), rows, methods["gate_up"])
+        return original.gate_up, inputs_of(
+            _weigh(take(rows.tokens), rows), rows, methods["gate_up"]
+        )
 
     def down_problem(original: Expert, rows: Rows, own: Solved) -> tuple[Array, Inputs]:
         x = take(rows.tokens)
         wanted = original.inner(x)
-        inner = _solved(original, own).inner(x) if own else wanted
+        inner = with_outcomes(original, own).inner(x) if own else wanted
         missing, inner = _weigh(wanted - inner, rows), _weigh(inner, rows)
-        inputs = _inputs(inner, rows, methods["down"])
+        inputs = inputs_of(inner, rows, methods["down"])
         return _refit(original.down, inner, inputs.moments, missing), inputs
 
     for name, problem in ("gate_up", gate_up_problem), ("down", down_problem):
@@ -59,33 +61,36 @@ def compress(
         pruned = [name for name, outcome in own.items() if outcome.method == ADMM]
         if pruned and steps:
             x = take(rows.tokens)
-            tuned = tune(_solved(original, own), original, pruned, x, rows.weights, steps)
+            tuned = tune(with_outcomes(original, own), original, pruned, x, rows.weights, steps)
             own |= {name: Outcome(to_fp8(tuned[name]), ADMM, own[name].note) for name in pruned}
         if "down" in own and own["down"].method in (ADMM, "gptq"):
-            own["down"] = _restore_norm(original, own, rows, take)
+            down = own.pop("down")
+            own["down"] = restore_norm(original, with_outcomes(original, own), down, rows, take)
     return outcomes
 
 
-def _restore_norm(original: Expert, own: Solved, rows: Rows, take: Take) -> Outcome:
-    """Return down, scaled so that the expert's outputs are as large as they were.
+def restore_norm(
+    original: Expert, solved: Expert, down: Outcome, rows: Rows, take: Take
+) -> Outcome:
+    """Return `down`, scaled so that with it `solved` gives outputs as large as the original's.
 
     Clipping and least squares both shrink them. That loss has one sign in every expert and layer,
     so it costs the model more than the larger noise does, which averages out. In int4 the noise is
     small, so only the part along the original outputs counts.
     """
     x = take(rows.tokens[draw(rows.weights, _NORM_ROWS)])
-    wanted, got = (each(x).astype(np.float64) for each in (original, _solved(original, own)))
+    experts = original, with_outcomes(solved, {"down": down})
+    wanted, got = (each(x).astype(np.float64) for each in experts)
     before, after = float((wanted * wanted).sum()), float((got * got).sum())
-    size = float((wanted * got).sum()) if own["down"].method == "gptq" else (before * after) ** 0.5
+    size = float((wanted * got).sum()) if down.method == "gptq" else (before * after) ** 0.5
     gain = np.float32(before / size if size > 0 else 1)
-    down = own["down"].weight
-    scales = down.scales * gain
-    if down.format.group_size:  # these are stored in bfloat16
+    scales = down.weight.scales * gain
+    if down.weight.format.group_size:  # these are stored in bfloat16
         scales = round_mantissa(scales, 7)
-    return own["down"]._replace(weight=replace(down, scales=scales))
+    return down._replace(weight=replace(down.weight, scales=scales))
 
 
-def _solved(original: Expert, own: Solved) -> Expert:
+def with_outcomes(original: Expert, own: Solved) -> Expert:
     xp = library_of(original.down)
     return replace(original, **{name: outcome.dequantize(xp) for name, outcome in own.items()})
 
@@ -97,7 +102,7 @@ def _weigh(x: Array, rows: Rows) -> Array:
     return x
 
 
-def _inputs(x: Array, rows: Rows, method: str) -> Inputs:
+def inputs_of(x: Array, rows: Rows, method: str) -> Inputs:
     """X'X gets a larger diagonal if few rows really count: their correlations mislead.
 
     Other text also wakes channels that these rows hardly use, so GPTQ may not count on any to rest.

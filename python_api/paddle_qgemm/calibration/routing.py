@@ -41,7 +41,7 @@ def routed_rows(ids: np.ndarray, weights: np.ndarray, expert: int) -> Rows:
     """`ids` and `weights` are [tokens, top_k]. A token that chose the expert twice counts once."""
     own = np.where(ids == expert, weights, 0).sum(axis=1, dtype=np.float32)
     tokens = np.flatnonzero(own)
-    return Rows(tokens, np.abs(own[tokens]))
+    return Rows(tokens, own[tokens])
 
 
 def calibration_rows(ids: np.ndarray, weights: np.ndarray, expert: int, channels: int) -> Rows:
@@ -49,7 +49,8 @@ def calibration_rows(ids: np.ndarray, weights: np.ndarray, expert: int, channels
 
     From few rows, the solver would move its error into the directions that they happen to miss.
     """
-    own = _thin(routed_rows(ids, weights, expert))
+    tokens, signed = routed_rows(ids, weights, expert)
+    own = _thin(Rows(tokens, np.abs(signed)))
     counts = np.zeros(len(ids), np.float32)
     counts[own.tokens] = own.weights
     others = np.flatnonzero((counts == 0) & is_routed(ids, weights))

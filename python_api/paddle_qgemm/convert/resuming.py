@@ -87,9 +87,10 @@ def _solved(plan: Plan) -> list[Target]:
     return [layer.targets[key] for layer in plan.calibrated for key in layer.methods]
 
 
-def check_room(plan: Plan, destination: Destination) -> None:
+def check_room(plan: Plan, layers: list[Checked], destination: Destination) -> None:
     """A full disk loses no work, but it would stop a calibration with nobody there."""
     needed = sum(target.packed_bytes for target in _solved(plan))
+    needed += sum(each.layer.targets["down"].packed_bytes for each in layers if each.schedule)
     for each in plan, *plan.drafts.values():
         needed += sum(t.packed_bytes for t in each.targets) + sum(t.nbytes for t in each.copies)
     for home in destination.staged, destination.solved:

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -21,15 +21,13 @@ from .plan import Batch, Options, Plan, make_plan
 from .resuming import check_apart, check_room, is_setting, prepare
 from .slabs import Arrays, PackedSlab, convert_slab, read_copy, slabs_of
 from .targets import Target
-from .workers import ordered_map
+from .workers import Progress, ordered_map
 
 # Peak memory is kept under 1 GB and six times the largest layer. Four of the six are for this
 # process: a layer at up to twice its size in the source, and that again while it is joined.
 _WORKER_BYTES = 90 << 20
 _SPARE_BYTES = 600 << 20
 _SOURCE_BYTES_WORTH_A_WORKER = 32 << 20
-
-Progress = Callable[[int], None]  # told of each number of the source's bytes that is done
 
 
 def convert(source: str | Path, folder: str | Path, options: Options, force: bool = False) -> None:
@@ -47,7 +45,7 @@ def execute(
     fingerprint, layers = prepare(plan)
     with open_destination(folder, fingerprint, force, "--force") as destination:
         if layers:
-            check_room(plan, destination)
+            check_room(plan, layers, destination)
             # One worker's matrix products use every core, and each worker holds a whole expert.
             plan = calibrate(plan, layers, destination, jobs or 1, progress)
         batches = []

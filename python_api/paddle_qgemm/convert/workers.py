@@ -14,6 +14,8 @@ from typing import TypeVar
 
 _AHEAD = 16  # tasks for each worker: enough to keep it busy while a file is written
 
+Progress = Callable[[int], None]  # told of each number of the source's bytes that is done
+
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 

@@ -9,9 +9,10 @@ from paddle import nn
 
 from ..calibration import methods
 from ..calibration.balancing import balanced
+from ..calibration.compensation import Pair, compensate, schedule
 from ..calibration.expert import Expert
-from ..calibration.mixtures import compress, for_experts
-from ..calibration.routing import calibration_rows
+from ..calibration.mixtures import compress, for_experts, with_outcomes
+from ..calibration.routing import Rows, calibration_rows
 from ..formats import QuantizedWeight
 from ..layers.moe import QuantMoE
 from ..operators.tensors import to_numpy, to_paddle
@@ -89,23 +90,45 @@ def quantize(
 ) -> tuple[QuantMoE, dict[str, tuple[str, str]]]:
     """Return the block, and the method and note of each of its two weights."""
     calibrated = {role: for_experts(m) for role, m in plan.items() if m in methods.CALIBRATED}
-    outcomes: dict[str, list[methods.Outcome]] = {role: [] for role in ROLES}
-    for index in range(stacked.stacks[0].shape[0]):
-        expert, solved = stacked.expert(index), {}
-        if inputs is not None:
-            rows = calibration_rows(inputs.ids, inputs.weights, index, max(expert.down.shape))
-            expert = balanced(expert, rows, calibrated, inputs.take)
-            (solved,) = compress([(expert, rows)], formats, calibrated, inputs.take, steps)
-        for role in ROLES:
-            weight = getattr(expert, role)
-            outcomes[role].append(
-                solved.get(role) or methods.quantize(weight, formats[role], plan[role])
-            )
+    count = stacked.stacks[0].shape[0]
+    solved = _solve(stacked, formats, calibrated, inputs, steps) if inputs else [{}] * count
     weights, facts = [], {}
-    for role, own in outcomes.items():
+    for role in ROLES:
+        own = (
+            solved[index].get(role)
+            or methods.quantize(getattr(stacked.expert(index), role), formats[role], plan[role])
+            for index in range(count)
+        )
         experts, used, notes = zip(*own, strict=True)
         place = stacked.stacks[0].place
         weights.append(upload(QuantizedWeight.stack(experts), place))
         facts[role] = "+".join(sorted(set(used))), next(filter(None, notes), "")
         weights[-1] = weights[-1].with_entry(method=facts[role][0])
     return QuantMoE(*weights, activation=stacked.activation), facts
+
+
+def _solve(
+    stacked: Stacked,
+    formats: Mapping[str, str],
+    solvers: Mapping[str, str],
+    inputs: RoutedInputs,
+    steps: int,
+) -> list[dict[str, methods.Outcome]]:
+    """Return each expert's calibrated weights."""
+    ids, weights, take = inputs.ids, inputs.weights, inputs.take
+    shape = stacked.stacks[0].shape[0], *stacked.expert(0).down.shape
+
+    def member(index: int) -> tuple[Expert, Rows]:
+        rows = calibration_rows(ids, weights, index, max(shape[1:]))
+        return balanced(stacked.expert(index), rows, solvers, take), rows
+
+    def load(index: int) -> Pair:
+        original, _ = member(index)
+        return Pair(original, with_outcomes(original, solved[index]))
+
+    solved = [compress([member(e)], formats, solvers, take, steps)[0] for e in range(shape[0])]
+    if plan := schedule(ids, weights, shape, solvers):
+        for index, _, down in compensate(plan, ids, weights, formats["down"], load, take, np):
+            if down:
+                solved[index]["down"] = down
+    return solved

@@ -86,7 +86,8 @@ for _name in *_METHODS.split(), *(f"__{operator}__" for operator in _operators):
     setattr(ndarray, _name, _on_device(getattr(np.ndarray, _name)))
 
 linalg = SimpleNamespace(
-    cholesky=_on_device(_cholesky), inv=_on_device(np.linalg.inv), solve=_on_device(np.linalg.solve)
+    cholesky=_on_device(_cholesky),
+    **{name: _on_device(getattr(np.linalg, name)) for name in ("inv", "norm", "solve")},
 )
 cuda = SimpleNamespace(
     Device=lambda number: setting("device", number),

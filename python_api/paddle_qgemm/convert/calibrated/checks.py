@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import __version__
+from ...calibration.compensation import Schedule, schedule
 from ...calibration.methods import ADMM, REVISION
 from ...calibration.routing import is_routed
 from ...formats.tiling import tiles
@@ -28,6 +29,12 @@ class Checked(NamedTuple):
     fitted: int  # how many of the first rows it is solved on
     bias: np.ndarray | None  # [E, 2 I]
     files: list[str]  # for each expert's solution
+    schedule: Schedule | None  # if its experts then make up for one another
+
+    @property
+    def compensated_file(self) -> str:
+        """The new downs depend on all the experts."""
+        return f"{checksum([repr(self.files).encode()])}.safetensors"
 
 
 def check(layer: CalibratedLayer, steps: int, pool: Executor) -> Checked:
@@ -56,7 +63,15 @@ def check(layer: CalibratedLayer, steps: int, pool: Executor) -> Checked:
         return f"{checksum([facts] if bias is None else [facts, bias[expert]])}.safetensors"
 
     files = list(pool.map(name_file, range(len(layer.first.stack.experts))))
-    return Checked(layer, int(rows[-held_out]), bias, files)
+    fitted = int(rows[-held_out])
+    return Checked(layer, fitted, bias, files, _schedule(layer, fitted))
+
+
+def _schedule(layer: CalibratedLayer, fitted: int) -> Schedule | None:
+    if "down" not in layer.methods:
+        return None
+    ids, weights = (layer.samples.read(key)[:fitted] for key in ("ids", "weights"))
+    return schedule(ids, weights, layer.targets["down"].stack.shape, layer.methods)
 
 
 def finite_bands(matrix: Weight) -> Iterator[np.ndarray]:

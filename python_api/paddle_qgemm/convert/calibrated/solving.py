@@ -4,8 +4,9 @@ Arrays go to the device here, and come back as small values and scales.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,9 +21,10 @@ from ...calibration.routing import MAX_ROWS, Rows, Take, calibration_rows, route
 from ...calibration.threads import share_of_cores, usable_cores
 from ...sources.weight import Weight
 from ...storage.samples import Samples
-from .checks import Checked, finite_bands
+from .checks import Checked
 from .devices import Gpu, own_device
 from .layers import CalibratedLayer, Calibration
+from .loading import load_rows, read_matrices
 
 _GROUP_SHARE = 1 / 3  # of a GPU's memory; one expert's temporaries and CuPy's pool come on top
 _MAX_GROUP = 64  # more gain nothing, and an interrupt loses the group
@@ -50,11 +52,16 @@ class Task:
     options: Calibration
     workers: int
 
+    def expert(self, member: Member, weights: dict[str, Array], xp: Any) -> Expert:
+        """Take the weights out of `weights`, so that balancing can free them."""
+        bias = None if member.bias is None else xp.asarray(member.bias)
+        return Expert(weights.pop("gate_up"), weights.pop("down"), bias, *self.formula)
+
 
 class Facts(NamedTuple):
     methods: dict[str, str]  # those really used
     weights: dict[str, Squares]
-    outputs: Squares  # on the rows that were held out
+    outputs: Squares = (0, 0)  # on the rows that were held out
 
 
 class Solution(NamedTuple):
@@ -65,23 +72,21 @@ class Solution(NamedTuple):
 Measured = tuple[dict[str, Outcome], Facts]
 
 
-def tasks_of(
-    checked: Checked, experts: Sequence[int], options: Calibration, workers: int
-) -> Iterator[Task]:
-    """Share these experts evenly among the fewest groups."""
-    layer, fitted, bias, files = checked
-    own_formats = {key: target.format for key, target in layer.targets.items()}
-    shared = layer.methods, own_formats, layer.samples, fitted, (layer.activation, layer.limit)
-    members = []
+def task_of(checked: Checked, experts: Iterable[int], options: Calibration, workers: int) -> Task:
+    layer, members = checked.layer, []
     for expert in experts:
         matrices = {key: target.stack.experts[expert] for key, target in layer.targets.items()}
-        members.append(
-            Member(expert, matrices, None if bias is None else bias[expert], files[expert])
-        )
-    count = math.ceil(len(members) / _group_size(layer, options.gpus))
-    for index in range(count):
-        group = members[len(members) * index // count : len(members) * (index + 1) // count]
-        yield Task(layer.name, group, *shared, options, workers)
+        bias = None if checked.bias is None else checked.bias[expert]
+        members.append(Member(expert, matrices, bias, checked.files[expert]))
+    formats = {key: target.format for key, target in layer.targets.items()}
+    shared = layer.methods, formats, layer.samples, checked.fitted, (layer.activation, layer.limit)
+    return Task(layer.name, members, *shared, options, workers)
+
+
+def in_groups(layer: CalibratedLayer, experts: list[int], gpus: Sequence[Gpu]) -> list[list[int]]:
+    """Share these experts evenly among the fewest groups."""
+    size, count = len(experts), math.ceil(len(experts) / _group_size(layer, gpus))
+    return [experts[size * index // count : size * (index + 1) // count] for index in range(count)]
 
 
 def _group_size(layer: CalibratedLayer, gpus: Sequence[Gpu]) -> int:
@@ -94,47 +99,29 @@ def _group_size(layer: CalibratedLayer, gpus: Sequence[Gpu]) -> int:
     return max(1, min(int(room / each), _MAX_GROUP))
 
 
+@contextmanager
+def working_on(task: Task) -> Iterator[Any]:
+    """Yield the array library, with this worker's device and cores. Errors name the layer."""
+    with own_device(task.options.gpus) as xp, share_of_cores(task.workers):
+        try:
+            yield xp
+        except ValueError as error:
+            raise ValueError(f"{task.layer}: {error}") from None
+
+
 def solve(task: Task) -> list[Solution]:
     # A GPU solves an expert sooner than one core reads and packs it.
     pool = ThreadPoolExecutor(max(1, usable_cores() // task.workers))
-    with own_device(task.options.gpus) as xp, pool, share_of_cores(task.workers):
+    with working_on(task) as xp, pool:
         weights = _load_weights(task, xp, pool)
-        try:
-            measured = (_linear if "linear" in task.methods else _experts)(task, weights, xp)
-        except ValueError as error:
-            raise ValueError(f"{task.layer}: {error}") from None
-        return _pack(measured, pool)
+        return _pack((_linear if "linear" in task.methods else _experts)(task, weights, xp), pool)
 
 
 def _load_weights(task: Task, xp: Any, pool: ThreadPoolExecutor) -> list[dict[str, Array]]:
     def read(member: Member) -> dict[str, np.ndarray]:
-        return {key: _read(matrices) for key, matrices in member.matrices.items()}
+        return {key: read_matrices(matrices) for key, matrices in member.matrices.items()}
 
     return [{key: xp.asarray(w) for key, w in own.items()} for own in pool.map(read, task.members)]
-
-
-def _read(matrices: tuple[Weight, ...]) -> np.ndarray:
-    height = sum(matrix.shape[0] for matrix in matrices)
-    weight, start = np.empty((height, matrices[0].shape[1]), np.float32), 0
-    for rows in (rows for matrix in matrices for rows in finite_bands(matrix)):
-        weight[start : start + len(rows)] = rows
-        start += len(rows)
-    return weight
-
-
-def _load_rows(samples: Samples, tokens: np.ndarray, xp: Any) -> Take:
-    """Put these rows, which are in rising order, on the device. They stay in bfloat16 there."""
-    bits, start = xp.empty((len(tokens), samples.origin.shape[-1]), np.uint16), 0
-    for piece in samples.pieces(tokens):
-        bits[start : start + len(piece)] = xp.asarray(piece.view(np.uint16))
-        start += len(piece)
-
-    def take(wanted: np.ndarray) -> Array:
-        words = bits[xp.asarray(tokens.searchsorted(wanted))].astype(np.uint32)
-        words <<= 16
-        return words.view(np.float32)
-
-    return take
 
 
 def _linear(task: Task, weights: list[dict[str, Array]], xp: Any) -> list[Measured]:
@@ -143,7 +130,7 @@ def _linear(task: Task, weights: list[dict[str, Array]], xp: Any) -> list[Measur
     def stream(start: int, stop: int) -> Iterator[Array]:
         for first in range(start, stop, _LINEAR_ROWS):
             tokens = np.arange(first, min(first + _LINEAR_ROWS, stop))
-            yield _load_rows(samples, tokens, xp)(tokens)
+            yield load_rows(samples, tokens, xp)(tokens)
 
     hessian = xp.zeros((weight.shape[1],) * 2, np.float32)
     for x in stream(0, fitted):
@@ -151,9 +138,9 @@ def _linear(task: Task, weights: list[dict[str, Array]], xp: Any) -> list[Measur
     members = [(weight, Inputs(fitted, hessian))]
     (outcome,) = calibrate_group(members, task.formats["linear"], task.methods["linear"])
     solved = outcome.dequantize(xp)
-    squares = [_squares(x @ solved.T, x @ weight.T, xp) for x in stream(fitted, len(samples))]
-    error, norm = map(sum, zip(*squares, strict=True))
-    errors = {"linear": _squares(solved, weight, xp)}
+    outputs = [squares(x @ solved.T, x @ weight.T, xp) for x in stream(fitted, len(samples))]
+    error, norm = map(sum, zip(*outputs, strict=True))
+    errors = {"linear": squares(solved, weight, xp)}
     return [({"linear": outcome}, Facts({"linear": outcome.method}, errors, (error, norm)))]
 
 
@@ -162,15 +149,14 @@ def _experts(task: Task, weights: list[dict[str, Array]], xp: Any) -> list[Measu
     ids, routing = samples.read("ids"), samples.read("weights")
     group, held_out = [], []
     for member, own in zip(task.members, weights, strict=True):
-        bias = None if member.bias is None else xp.asarray(member.bias)
-        expert = Expert(own.pop("gate_up"), own.pop("down"), bias, *task.formula)
+        expert = task.expert(member, own, xp)
         channels = max(expert.down.shape)
         rows = calibration_rows(ids[:fitted], routing[:fitted], member.expert, channels)
         group.append((expert, rows))
         last = routed_rows(ids[fitted:], routing[fitted:], member.expert)
         held_out.append(Rows(last.tokens[:MAX_ROWS] + fitted, last.weights[:MAX_ROWS]))
     needed = [rows.tokens for rows in (*(rows for _, rows in group), *held_out)]
-    take = _load_rows(samples, np.unique(np.concatenate(needed)), xp)
+    take = load_rows(samples, np.unique(np.concatenate(needed)), xp)
     for place, (expert, rows) in enumerate(group):  # in place, lest the group be held twice
         group[place] = balanced(expert, rows, task.methods, take), rows
     solved = compress(group, task.formats, task.methods, take, task.options.steps)
@@ -187,23 +173,24 @@ def _measure(
     x, scale = take(rows.tokens), xp.asarray(rows.weights)[:, None]
     return Facts(
         {key: outcome.method for key, outcome in outcomes.items()},
-        {key: _squares(weight, getattr(original, key), xp) for key, weight in weights.items()},
-        _squares(replace(original, **weights)(x) * scale, original(x) * scale, xp),
+        {key: squares(weight, getattr(original, key), xp) for key, weight in weights.items()},
+        squares(replace(original, **weights)(x) * scale, original(x) * scale, xp),
     )
 
 
-def _squares(got: Array, wanted: Array, xp: Any) -> Squares:
+def squares(got: Array, wanted: Array, xp: Any) -> Squares:
     error, norm = (float(xp.square(x.astype(np.float64)).sum()) for x in (got - wanted, wanted))
     return error, norm
 
 
 def _pack(measured: list[Measured], pool: ThreadPoolExecutor) -> list[Solution]:
-    def pack(outcomes: dict[str, Outcome], facts: Facts) -> Solution:
-        arrays = {
-            f"{key}:{part}": array
-            for key, outcome in outcomes.items()
-            for part, array in outcome.weight.pack().items()
-        }
-        return Solution(arrays, facts)
+    outcomes, facts = zip(*measured, strict=True)
+    return list(map(Solution, pool.map(packed, outcomes), facts))
 
-    return list(pool.map(pack, *zip(*measured, strict=True)))
+
+def packed(outcomes: dict[str, Outcome]) -> dict[str, np.ndarray]:
+    return {
+        f"{key}:{part}": array
+        for key, outcome in outcomes.items()
+        for part, array in outcome.weight.pack().items()
+    }
