@@ -15,7 +15,7 @@ from .loading import load_rows, read_matrices
 from .solving import Facts, Solution, Squares, Task, packed, squares, working_on
 
 
-class Mixture(NamedTuple):
+class SolvedMixture(NamedTuple):
     task: Task  # whose members are all the experts
     schedule: Schedule
     solved: Sequence[Mapping[str, Weight]]  # for each expert
@@ -26,7 +26,7 @@ class Compensated(NamedTuple):
     outputs: Squares  # of the whole block, on the rows that were held out
 
 
-def compensate_mixture(mixture: Mixture) -> Compensated:
+def compensate_mixture(mixture: SolvedMixture) -> Compensated:
     with working_on(mixture.task) as xp:
         return _compensate(*mixture, xp)
 

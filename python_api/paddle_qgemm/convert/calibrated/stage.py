@@ -25,7 +25,7 @@ from ..plan import Plan
 from ..targets import SolvedWeight, Target
 from ..workers import Progress, ordered_map
 from .checks import Checked
-from .compensating import Mixture, compensate_mixture
+from .compensating import SolvedMixture, compensate_mixture
 from .layers import Calibration
 from .solving import Facts, Squares, in_groups, solve, task_of
 
@@ -88,7 +88,7 @@ def _compensate_mixtures(
             continue
         task = task_of(each, range(len(each.files)), calibration, workers)
         left.append(each)
-        mixtures.append(Mixture(task, each.schedule, _read_experts(each, destination)[0]))
+        mixtures.append(SolvedMixture(task, each.schedule, _read_experts(each, destination)[0]))
     with closing(ordered_map(compensate_mixture, mixtures, workers, _AHEAD)) as results:
         for each, (downs, outputs) in zip(left, results, strict=True):
             arrays = {f"{e}:{k}": a for e, down in downs.items() for k, a in down.arrays.items()}
