@@ -91,15 +91,17 @@ def quantize(
     """Return the block, and the method and note of each of its two weights."""
     calibrated = {role: for_experts(m) for role, m in plan.items() if m in methods.CALIBRATED}
     count = stacked.stacks[0].shape[0]
-    solved = _solve(stacked, formats, calibrated, inputs, steps) if inputs else [{}] * count
+    outcomes: list[dict[str, methods.Outcome]] = [{} for _ in range(count)]
+    if inputs is not None:
+        outcomes = _solve(stacked, formats, calibrated, inputs, steps)
+    for index, own in enumerate(outcomes):
+        if left := [role for role in ROLES if role not in own]:
+            expert = stacked.expert(index)
+            for role in left:
+                own[role] = methods.quantize(getattr(expert, role), formats[role], plan[role])
     weights, facts = [], {}
     for role in ROLES:
-        own = (
-            solved[index].get(role)
-            or methods.quantize(getattr(stacked.expert(index), role), formats[role], plan[role])
-            for index in range(count)
-        )
-        experts, used, notes = zip(*own, strict=True)
+        experts, used, notes = zip(*(own[role] for own in outcomes), strict=True)
         place = stacked.stacks[0].place
         weights.append(upload(QuantizedWeight.stack(experts), place))
         facts[role] = "+".join(sorted(set(used))), next(filter(None, notes), "")
