@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from paddle_qgemm import formats
-from paddle_qgemm.calibration import methods, solver
+from paddle_qgemm.calibration import annealing, methods, solver
 from paddle_qgemm.formats import QuantizedWeight, w4a8, wna16
 from support.numbers import correlated
 
@@ -77,7 +77,7 @@ def optimal_brain_surgeon(weight, x, format):
 def test_the_solver_is_the_optimal_brain_surgeon_with_the_strongest_channels_first(
     rng, monkeypatch, format
 ):
-    monkeypatch.setattr(solver, "DESCENTS", 0)
+    monkeypatch.setattr(annealing, "SOFTNESS", ())
     k, span = 256, formats.get(format).group_size or 4
     method = "sparsegpt" if format == "sparse_fp8" else "gptq"
     x = correlated(rng, 1024, k)
@@ -92,22 +92,42 @@ def test_the_solver_is_the_optimal_brain_surgeon_with_the_strongest_channels_fir
     assert np.isclose(got, wanted, rtol=1e-5, atol=1e-7).all(axis=1).mean() >= 0.9
 
 
+def damped_hessian(x, format):
+    hessian, k = x.T.astype(np.float64) @ x, x.shape[1]
+    padded = k + -k % formats.get(format).group_size
+    return hessian + solver.DAMPING * hessian.trace() / padded * np.eye(k)
+
+
 @pytest.mark.parametrize("format", ["w4a8", *WEIGHT_ONLY])
-def test_descents_end_where_no_single_value_can_do_better(rng, monkeypatch, format):
+def test_hard_passes_end_where_no_single_value_can_do_better(rng, monkeypatch, format):
     x, weight = correlated(rng, 512, 200), rng.normal(size=(8, 200)).astype(np.float32)
-    hessian = x.T.astype(np.float64) @ x
-    padded = -200 % formats.get(format).group_size
-    hessian += solver.DAMPING * hessian.trace() / (200 + padded) * np.eye(200)
-    costs = []
-    for descents in 0, 1, 12:
-        monkeypatch.setattr(solver, "DESCENTS", descents)
-        got, outcome = calibrated(weight, "gptq", x, format)
-        costs.append(np.vdot((weight - got) @ hessian, weight - got))
-    assert costs[0] > costs[1] >= costs[2]
-    solved = outcome.weight
+    monkeypatch.setattr(annealing, "SOFTNESS", annealing.SOFTNESS + (0,) * 12)
+    got, outcome = calibrated(weight, "gptq", x, format)
+    solved, hessian = outcome.weight, damped_hessian(x, format)
     steps = solved.scales.repeat(solved.format.group_size, axis=1)[:, :200]
     wanted = solved.values + (weight - got) @ hessian / hessian.diagonal() / steps
     assert (np.abs(wanted.clip(-8, 7) - solved.values) < 0.501).all()
+
+
+@pytest.mark.parametrize("format", ["w4a8", *WEIGHT_ONLY])
+def test_annealing_beats_as_many_hard_passes_which_beat_none(rng, monkeypatch, format):
+    x, weight = correlated(rng, 512, 200), rng.normal(size=(64, 200)).astype(np.float32)
+    hessian, costs = damped_hessian(x, format), []
+    for softness in annealing.SOFTNESS, (0,) * len(annealing.SOFTNESS), ():
+        monkeypatch.setattr(annealing, "SOFTNESS", softness)
+        error = weight - calibrated(weight, "gptq", x, format)[0]
+        costs.append(np.vdot(error @ hessian, error))
+    assert costs[0] < 0.99 * costs[1] and costs[1] < costs[2]
+
+
+@pytest.mark.parametrize("format", ["w4a8", *WEIGHT_ONLY])
+def test_no_neighbouring_scale_suits_the_final_values_much_better(rng, format):
+    x, weight = correlated(rng, 512, 256), rng.normal(size=(16, 256)).astype(np.float32)
+    got, hessian = calibrated(weight, "gptq", x, format)[0], damped_hessian(x, format)
+    size = formats.get(format).group_size
+    group, pulls = got[:, :size], (weight - got) @ hessian[:, :size]
+    gains = (group * pulls).sum(axis=1) / (group @ hessian[:size, :size] * group).sum(axis=1)
+    assert np.abs(gains).max() < 2**-7  # a step of bfloat16
 
 
 @pytest.mark.parametrize("format", ["w4a8", *WEIGHT_ONLY])

@@ -1,6 +1,6 @@
 """What the solver may round to. Weights are [E, K, N] here: a row for each input channel."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import numpy as np
@@ -38,9 +38,10 @@ class IntegerGrid:
 
     def __init__(self, format: Format, channels: Array) -> None:
         self._format, self._integers = format, wna16.IntegerCodec(format.bits, span_of(format))
+        self.limits = self._integers.lowest, self._integers.highest
         self._xp = xp = library_of(channels)
         members, k, n = channels.shape
-        self._values = xp.empty(channels.shape, np.int8)
+        self._values = xp.zeros_like(channels)  # floats, since annealing goes between the integers
         self._scales = xp.zeros((members, k // span_of(format), n), np.float32)
         self._zeros = xp.zeros_like(self._scales)
 
@@ -67,14 +68,16 @@ class IntegerGrid:
         return [(round_mantissa(extreme / r, 7), xp.zeros_like(amax)) for r in w4a8.REACHES]
 
     def round(self, index: int, channel: Array) -> Array:
-        """A channel may be rounded again, to the same grid."""
         scale, zero = self._grid_of(index)
         self._values[:, index] = values = self._integers.nearest(channel / scale, zero, self._xp)
         return (values - zero) * scale
 
-    def rounded(self, index: int) -> Array:
-        scale, zero = self._grid_of(index)
-        return (self._values[:, index] - zero) * scale
+    def groups(self) -> Iterator[tuple[slice, Array, Array, Array]]:
+        """Yield each group's channels, and views of its values, scales and zero points."""
+        size = self._integers.group
+        for group in range(self._scales.shape[1]):
+            span, own = slice(group * size, (group + 1) * size), slice(group, group + 1)
+            yield span, self._values[:, span], self._scales[:, own], self._zeros[:, own]
 
     def _grid_of(self, index: int) -> tuple[Array, Array]:
         group = index // self._integers.group
@@ -82,8 +85,8 @@ class IntegerGrid:
 
     def result(self, member: int, places: np.ndarray) -> QuantizedWeight:
         groups = places[:: self._integers.group] // self._integers.group
-        parts = (self._values, places), (self._scales, groups), (self._zeros, groups)
-        values, scales, zeros = (to_host(_columns(array[member], own)) for array, own in parts)
+        values = to_host(_columns(self._values[member].astype(np.int8), places))
+        scales, zeros = (to_host(_columns(a[member], groups)) for a in (self._scales, self._zeros))
         points = zeros.astype(np.int8) if self._format.zero_points else None
         return QuantizedWeight(self._format, values, scales, points)
 

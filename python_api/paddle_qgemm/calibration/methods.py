@@ -15,7 +15,7 @@ from .grids import dequantize, span_of, to_fp8
 from .solver import Problem, pose, solve
 
 # Raise this whenever the same inputs give other weights, so that no resume mixes the two.
-REVISION = 4
+REVISION = 5
 
 PRUNING = ("magnitude", "wanda", "sparsegpt")
 CALIBRATED = ("wanda", "sparsegpt", "gptq")

@@ -16,11 +16,11 @@ import numpy as np
 
 from ..formats import Format, QuantizedWeight
 from ..formats.tiling import TILE, round_up
+from .annealing import anneal
 from .arrays import Array, add_to_diagonal, library_of, pad_to, to_host
 from .grids import Grid, IntegerGrid, SparseFp8Grid, span_of
 
 DAMPING = 0.01  # of H's mean diagonal, as in both papers
-DESCENTS = 1
 
 
 class Problem(NamedTuple):
@@ -63,8 +63,7 @@ def solve(problems: Sequence[Problem], format: Format) -> list[QuantizedWeight]:
         moved = channels[:, block] + lower @ xp.stack(pulls)
         channels[:, block] -= _round_block(moved, lower, start, grid, span_of(format))
     if isinstance(grid, IntegerGrid):
-        for _ in range(DESCENTS):
-            _descend([problem.factor for problem in problems], channels, grid)
+        anneal([problem.factor for problem in problems], channels, grid)
     return [grid.result(member, problem.places) for member, problem in enumerate(problems)]
 
 
@@ -91,22 +90,3 @@ def _round_block(channels: Array, lower: Array, start: int, grid: Grid, size: in
             channels[:, j] = rounded = grid.round(start + j, wanted)
             errors[:, j] = (wanted - rounded) / pivots[:, j : j + 1]
     return channels
-
-
-def _descend(factors: Sequence[Array], errors: Array, grid: IntegerGrid) -> None:
-    """Round each channel again, to what suits all the others best. `errors` holds W - Q.
-
-    The first pass chose it before the later ones were known, and they could not all make up for it.
-    """
-    xp = library_of(errors)
-    for start in range(0, errors.shape[1], TILE):
-        block = slice(start, start + TILE)
-        rows = xp.stack([factor[start:, block].T @ factor[start:] for factor in factors])  # of H
-        rows /= rows[:, :, block].diagonal(0, 1, 2).copy()[:, :, None]
-        pulls, near = rows @ errors, rows[:, :, block]
-        moves = xp.empty_like(pulls)
-        for j in range(pulls.shape[1]):
-            before = grid.rounded(start + j)
-            wanted = before + pulls[:, j] - (near[:, j : j + 1, :j] @ moves[:, :j])[:, 0]
-            moves[:, j] = grid.round(start + j, wanted) - before
-        errors[:, block] -= moves

@@ -93,8 +93,8 @@ def _group_size(layer: CalibratedLayer, gpus: Sequence[Gpu]) -> int:
     if not gpus:
         return 1
     shapes = [target.stack.shape[-2:] for target in layer.targets.values()]
-    # The solver holds the weights three times in float32 and a factor; the rows are in bfloat16.
-    each = sum(12 * n * k + 4 * k * k for n, k in shapes) + 2 * MAX_ROWS * shapes[0][1]
+    # The solver holds four copies of a weight, a Hessian and its factor; the rows are in bfloat16.
+    each = sum(16 * n * k + 8 * k * k for n, k in shapes) + 2 * MAX_ROWS * shapes[0][1]
     room = _GROUP_SHARE * min(gpu.memory for gpu in gpus)
     return max(1, min(int(room / each), _MAX_GROUP))
 
