@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-_FUNCTIONS = """arange ascontiguousarray concatenate divide empty empty_like full_like maximum
-    minimum rint sqrt square stack tanh where zeros zeros_like"""
+_FUNCTIONS = """arange ascontiguousarray concatenate divide empty empty_like floor full_like matmul
+    maximum minimum rint sqrt square stack tanh tril where zeros zeros_like"""
 _METHODS = "astype clip copy diagonal max mean min repeat reshape sum take view"
 _BINARY = "add and lshift matmul mul or rshift sub truediv"
 _OTHERS = "abs bool eq float ge getitem gt invert len lt ne neg setitem"
