@@ -13,6 +13,7 @@ from paddle_qgemm.calibration import methods
 from paddle_qgemm.calibration.balancing import balanced
 from paddle_qgemm.calibration.expert import Expert
 from paddle_qgemm.calibration.routing import Rows
+from paddle_qgemm.calibration.sweep import sweep
 from paddle_qgemm.convert import workers
 from paddle_qgemm.convert.calibrated import devices, solving, stage
 from paddle_qgemm.storage.samples import Origin, Writer
@@ -104,6 +105,24 @@ def test_a_gpu_solves_as_well_as_the_cpu(case, tmp_path, cupy, options, device):
     plain = ["--prune", "magnitude"] if options is SPARSE else []
     convert(case / "source", tmp_path / "plain", *options[:2], *plain, *CHOSEN)
     assert (got < 0.8 * errors(case, tmp_path / "plain")).all()
+
+
+@pytest.mark.parametrize("softness", [0, 0.06, 0.6])
+@pytest.mark.parametrize("shape", [(1, 32, 1), (3, 128, 130), (2, 64, 256)], ids=str)
+def test_every_value_of_a_sweep_follows_from_those_before_it(rng, cupy, shape, softness):
+    wanted = rng.uniform(-10, 10, shape).astype(np.float32)
+    earlier = np.tril(rng.normal(0, 0.05, (*shape[:2], shape[1])), -1).astype(np.float32)
+    on_gpu = (cupy.asarray(np.asfortranarray(a)) for a in (wanted, earlier))
+    cpu, gpu = sweep(wanted, earlier, softness, (-8, 7)), sweep(*on_gpu, softness, (-8, 7)).get()
+    risers = np.arange(-8, 7)[:, None] + 0.5 + np.array([-0.5, 0.5]) * max(softness, 1e-9)
+    for got in cpu, gpu:
+        exact = wanted - earlier.astype(np.float64) @ got
+        # A sum in float32 may land a little to either side, which matters on a riser.
+        low, high = (
+            np.interp(exact + slack, risers.ravel(), np.arange(-8, 8).repeat(2)[1:-1])
+            for slack in (-1e-4, 1e-4)
+        )
+        assert ((low <= got) & (got <= high)).all()
 
 
 def test_experts_make_up_for_one_another_on_a_gpu_as_on_the_cpu(tmp_path, cupy):

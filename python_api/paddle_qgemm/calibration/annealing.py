@@ -11,6 +11,7 @@ import numpy as np
 
 from .arrays import Array, library_of, round_mantissa
 from .grids import IntegerGrid
+from .sweep import sweep
 
 # The width of that stretch in each pass, in steps. Thirty passes would gain 1% of the error more.
 SOFTNESS = (0.6, 0.54, 0.48, 0.42, 0.36, 0.3, 0.24, 0.18, 0.12, 0.06, 0, 0)
@@ -28,7 +29,7 @@ def anneal(factors: Sequence[Array], errors: Array, grid: IntegerGrid) -> None:
             near, pulls = hessians[:, span, span], hessians[:, span] @ errors
             errors[:, span] += (values - zeros) * scales
             _stretch(scales, values - zeros, near, pulls)
-            _sweep(values, near, pulls / scales, softness, grid)
+            values[:] = _round_again(values, near, pulls / scales, softness, grid.limits)
             errors[:, span] -= (values - zeros) * scales
 
 
@@ -42,21 +43,11 @@ def _stretch(scales: Array, steps: Array, near: Array, pulls: Array) -> None:
     scales[:] = fitted
 
 
-def _sweep(values: Array, near: Array, pulls: Array, softness: float, grid: IntegerGrid) -> None:
-    """Move a group's channels one by one, in place. `pulls` is in steps."""
-    xp, diagonal = library_of(values), near.diagonal(0, 1, 2)[:, :, None]
-    earlier = xp.tril(near, -1) / diagonal
+def _round_again(
+    values: Array, near: Array, pulls: Array, softness: float, limits: tuple[int, int]
+) -> Array:
+    """Move a group's channels one by one. `pulls` is in steps."""
+    diagonal = near.diagonal(0, 1, 2)[:, :, None]
+    earlier = library_of(near).tril(near, -1) / diagonal
     # With their old values taken out, each channel needs one product with the new ones.
-    wanted = values + pulls / diagonal + earlier @ values
-    for j in range(values.shape[1]):
-        best = wanted[:, j] - (earlier[:, j : j + 1, :j] @ values[:, :j])[:, 0]
-        values[:, j] = _round_softly(best, softness).clip(*grid.limits)
-
-
-def _round_softly(x: Array, softness: float) -> Array:
-    """A staircase whose risers lean over that much of a step."""
-    xp = library_of(x)
-    if not softness:
-        return xp.rint(x)
-    below = xp.floor(x)
-    return below + ((x - below - (1 - softness) / 2) / softness).clip(0, 1)
+    return sweep(values + pulls / diagonal + earlier @ values, earlier, softness, limits)

@@ -3,16 +3,26 @@
 Its arrays mix with no NumPy array, have no small floats, and belong to one of two devices.
 """
 
+import ctypes
+import subprocess
+import tempfile
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
 
-_FUNCTIONS = """arange ascontiguousarray concatenate divide empty empty_like floor full_like matmul
+_FUNCTIONS = """arange ascontiguousarray concatenate divide empty empty_like full_like matmul
     maximum minimum rint sqrt square stack tanh tril where zeros zeros_like"""
 _METHODS = "astype clip copy diagonal max mean min repeat reshape sum take view"
 _BINARY = "add and lshift matmul mul or rshift sub truediv"
 _OTHERS = "abs bool eq float ge getitem gt invert len lt ne neg setitem"
+_CUDA_AS_CXX = """
+#include <math.h>
+#include <stddef.h>
+#define __device__
+#define __global__
+extern "C" { struct { unsigned x, y; } blockIdx, blockDim, threadIdx; }
+"""
 
 state = SimpleNamespace(device=0, linalg="ignore", memory=1 << 30, used=set())
 
@@ -59,6 +69,30 @@ def _on_device(function):
         )
 
     return call
+
+
+class RawKernel:
+    """Compiles the source for the CPU, and runs one thread after another."""
+
+    def __init__(self, source, name):
+        with tempfile.TemporaryDirectory() as folder:
+            command = ["g++", "-O2", "-shared", "-fPIC", "-xc++", "-", f"-o{folder}/kernel.so"]
+            subprocess.run(command, input=_CUDA_AS_CXX + source, text=True, check=True)
+            library = ctypes.CDLL(f"{folder}/kernel.so")
+        self._function = library[name]
+        self._block, self._size, self._thread = (
+            (ctypes.c_uint * 2).in_dll(library, n) for n in ("blockIdx", "blockDim", "threadIdx")
+        )
+
+    def __call__(self, grid, block, arguments):
+        arguments = [
+            a.ctypes if isinstance(a, np.ndarray) else np.ctypeslib.as_ctypes_type(a.dtype)(a)
+            for a in _unwrap(arguments)
+        ]
+        (self._size[0],) = block
+        for x, y, thread in np.ndindex(*grid, *block):
+            self._block[:], self._thread[0] = (x, y), thread
+            self._function(*arguments)
 
 
 def asarray(data):
