@@ -15,7 +15,7 @@ from .sweep import sweep
 
 # The width of that stretch in each pass, in steps. Thirty passes would gain 1% of the error more.
 SOFTNESS = (0.6, 0.54, 0.48, 0.42, 0.36, 0.3, 0.24, 0.18, 0.12, 0.06, 0, 0)
-_MAX_STRETCH = 1 / 32  # of a scale in one pass, so that a faint group cannot grow far
+_MAX_MOVE = 1 / 32  # of a scale in one pass, so that a faint group cannot grow far
 
 
 def anneal(factors: Sequence[Array], errors: Array, grid: IntegerGrid) -> None:
@@ -28,14 +28,14 @@ def anneal(factors: Sequence[Array], errors: Array, grid: IntegerGrid) -> None:
         for span, values, scales, zeros in grid.groups():
             near, pulls = hessians[:, span, span], hessians[:, span] @ errors
             errors[:, span] += (values - zeros) * scales
-            _stretch(scales, values - zeros, near, pulls)
+            _fit_scales(scales, values - zeros, near, pulls)
             values[:] = _round_again(values, near, pulls / scales, softness, grid.limits)
             errors[:, span] -= (values - zeros) * scales
 
 
-def _stretch(scales: Array, steps: Array, near: Array, pulls: Array) -> None:
+def _fit_scales(scales: Array, steps: Array, near: Array, pulls: Array) -> None:
     """Fit a group's scales to its steps by least squares, and update the pulls. In place."""
-    xp, slopes, most = library_of(steps), near @ steps, _MAX_STRETCH * abs(scales)
+    xp, slopes, most = library_of(steps), near @ steps, _MAX_MOVE * abs(scales)
     curvatures = (steps * slopes).sum(axis=1, keepdims=True)
     moves = (steps * pulls).sum(axis=1, keepdims=True) / xp.where(curvatures > 0, curvatures, 1)
     fitted = round_mantissa(scales + moves.clip(-most, most), 7)  # they are stored in bfloat16
