@@ -24,16 +24,17 @@ extern "C" __global__ void sweep(float* values, const float* earlier, int size, 
   for (int j = 0; j < size; ++j) {
     float x = values[j * n];
     for (int i = 0; i < j; ++i) x -= earlier[j * size + i] * values[i * n];
+    x = clip(x, low, high);
     const float below = floorf(x);
-    x = softness ? below + clip((x - below - (1 - softness) / 2) / softness, 0, 1) : rintf(x);
-    values[j * n] = clip(x, low, high);
+    values[j * n] =
+        softness ? below + clip((x - below - (1 - softness) / 2) / softness, 0, 1) : rintf(x);
   }
 }
 """
 
 
 def sweep(wanted: Array, earlier: Array, softness: float, limits: tuple[int, int]) -> Array:
-    """Return v, where v[j] is wanted[j] - earlier[j, :j] v[:j], softly rounded and clipped.
+    """Return v, where v[j] is wanted[j] - earlier[j, :j] v[:j], clipped and softly rounded.
 
     `wanted` is [E, G, N] and `earlier` [E, G, G], both in float32.
     """
@@ -42,7 +43,7 @@ def sweep(wanted: Array, earlier: Array, softness: float, limits: tuple[int, int
     if xp is np:
         for j in range(size):
             best = values[:, j] - (earlier[:, j : j + 1, :j] @ values[:, :j])[:, 0]
-            values[:, j] = _round_softly(best, softness).clip(*limits)
+            values[:, j] = _round_softly(best.clip(*limits), softness)
     else:
         numbers = *map(np.int32, (size, n)), *map(np.float32, (softness, *limits))
         blocks = round_up(n, _THREADS) // _THREADS, members
