@@ -130,6 +130,17 @@ def test_no_neighbouring_scale_suits_the_final_values_much_better(rng, format):
     assert np.abs(gains).max() < 2**-7  # a step of bfloat16
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+@pytest.mark.parametrize("format", ["w4a8", *WEIGHT_ONLY])
+@pytest.mark.parametrize("size", [1e-20, 1, 1e10, 1e20])
+def test_a_group_of_zeros_is_solved_beside_weights_of_any_size(rng, format, size):
+    x, weight = correlated(rng, 512, 256), rng.normal(size=(8, 256))
+    x[:, :128] *= 10  # so that the zeros come first, and get the least scale
+    weight[:, :128] = 0
+    got = calibrated((weight * size).astype(np.float32), "gptq", x, format)[0] / size
+    assert np.linalg.norm(got - weight) < 0.2 * np.linalg.norm(weight)
+
+
 @pytest.mark.parametrize("format", ["w4a8", *WEIGHT_ONLY])
 def test_a_group_gets_the_grid_that_suits_its_largest_inputs(rng, format):
     weight, energy = rng.normal(size=(64, 128)).astype(np.float32), np.ones(128, np.float32)

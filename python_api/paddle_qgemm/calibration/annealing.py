@@ -50,7 +50,7 @@ def _sweep(values: Array, near: Array, pulls: Array, softness: float, grid: Inte
     wanted = values + pulls / diagonal + earlier @ values
     for j in range(values.shape[1]):
         best = wanted[:, j] - (earlier[:, j : j + 1, :j] @ values[:, :j])[:, 0]
-        values[:, j] = _round_softly(best, softness).clip(*grid.limits)
+        values[:, j] = _round_softly(best.clip(*grid.limits), softness)
 
 
 def _round_softly(x: Array, softness: float) -> Array:
