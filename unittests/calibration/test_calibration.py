@@ -110,14 +110,14 @@ def test_hard_passes_end_where_no_single_value_can_do_better(rng, monkeypatch, f
 
 
 @pytest.mark.parametrize("format", ["w4a8", *WEIGHT_ONLY])
-def test_annealing_beats_as_many_hard_passes_which_beat_none(rng, monkeypatch, format):
+def test_annealing_beats_as_many_hard_passes_which_beat_fewer(rng, monkeypatch, format):
     x, weight = correlated(rng, 512, 200), rng.normal(size=(64, 200)).astype(np.float32)
     hessian, costs = damped_hessian(x, format), []
-    for softness in annealing.SOFTNESS, (0,) * len(annealing.SOFTNESS), ():
+    for softness in annealing.SOFTNESS, (0,) * len(annealing.SOFTNESS), (0,), ():
         monkeypatch.setattr(annealing, "SOFTNESS", softness)
         error = weight - calibrated(weight, "gptq", x, format)[0]
         costs.append(np.vdot(error @ hessian, error))
-    assert costs[0] < 0.99 * costs[1] and costs[1] < costs[2]
+    assert costs[0] < 0.99 * costs[1] and costs[1] <= costs[2] < costs[3]
 
 
 @pytest.mark.parametrize("format", ["w4a8", *WEIGHT_ONLY])
